@@ -1,0 +1,1 @@
+"""An async agent runtime whose middleware are async generators."""

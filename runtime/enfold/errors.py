@@ -1,0 +1,149 @@
+"""Every exception that enfold raises on purpose.
+
+EnfoldError
+├── MiddlewareError         a hook is malformed or broke the protocol
+├── MissingExtraError       an optional dependency is not installed
+├── StateError              a state update was refused
+├── StepLimitError          the run went past `max_steps`
+├── ToolCallError           the model kept making calls that cannot run
+├── OutputError             the run has no answer of the `output_type`
+├── ModelError              says whether a retry can help
+│   ├── AuthError, QuotaError, BadRequestError, ContextOverflowError, RefusalError
+│   └── RateLimitError, ServerError, TransportError, BadReplyError
+├── ThreadError
+│   └── ThreadNotFoundError, ThreadBusyError, ThreadPausedError, ResumeError
+└── StoreError
+    └── StaleWriterError, StoreFormatError
+"""
+
+from __future__ import annotations
+
+
+class EnfoldError(Exception):
+    """The base of all of enfold's errors."""
+
+
+class MiddlewareError(EnfoldError):
+    """A hook is malformed, or broke the generator protocol."""
+
+
+class MissingExtraError(EnfoldError, ImportError):
+    """An optional dependency is not installed. The message has the install command."""
+
+
+class StateError(EnfoldError):
+    """A state update is malformed, or its value cannot be stored."""
+
+
+class StepLimitError(EnfoldError):
+    """The run needed more than `max_steps` rounds."""
+
+
+class ToolCallError(EnfoldError):
+    """The model kept making calls that cannot run, or a wrapped function's call was refused."""
+
+
+class OutputError(EnfoldError):
+    """The run has no answer of the agent's `output_type`."""
+
+
+class ModelError(EnfoldError):
+    """A model call failed.
+
+    `retryable` says whether sending the same request again can help, and `retry_after` is the
+    delay in seconds that the provider advised. `status` is the HTTP status, if there was one.
+    """
+
+    retryable = False
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        model: str = "",
+        status: int | None = None,
+        retry_after: float | None = None,
+        retryable: bool | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.model = model
+        self.status = status
+        self.retry_after = retry_after
+        if retryable is not None:
+            self.retryable = retryable
+
+
+class AuthError(ModelError):
+    """The key is missing, wrong, or not allowed to do this."""
+
+
+class QuotaError(ModelError):
+    """The account is out of credit or over its spending limit."""
+
+
+class BadRequestError(ModelError):
+    """The provider refused the request as it stands, for instance for an unknown model."""
+
+
+class ContextOverflowError(ModelError):
+    """The request does not fit in the model's window."""
+
+
+class RefusalError(ModelError):
+    """The model or the provider's filter declined to answer."""
+
+
+class RateLimitError(ModelError):
+    """The provider is throttling requests."""
+
+    retryable = True
+
+
+class ServerError(ModelError):
+    """The provider failed or is overloaded."""
+
+    retryable = True
+
+
+class TransportError(ModelError):
+    """The connection failed, timed out or was cut short."""
+
+    retryable = True
+
+
+class BadReplyError(ModelError):
+    """The reply cannot be read, or the generation ended abnormally."""
+
+    retryable = True
+
+
+class ThreadError(EnfoldError):
+    """The thread is in no condition for what was asked."""
+
+
+class ThreadNotFoundError(ThreadError):
+    """The store has no such thread."""
+
+
+class ThreadBusyError(ThreadError):
+    """Another run holds the thread."""
+
+
+class ThreadPausedError(ThreadError):
+    """A new message was sent to a thread that is waiting for an answer."""
+
+
+class ResumeError(ThreadError):
+    """An answer has an unknown id or the wrong form. The thread is as it was."""
+
+
+class StoreError(EnfoldError):
+    """The store could not read or write."""
+
+
+class StaleWriterError(StoreError):
+    """This run lost its lease on the thread, so its write was refused."""
+
+
+class StoreFormatError(StoreError):
+    """The data is not enfold's, is damaged, or is of a newer format."""

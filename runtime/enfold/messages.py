@@ -1,0 +1,148 @@
+"""The messages of a conversation, the same for every provider."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, Self
+
+from msgspec import Struct, field, structs
+
+FinishReason = Literal["stop", "tool_calls", "length", "paused"]
+
+
+class _Value(Struct, frozen=True, omit_defaults=True):
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return structs.replace(self, **changes)
+
+
+class Usage(_Value, frozen=True):
+    """Tokens used. Input includes the cached tokens, and output includes the reasoning."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+        )
+
+
+NO_USAGE = Usage()
+
+
+class Image(_Value, frozen=True):
+    """An image in a message, as a web address or a `data:` URL."""
+
+    url: str
+
+    @classmethod
+    def from_bytes(cls, data: bytes, media_type: str) -> Image:
+        return cls(f"data:{media_type};base64,{base64.b64encode(data).decode()}")
+
+    def inline(self) -> tuple[str, str] | None:
+        """The media type and base64 text of a `data:` URL; None for a web address."""
+        if not self.url.startswith("data:"):
+            return None
+        header, _, data = self.url.partition(",")
+        return header.removeprefix("data:").partition(";")[0], data
+
+
+Content = str | Sequence[str | Image]
+
+
+class ToolCall(_Value, frozen=True):
+    """A model's request to run a tool.
+
+    When the model's arguments were not a JSON object, `args` is empty and `broken_args` has
+    the text that it sent.
+    """
+
+    id: str
+    name: str
+    args: dict[str, Any] = field(default_factory=dict)
+    broken_args: str | None = None
+
+
+class ProviderData(_Value, frozen=True):
+    """Signatures and other opaque JSON, which go back only to the provider that issued them."""
+
+    provider: str
+    data: Any
+
+
+class _Message(_Value, frozen=True, tag_field="role"):
+    @property
+    def text(self) -> str:
+        """The content without its images."""
+        content: Content = self.content  # type: ignore[attr-defined]
+        if isinstance(content, str):
+            return content
+        return "\n".join(part for part in content if isinstance(part, str))
+
+
+class _MixedMessage(_Message, frozen=True):
+    content: Content
+
+    def __post_init__(self) -> None:
+        content = self.content
+        if isinstance(content, str):
+            return
+        if not isinstance(content, list | tuple) or not all(
+            isinstance(part, str | Image) for part in content
+        ):
+            raise TypeError(
+                f"The content of a {type(self).__name__} is a string, or a list of strings and "
+                f"Images; this {type(content).__name__} is neither. Turn it into text first."
+            )
+        structs.force_setattr(self, "content", tuple(content))
+
+
+class SystemMessage(_Message, frozen=True, tag="system"):
+    role: ClassVar[str] = "system"
+    content: str
+
+
+class UserMessage(_MixedMessage, frozen=True, tag="user"):
+    role: ClassVar[str] = "user"
+
+
+class AssistantMessage(_Message, frozen=True, tag="assistant"):
+    """A model's reply. `model` is the id of the model that wrote it."""
+
+    role: ClassVar[str] = "assistant"
+    content: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    usage: Usage = NO_USAGE
+    reasoning: str = ""
+    finish_reason: FinishReason | None = None
+    model: str = ""
+    private: ProviderData | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.tool_calls) is not tuple:
+            structs.force_setattr(self, "tool_calls", tuple(self.tool_calls))
+
+
+class ToolMessage(_MixedMessage, frozen=True, tag="tool"):
+    """The result of a tool call. The loop fills in `tool_call_id` and `name`."""
+
+    role: ClassVar[str] = "tool"
+    tool_call_id: str = ""
+    is_error: bool = False
+    name: str = ""
+
+
+Message = SystemMessage | UserMessage | AssistantMessage | ToolMessage

@@ -1,0 +1,81 @@
+"""The contract between the loop and a model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .._hooks import Middleware
+    from .._input import Input
+    from .._output import OutputSchema
+    from .._requests import ModelRequest
+    from ..events import Emit
+    from ..messages import AssistantMessage
+    from ..tools import Tool
+
+
+class Model(ABC):
+    """A language model. To add one, implement `generate`; to call one, use `ask`.
+
+    A model holds no connection and nothing about a run, so any number of agents, runs and
+    event loops may share it.
+    """
+
+    provider: str = "custom"
+    name: str = "model"
+    context_window: int | None = None
+    """The most tokens that a request may hold, where that is known."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.provider}:{self.name}"
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id}>"
+
+    @abstractmethod
+    async def generate(self, request: ModelRequest, emit: Emit | None) -> AssistantMessage:
+        """Make one attempt, with no retry, and raise a `ModelError` if it fails.
+
+        The history in `request` is valid. If `emit` is given, await it with each delta as it
+        arrives. An empty `TextDelta` is a sign of life while something else, such as a tool
+        call, is being written. Get connections from `request.run.connection`.
+        """
+
+    def supports_output_schema(self, request: ModelRequest) -> bool:
+        """Whether `generate` can enforce `request.output`. If not, a tool stands in for it."""
+        return False
+
+    async def ask(
+        self,
+        input: Input,
+        *,
+        system_prompt: str | None = None,
+        tools: Iterable[Tool] = (),
+        output: OutputSchema | None = None,
+        settings: Mapping[str, Any] | None = None,
+        purpose: str = "aside",
+    ) -> AssistantMessage:
+        """Call the model once, outside the loop.
+
+        Inside a run the call is left out of the stream, counted in the run's usage, and seen
+        by the run's `wrap_model_attempt` hooks.
+        """
+        from .._input import to_messages
+        from .._model_call import ask
+        from .._requests import ModelRequest
+
+        messages = to_messages(input)
+        return await ask(
+            lambda run: ModelRequest(
+                run, self, messages, system_prompt, [*tools], output, settings or {}, purpose=purpose
+            )
+        )
+
+    def with_middleware(self, *middleware: Middleware) -> Model:
+        """This model with hooks that see every call to it, whoever makes the call."""
+        from .._bound_model import BoundModel
+
+        return BoundModel(self, middleware)

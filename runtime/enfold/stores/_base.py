@@ -1,0 +1,109 @@
+"""The contract between a thread's journal and the place where it is kept.
+
+A store knows nothing of messages. For each thread it keeps numbered entries of bytes, a
+status and a lease. A *base* entry stands for all that came before it, so loading starts at
+the newest one. A thread's first entry is a base.
+"""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from typing import Literal, Self
+
+from msgspec import Struct, field
+
+Status = Literal["done", "paused", "unfinished"]
+
+
+class ThreadInfo(Struct, frozen=True):
+    """A thread at a glance. `leased` is true while a live run holds it."""
+
+    id: str
+    status: Status
+    entries: int
+    updated_at: float
+    leased: bool = False
+
+
+class Lease(Struct):
+    """One run's hold on a thread. The store updates it in place.
+
+    `seq` numbers the last entry that the holder knows, from 1. `epoch` tells a thread from a
+    deleted one of the same id: it is the token of the lease that wrote the first entry.
+    """
+
+    thread_id: str
+    epoch: str = ""
+    seq: int = 0
+    token: str = field(default_factory=lambda: os.urandom(12).hex())
+    held: bool = False
+
+
+class Store(ABC):
+    """Where threads are kept. Failures are `StoreError`s.
+
+    Any task, on any loop, may enter `async with store`, any number of times; the last to leave
+    closes it, and it can be opened again. So a store holds no task group. The other methods
+    are called inside the block.
+
+    A write that has begun runs to its end even if the caller is cancelled, by a scope or by
+    `task.cancel()`, and the lease then says what happened. `append` and `release` also work in
+    a scope that is already cancelled, and leave that cancellation to the next checkpoint.
+    """
+
+    durable = True
+    """Whether threads outlive the process."""
+
+    lease_wait = 30.0
+    """Seconds that a run waits for a thread which another process holds."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        return None
+
+    @abstractmethod
+    async def acquire(self, lease: Lease) -> list[bytes] | None:
+        """Take the thread, or return None at once if a live holder has it.
+
+        Return the entries that the holder lacks: those from the newest base on, without the
+        ones up to `lease.seq` if `lease.epoch` is still the thread's. Set `held`, `epoch` and
+        `seq`; for a thread with no entries, `seq` is 0. The store keeps the lease alive until
+        it is released.
+        """
+
+    @abstractmethod
+    async def append(
+        self, lease: Lease, entry: bytes, status: Status, *, base: bool, release: bool
+    ) -> None:
+        """Add entry `lease.seq + 1` durably, set the status and, if asked, release: all or none.
+
+        Raise `StaleWriterError` unless the lease is still this holder's and `lease.seq` is the
+        last entry. A holder makes one append at a time.
+        """
+
+    @abstractmethod
+    async def release(self, lease: Lease) -> None:
+        """Give the thread up. A lease that was lost is no error. No entries, no trace."""
+
+    @abstractmethod
+    async def read(
+        self, thread_id: str, *, everything: bool = False
+    ) -> tuple[ThreadInfo, list[bytes]] | None:
+        """The entries from the newest base on, or all that are kept. Takes no lease."""
+
+    @abstractmethod
+    async def threads(
+        self, *, status: Status | None = None, prefix: str = "", after: str = "", limit: int = 100
+    ) -> list[ThreadInfo]:
+        """Threads that have entries, ordered by the code points of their ids, past `after`."""
+
+    @abstractmethod
+    async def prune(self, lease: Lease) -> None:
+        """Erase the entries before the newest base."""
+
+    @abstractmethod
+    async def delete(self, lease: Lease) -> None:
+        """Erase the thread, which ends the lease."""

@@ -1,0 +1,45 @@
+"""Tests marked `anyio` run on asyncio and on trio; tests marked `trio` can use its virtual clock.
+
+ENFOLD_TEST_LOOP=uvloop or =eager swaps the asyncio half for that variant. In CI, a skip fails.
+"""
+
+import asyncio
+import os
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def eager_loop():
+    loop = asyncio.new_event_loop()
+    loop.set_task_factory(asyncio.eager_task_factory)
+    return loop
+
+
+ASYNCIO_OPTIONS = {"": {}, "uvloop": {"use_uvloop": True}, "eager": {"loop_factory": eager_loop}}
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    if request.param == "trio":
+        return "trio"
+    return "asyncio", ASYNCIO_OPTIONS[os.environ.get("ENFOLD_TEST_LOOP", "")]
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of recorded data beside the checkout."""
+    if not SHARED.is_dir():
+        pytest.skip("the recorded data in ../shared is not here")
+    return SHARED
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"A skip is a failure in CI: {report.longrepr}"
+    return report
