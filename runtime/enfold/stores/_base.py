@@ -13,11 +13,13 @@ from typing import Literal, Self
 
 from msgspec import Struct, field
 
+from ..errors import StaleWriterError
+
 Status = Literal["done", "paused", "unfinished"]
 
 
 class ThreadInfo(Struct, frozen=True):
-    """A thread at a glance. `leased` is true while a live run holds it."""
+    """A thread at a glance. `entries` counts those kept. `leased`: a live run holds it."""
 
     id: str
     status: Status
@@ -38,6 +40,13 @@ class Lease(Struct):
     seq: int = 0
     token: str = field(default_factory=lambda: os.urandom(12).hex())
     held: bool = False
+
+
+def stale(lease: Lease) -> StaleWriterError:
+    return StaleWriterError(
+        f"This run no longer holds thread {lease.thread_id!r}, so its write was refused. "
+        "Another run may have taken the thread over: read its history before you try again."
+    )
 
 
 class Store(ABC):
