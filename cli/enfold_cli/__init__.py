@@ -1,1 +1,5 @@
 """The `enfold` command."""
+
+from ._main import main
+
+__all__ = ["main"]
