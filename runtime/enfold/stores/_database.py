@@ -1,0 +1,46 @@
+"""What the SQL stores need of a database."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from ..errors import StoreError
+
+
+class Cursor(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+    def fetchone(self) -> Any: ...
+    def fetchall(self) -> list[Any]: ...
+
+
+class Database(ABC):
+    """One blocking connection, made on first use, that belongs to one worker thread."""
+
+    name: str
+    """For messages. Never holds a password."""
+
+    @abstractmethod
+    def begin(self, write: bool) -> None:
+        """Start a transaction. Connect first if need be, and check or create the tables."""
+
+    @abstractmethod
+    def execute(self, statement: str, values: Sequence[object] = ()) -> Cursor:
+        """`?` stands for a value, and `{now}` for the database's clock in milliseconds."""
+
+    @abstractmethod
+    def commit(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drop the connection, and with it any open transaction. Never fails."""
+
+    @abstractmethod
+    def scrub(self) -> None:
+        """Remove the copies that committed deletions left behind, as far as a client can."""
+
+    @abstractmethod
+    def explain(self, error: Exception) -> StoreError:
+        """A new error for the user, which names the cause and the remedy."""

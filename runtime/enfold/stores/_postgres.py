@@ -1,0 +1,201 @@
+"""Threads in PostgreSQL."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from .._extras import needs_extra
+from ..errors import StoreError, StoreFormatError
+from . import _tables
+from ._database import Cursor, Database
+from ._sql import SQLStore
+
+if TYPE_CHECKING:
+    import psycopg
+
+_NOW = "(extract(epoch FROM statement_timestamp()) * 1000)::bigint"
+_SETUP_LOCK = int.from_bytes(b"enfold")
+
+
+class PostgresStore(SQLStore):
+    """Keeps threads in PostgreSQL, for processes on any number of machines.
+
+    The tables `enfold_format`, `enfold_threads` and `enfold_entries` are made on first use, in the
+    first schema of the search path. A lost connection is made again at the next call.
+
+    Args:
+        dsn: A `postgresql://` URL or `key=value` pairs, as libpq reads them.
+        create: Whether missing tables are made. If not, they are an error.
+        max_connections: The most connections that this store opens, each as the load needs it.
+        timeout: Seconds to wait for a connection or for a statement.
+        lease_ttl: Seconds after which a holder that has stopped renewing loses its thread.
+        lease_wait: Seconds that a run waits for a thread which another process holds.
+    """
+
+    def __init__(
+        self,
+        dsn: str,
+        *,
+        create: bool = True,
+        max_connections: int = 8,
+        timeout: float = 10.0,
+        lease_ttl: float = 20.0,
+        lease_wait: float = 30.0,
+    ) -> None:
+        super().__init__(create=create, timeout=timeout, lease_ttl=lease_ttl, lease_wait=lease_wait)
+        if max_connections < 1:
+            raise ValueError("max_connections must be at least 1.")
+        self._size = max_connections
+        self._settings = _parse(dsn)
+
+    def __repr__(self) -> str:
+        return f"PostgresStore({_describe(self._settings)!r})"
+
+    def _database(self) -> Database:
+        return _Postgres(self._settings, self.create, self.timeout)
+
+
+def _parse(dsn: str) -> dict[str, Any]:
+    with needs_extra("postgres"):
+        import psycopg.conninfo
+
+    try:
+        settings = psycopg.conninfo.conninfo_to_dict(dsn)
+    except (psycopg.Error, UnicodeError):
+        settings = None  # libpq's message quotes the DSN, so it must not become the context
+    # A bare @ or / in a URL's password spills the rest of it into the host, port or database.
+    spilt = re.match(r"\w+://[^@/]*[@/][^?]*@", dsn)
+    if settings is None or spilt or not re.fullmatch(r"[\d,]*", str(settings.get("port", ""))):
+        raise StoreError(
+            "The PostgreSQL DSN cannot be read; it is not shown, as it may hold a password. Write "
+            "postgresql://user:password@host:5432/database, with any special character in a part "
+            "percent-encoded (@ as %40, / as %2F, % as %25)."
+        )
+    return settings
+
+
+def _describe(settings: dict[str, Any]) -> str:
+    shown = "service", "host", "hostaddr", "port", "dbname", "user"
+    return " ".join(f"{key}={settings[key]}" for key in shown if key in settings)
+
+
+@functools.lru_cache(maxsize=64)
+def _in_dialect(statement: str) -> bytes:
+    key = "BIGINT GENERATED ALWAYS AS IDENTITY"
+    return statement.format(now=_NOW, key=key, bytes="BYTEA").replace("?", "%s").encode()
+
+
+class _Postgres(Database):
+    """psycopg's blocking connection, because its async one does not run on trio."""
+
+    def __init__(self, settings: dict[str, Any], create: bool, timeout: float) -> None:
+        self.name = f"PostgreSQL ({_describe(settings) or 'default settings'})"
+        self._create = create
+        milliseconds = math.ceil(timeout * 1000)
+        self._settings = {
+            "connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", math.ceil(timeout)),
+            "fallback_application_name": "enfold",
+            # Without these, a server that vanished would be waited for during hours.
+            "keepalives_idle": math.ceil(timeout),
+            "keepalives_interval": 2,
+            "keepalives_count": 3,
+            "tcp_user_timeout": milliseconds,
+            **settings,
+        }
+        # The second timeout frees the rows of a client that froze in mid-transaction.
+        self._begin = (
+            "BEGIN ISOLATION LEVEL READ COMMITTED; "
+            f"SET LOCAL statement_timeout = {milliseconds}; "
+            f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds}"
+        ).encode()
+        self._connection: psycopg.Connection[Any] | None = None
+        self._writing = self._in_doubt = False
+
+    def begin(self, write: bool) -> None:
+        import psycopg
+
+        self._in_doubt, self._writing = False, write
+        if self._connection is not None:
+            try:
+                self._connection.execute(self._begin, prepare=False)
+                return
+            except psycopg.Error:
+                self.close()  # it broke while idle, as in a restart, and nothing is lost
+        self._connection = psycopg.connect(autocommit=True, **self._settings)
+        self._connection.execute(self._begin, prepare=False)
+        if not self._has_tables():
+            self._make_tables()
+            self._connection.execute(b"COMMIT; " + self._begin, prepare=False)
+
+    def execute(self, statement: str, values: Sequence[object] = ()) -> Cursor:
+        assert self._connection is not None
+        return self._connection.execute(_in_dialect(statement), values, binary=True)
+
+    def commit(self) -> None:
+        assert self._connection is not None
+        self._in_doubt = self._writing
+        self._connection.commit()
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.close()
+
+    def scrub(self) -> None:
+        """Dead rows, the server's log and its backups are beyond a client's reach."""
+
+    def _has_tables(self) -> bool:
+        found = self.execute(
+            "SELECT relname::text FROM pg_class WHERE pg_table_is_visible(oid) "
+            "AND relname IN ('enfold_format', 'enfold_threads', 'enfold_entries')"
+        ).fetchall()
+        if not found:
+            return False
+        version = None
+        if ("enfold_format",) in found:
+            (version,) = self.execute("SELECT max(version) FROM enfold_format").fetchone()
+        _tables.check_format(version or 0, self.name)
+        if version is None or len(found) < 3:
+            raise StoreFormatError(
+                f"The enfold_ tables in {self.name} are incomplete, or another program's. "
+                "Restore them from a backup, or give the store a schema of its own."
+            )
+        return True
+
+    def _make_tables(self) -> None:
+        if not self._create:
+            raise StoreError(f"There is no store in {self.name}: it has no enfold tables.")
+        self.execute("SELECT pg_advisory_xact_lock(?)", (_SETUP_LOCK,))
+        if not self._has_tables():  # unless another connection was quicker
+            for statement in _tables.SCHEMA:
+                self.execute(statement)
+            self.execute("CREATE TABLE enfold_format (version INTEGER NOT NULL)")
+            self.execute("INSERT INTO enfold_format VALUES (?)", (_tables.FORMAT,))
+
+    def explain(self, error: Exception) -> StoreError:
+        """The driver's error is not chained: it, and its frames, hold the password."""
+        import psycopg
+
+        if isinstance(error, StoreError):
+            return type(error)(*error.args)
+        # The server's further lines may quote a row.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        state = getattr(error, "sqlstate", None) or ""
+        if state == "53100":
+            remedy = "Free some space on the server, then try again."
+        elif state == "57014":
+            remedy = "Look for a transaction that locks the enfold tables, or raise the timeout."
+        elif state == "42501":
+            remedy = "Grant this role the enfold tables, and CREATE on the schema for first use."
+        elif not isinstance(error, psycopg.OperationalError) or state[:2] not in ("", "08", "57"):
+            remedy = ""
+        elif self._in_doubt:
+            remedy = "The last write may or may not have been kept: read the thread's history."
+        else:
+            remedy = "Check that the server is up and that the DSN is right, then try again."
+        return StoreError(f"{self.name} failed: {reason}. {remedy}".rstrip())

@@ -1,0 +1,176 @@
+"""What `SQLiteStore` and `PostgresStore` share: the store contract, handed to worker threads."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, TypeVarTuple, cast
+
+from . import _tables
+from ._base import Lease, Status, Store, ThreadInfo
+from ._database import Database
+from ._holders import live_tokens
+from ._workers import Job, Kind, Signal, Workers
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+class _Use:
+    """Who has a store open in this process."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.lock = threading.Lock()
+        self.users = 0
+        self.workers: Workers | None = None
+
+
+class SQLStore(Store):
+    _group = 1  # jobs in one transaction
+    _size = 1  # connections
+
+    def __init__(self, *, create: bool, timeout: float, lease_ttl: float, lease_wait: float):
+        if not (0 < timeout <= 86_400 and 0 < lease_ttl <= 86_400):
+            raise ValueError("timeout and lease_ttl are in seconds: above 0, and a day at most.")
+        if not lease_wait >= 0:
+            raise ValueError("lease_wait is in seconds, and cannot be negative.")
+        self.create = create
+        self.timeout = timeout
+        self.lease_ttl = lease_ttl
+        self.lease_wait = lease_wait
+        self._use = _Use()
+
+    @abstractmethod
+    def _database(self) -> Database:
+        """A connection that is not yet made. Called on the thread that will use it."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_use"}
+
+    def __setstate__(self, settings: dict[str, Any]) -> None:
+        vars(self).update(settings, _use=_Use())
+
+    async def __aenter__(self) -> Self:
+        self._enter()
+        try:
+            if self._use.users == 1:
+                # Connect now, so that a wrong file or address is reported where it is opened.
+                await self._read(lambda db: None)
+        except BaseException:
+            await self._leave()
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._leave()
+
+    async def acquire(self, lease: Lease) -> list[bytes] | None:
+        return await self._write("write", _tables.acquire, lease, round(self.lease_ttl * 1000))
+
+    async def append(
+        self, lease: Lease, entry: bytes, status: Status, *, base: bool, release: bool
+    ) -> None:
+        await self._write("write", _tables.append, lease, entry, status, base, release)
+
+    async def release(self, lease: Lease) -> None:
+        # If the database cannot be told, the lease is given up all the same: no longer renewed,
+        # it is free at once for this process, and for others when it expires.
+        lease.held = False
+        await self._write("write", _tables.release, lease)
+
+    async def read(
+        self, thread_id: str, *, everything: bool = False
+    ) -> tuple[ThreadInfo, list[bytes]] | None:
+        return await self._read(lambda db: _tables.read(db, thread_id, everything))
+
+    async def threads(
+        self, *, status: Status | None = None, prefix: str = "", after: str = "", limit: int = 100
+    ) -> list[ThreadInfo]:
+        return await self._read(lambda db: _tables.threads(db, status, prefix, after, limit))
+
+    async def prune(self, lease: Lease) -> None:
+        await self._write("erase", _tables.prune, lease)
+
+    async def delete(self, lease: Lease) -> None:
+        await self._write("erase", _tables.delete, lease)
+
+    def _enter(self) -> Workers:
+        if self._use.pid != os.getpid():
+            self._use = _Use()  # threads do not survive a fork
+        use = self._use
+        with use.lock:
+            if use.workers is None:
+                use.workers = Workers(
+                    self._database,
+                    size=self._size,
+                    group=self._group,
+                    ttl=self.lease_ttl,
+                    timeout=self.timeout,
+                )
+            use.users += 1
+            return use.workers
+
+    async def _leave(self) -> None:
+        use = self._use
+        with use.lock:
+            use.users -= 1
+            if use.users:
+                return
+            workers, use.workers = use.workers, None  # whoever enters next starts afresh
+        if workers is not None:
+            live_tokens.difference_update(workers.held)
+            await workers.aclose()
+
+    async def _read(self, work: Callable[[Database], T]) -> T:
+        """Run work that changes nothing, and that the caller may therefore abandon."""
+        done = Signal()
+        job = Job("read", work, done)
+        workers = self._enter()
+        try:
+            workers.submit(job)
+            await done.event.wait()
+        except BaseException:
+            workers.withdraw(job)
+            raise
+        finally:
+            await self._leave()
+        return cast(T, _outcome(job))
+
+    async def _write(
+        self, kind: Kind, write: Callable[[Database, Lease, *Args], T], lease: Lease, *args: *Args
+    ) -> T:
+        """Run a write to its end. It works on a copy of the lease, which counts once committed."""
+        draft = lease
+
+        def work(db: Database) -> T:
+            nonlocal draft
+            draft = copy.copy(lease)
+            return write(db, draft, *args)
+
+        done = Signal()
+        job = Job(kind, work, done)
+        workers = self._enter()
+        live_tokens.add(lease.token)  # before others can see it, or they would take it for dead
+        try:
+            workers.submit(job)
+            await done.wait_to_end()
+        finally:
+            if job.committed:
+                lease.held, lease.epoch, lease.seq = draft.held, draft.epoch, draft.seq
+            if lease.held:
+                workers.held[lease.token] = lease.thread_id
+            else:
+                workers.held.pop(lease.token, None)
+                live_tokens.discard(lease.token)
+            await self._leave()
+        return cast(T, _outcome(job))
+
+
+def _outcome(job: Job) -> Any:
+    if job.error is not None:
+        raise job.error
+    return job.result

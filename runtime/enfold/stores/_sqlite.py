@@ -1,0 +1,202 @@
+"""Threads in one SQLite file."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sqlite3
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import StoreError, StoreFormatError
+from . import _tables
+from ._database import Cursor, Database
+from ._sql import SQLStore
+
+_APPLICATION_ID = int.from_bytes(b"enfo")
+_NOW = "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)"
+
+
+class SQLiteStore(SQLStore):
+    """Keeps threads in a SQLite file, which any number of processes on one machine may share.
+
+    A write is on disk (WAL, `synchronous=FULL`) before it is acknowledged. Writes that arrive
+    while a commit is under way share the next one.
+
+    Args:
+        path: The file, on a local disk. Its folder must exist.
+        create: Whether a missing store is made. If not, it is an error.
+        timeout: Seconds to wait while another connection has the file locked.
+        lease_ttl: Seconds after which a holder that has stopped renewing loses its thread.
+        lease_wait: Seconds that a run waits for a thread which another process holds.
+    """
+
+    _group = 512
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        create: bool = True,
+        timeout: float = 10.0,
+        lease_ttl: float = 20.0,
+        lease_wait: float = 30.0,
+    ) -> None:
+        super().__init__(create=create, timeout=timeout, lease_ttl=lease_ttl, lease_wait=lease_wait)
+        if os.fspath(path) in ("", ":memory:"):
+            raise ValueError("SQLiteStore needs a file. For threads in memory, use MemoryStore().")
+        if "://" in os.fspath(path):
+            raise ValueError("SQLiteStore takes the path of a file, not a URL.")
+        self.path = Path(path).expanduser().absolute()
+
+    def __repr__(self) -> str:
+        return f"SQLiteStore({str(self.path)!r})"
+
+    def _database(self) -> Database:
+        return _SQLite(self.path, self.create, self.timeout)
+
+
+@functools.lru_cache(maxsize=64)
+def _in_dialect(statement: str) -> str:
+    return statement.format(now=_NOW, key="INTEGER", bytes="BLOB")
+
+
+def _code(error: Exception) -> int:
+    """SQLite's primary result code."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+class _SQLite(Database):
+    def __init__(self, path: Path, create: bool, timeout: float) -> None:
+        self.name = str(path)
+        self._path, self._create, self._timeout = path, create, timeout
+        self._connection: sqlite3.Connection | None = None
+
+    def begin(self, write: bool) -> None:
+        if self._connection is None:
+            self._connect()
+        self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    def execute(self, statement: str, values: Sequence[object] = ()) -> Cursor:
+        assert self._connection is not None
+        return self._connection.execute(_in_dialect(statement), values)
+
+    def commit(self) -> None:
+        self.execute("COMMIT")
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            with contextlib.suppress(sqlite3.Error):
+                connection.rollback()
+            connection.close()
+
+    def scrub(self) -> None:
+        deadline = time.monotonic() + self._timeout
+        # SQLite waits for readers and writers here, but not for another checkpoint.
+        while self.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    f"The entries are removed, but copies stay in {self.name}-wal, because another "
+                    "connection is in a long transaction. Once that ends, they go with the next "
+                    "deletion, or when the last connection closes."
+                )
+            time.sleep(0.01)
+
+    def _connect(self) -> None:
+        self._connection = sqlite3.connect(
+            f"{self._path.as_uri()}?mode={'rwc' if self._create else 'rw'}",
+            uri=True,
+            timeout=self._timeout,
+            isolation_level=None,
+        )
+        empty = self._is_empty()  # first of all, so that a foreign file is left as it was
+        if empty and not self._create:
+            raise StoreError(f"There is no store in {self.name}: the file is empty.")
+        self.execute("PRAGMA synchronous = FULL")
+        self.execute("PRAGMA secure_delete = ON")
+        self.execute("PRAGMA journal_size_limit = 16777216")
+        if empty:
+            self.execute("PRAGMA page_size = 8192")  # wastes less room around 1 KB entries
+        self._use_wal()
+        if empty:
+            self.execute("BEGIN IMMEDIATE")
+            if self._is_empty():  # unless another process was quicker
+                for statement in _tables.SCHEMA:
+                    self.execute(statement)
+                self.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                self.execute(f"PRAGMA user_version = {_tables.FORMAT}")
+            self.commit()
+
+    def _is_empty(self) -> bool:
+        """Whether the file holds nothing yet. Raise unless it is empty or a store we can read."""
+        application, version, tables = self.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
+        ).fetchall()[0]
+        if application == _APPLICATION_ID:
+            _tables.check_format(version, self.name)
+            return False
+        if application or version or tables:
+            raise StoreFormatError(
+                f"{self.name} is another program's SQLite database, not an enfold store. "
+                "Give the store a file of its own."
+            )
+        return True
+
+    def _use_wal(self) -> None:
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                self.execute("PRAGMA journal_mode = WAL").fetchall()
+                return
+            except sqlite3.OperationalError as error:
+                # When two connections make the switch at once, SQLite fails one without waiting.
+                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.005)
+
+    def explain(self, error: Exception) -> StoreError:
+        if isinstance(error, StoreError):
+            return type(error)(*error.args)
+        explained = self._explain(error)
+        explained.__cause__ = error
+        return explained
+
+    def _explain(self, error: Exception) -> StoreError:
+        name = self.name
+        match _code(error):
+            case sqlite3.SQLITE_NOTADB:
+                return StoreFormatError(
+                    f"{name} is not a SQLite database, so not an enfold store. Check the path."
+                )
+            case sqlite3.SQLITE_CORRUPT:
+                return StoreFormatError(f"{name} is damaged ({error}). Restore it from a backup.")
+            case sqlite3.SQLITE_BUSY:
+                problem = (
+                    f"{name} stayed locked by another connection for {self._timeout:g} s. "
+                    "End that connection's transaction, or give the store a longer timeout."
+                )
+            case sqlite3.SQLITE_FULL:
+                problem = f"The disk that holds {name} is full. Free some space, then try again."
+            case sqlite3.SQLITE_IOERR:
+                problem = (
+                    f"Reading or writing {name} failed ({error}). "
+                    "The disk may be full, over a quota or size limit, or failing."
+                )
+            case sqlite3.SQLITE_CANTOPEN if os.path.isdir(name):
+                problem = f"{name} is a folder. Name a file, such as {self._path / 'threads.db'}."
+            case sqlite3.SQLITE_CANTOPEN if not self._create and not os.path.exists(name):
+                problem = f"There is no store at {name}: the file does not exist."
+            case sqlite3.SQLITE_CANTOPEN if not os.path.isdir(self._path.parent):
+                problem = f"The folder {self._path.parent} does not exist. Create it first."
+            case sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_READONLY:
+                problem = (
+                    f"{name} cannot be opened for writing ({error}). "
+                    "Check the permissions of the file and of its folder."
+                )
+            case _:
+                problem = f"The store in {name} failed: {error}"
+        return StoreError(problem)

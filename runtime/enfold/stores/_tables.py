@@ -1,0 +1,215 @@
+"""The two tables of the SQL stores, and every statement that touches them.
+
+These functions block: each runs on a worker thread, inside a transaction. They raise a
+`StoreError` only before they have changed anything, so that a refusal cannot spoil the other
+jobs that share the transaction. None relies on a lock: every write names what it expects to find.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import StoreFormatError
+from . import _holders
+from ._base import Lease, Status, ThreadInfo, stale
+from ._database import Database
+
+FORMAT = 1
+
+# Ids are UTF-8 bytes, which sort by code point whatever the database's locale, and may hold any
+# character. Times are in milliseconds. Entries `first` to `seq` are kept. A free thread has no
+# token.
+SCHEMA = (
+    """CREATE TABLE enfold_threads (
+        key {key} PRIMARY KEY,
+        id {bytes} NOT NULL UNIQUE,
+        epoch TEXT NOT NULL,
+        first BIGINT NOT NULL DEFAULT 1,
+        base BIGINT NOT NULL DEFAULT 1,
+        seq BIGINT NOT NULL DEFAULT 0,
+        status TEXT NOT NULL DEFAULT 'unfinished',
+        updated BIGINT NOT NULL DEFAULT 0,
+        token TEXT NOT NULL,
+        holder TEXT NOT NULL,
+        expires BIGINT NOT NULL
+    )""",
+    """CREATE TABLE enfold_entries (
+        thread BIGINT NOT NULL,
+        seq BIGINT NOT NULL,
+        entry {bytes} NOT NULL,
+        PRIMARY KEY (thread, seq)
+    )""",
+)
+
+_INFO = "id, status, t.seq - first + 1, updated, token, holder, expires - {now}"
+_FREE = "token = '', holder = '', expires = 0"
+_APPEND = (
+    "UPDATE enfold_threads SET seq = seq + 1, base = coalesce(?, base), status = ?, "
+    "updated = {now}%s WHERE id = ? AND token = ? AND seq = ?"
+)
+_APPEND_AND_KEEP, _APPEND_AND_FREE = _APPEND % "", _APPEND % f", {_FREE}"
+_RENEWALS_AT_ONCE = 400  # old SQLite takes 999 parameters
+
+
+def check_format(found: int, name: str) -> None:
+    if found > FORMAT:
+        raise StoreFormatError(
+            f"{name} is in format {found}, and this version of enfold reads up to format "
+            f"{FORMAT}. Upgrade enfold to open it."
+        )
+
+
+def acquire(db: Database, lease: Lease, ttl: int) -> list[bytes] | None:
+    thread_id, me = _encode(lease.thread_id), _holders.this_process()
+    row = db.execute(
+        "SELECT key, epoch, base, seq, token, holder, expires, {now} "
+        "FROM enfold_threads WHERE id = ?",
+        (thread_id,),
+    ).fetchone()
+    entries: list[bytes] = []
+    if row is None:
+        epoch, seq = lease.token, 0
+        taken = db.execute(
+            "INSERT INTO enfold_threads (id, epoch, token, holder, expires) "
+            "VALUES (?, ?, ?, ?, {now} + ?) ON CONFLICT (id) DO NOTHING",
+            (thread_id, epoch, lease.token, me, ttl),
+        )
+    else:
+        key, epoch, base, seq, token, holder, expires, now = row
+        if token != lease.token and _is_held(token, holder, expires - now):
+            return None
+        # A holder that is ahead of the thread saw it before a backup was restored.
+        known = lease.seq if lease.epoch == epoch and lease.seq <= seq else 0
+        start = max(known + 1, base)
+        if start <= seq:
+            found = db.execute(
+                "SELECT entry FROM enfold_entries WHERE thread = ? AND seq BETWEEN ? AND ? "
+                "ORDER BY seq",
+                (key, start, seq),
+            )
+            entries = [entry for (entry,) in found.fetchall()]
+            if len(entries) != seq - start + 1:
+                # Unless another process pruned or deleted the thread between the two queries:
+                same = "SELECT 1 FROM enfold_threads WHERE key = ? AND first <= ?"
+                if db.execute(same, (key, start)).fetchone():
+                    raise _damaged(db, lease.thread_id)
+                return None
+        epoch = epoch if seq else lease.token
+        taken = db.execute(
+            "UPDATE enfold_threads SET epoch = ?, token = ?, holder = ?, expires = {now} + ? "
+            "WHERE key = ? AND seq = ? AND token = ? AND expires = ?",
+            (epoch, lease.token, me, ttl, key, seq, token, expires),
+        )
+    if not taken.rowcount:
+        return None  # another process was quicker
+    lease.held, lease.epoch, lease.seq = True, epoch, seq
+    return entries
+
+
+def append(
+    db: Database, lease: Lease, entry: bytes, status: Status, base: bool, release: bool
+) -> None:
+    thread_id, seq = _encode(lease.thread_id), lease.seq + 1
+    moved = db.execute(
+        _APPEND_AND_FREE if release else _APPEND_AND_KEEP,
+        (seq if base else None, status, thread_id, lease.token, lease.seq),
+    )
+    if not moved.rowcount:
+        raise stale(lease)
+    db.execute(
+        "INSERT INTO enfold_entries (thread, seq, entry) "
+        "VALUES ((SELECT key FROM enfold_threads WHERE id = ?), ?, ?)",
+        (thread_id, seq, entry),
+    )
+    lease.seq, lease.held = seq, not release
+
+
+def release(db: Database, lease: Lease) -> None:
+    mine = _encode(lease.thread_id), lease.token
+    free = f"UPDATE enfold_threads SET {_FREE} WHERE id = ? AND token = ? AND seq > 0"
+    if not db.execute(free, mine).rowcount:
+        db.execute("DELETE FROM enfold_threads WHERE id = ? AND token = ?", mine)
+    lease.held = False
+
+
+def renew(db: Database, held: Sequence[tuple[str, str]], ttl: int) -> None:
+    """Extend the leases, given as (token, thread id), that are still this holder's."""
+    for start in range(0, len(held), _RENEWALS_AT_ONCE):
+        tokens, ids = zip(*held[start : start + _RENEWALS_AT_ONCE], strict=True)
+        marks = ", ".join("?" * len(ids))
+        db.execute(
+            "UPDATE enfold_threads SET expires = {now} + ? "
+            f"WHERE id IN ({marks}) AND token IN ({marks})",
+            (ttl, *map(_encode, ids), *tokens),
+        )
+
+
+def read(db: Database, thread_id: str, everything: bool) -> tuple[ThreadInfo, list[bytes]] | None:
+    start = "first" if everything else "base"
+    rows = db.execute(  # one statement, so that it sees one moment
+        f"SELECT {_INFO}, t.seq - {start} + 1, entry FROM enfold_threads t "
+        f"LEFT JOIN enfold_entries e ON thread = key AND e.seq >= {start} "
+        "WHERE id = ? AND t.seq > 0 ORDER BY e.seq",
+        (_encode(thread_id),),
+    ).fetchall()
+    if not rows:
+        return None
+    *info, expected, first_entry = rows[0]
+    if first_entry is None or len(rows) != expected:
+        raise _damaged(db, thread_id)
+    return _info(info), [row[-1] for row in rows]
+
+
+def threads(
+    db: Database, status: Status | None, prefix: str, after: str, limit: int
+) -> list[ThreadInfo]:
+    lowest = max(_encode(prefix), _encode(after) + b"\0")
+    rows = db.execute(
+        f"SELECT {_INFO} FROM enfold_threads t WHERE id >= ? AND id < ? AND seq > 0 "
+        "AND status = coalesce(?, status) ORDER BY id LIMIT ?",
+        (lowest, _encode(prefix) + b"\xff", status, min(max(limit, 0), 2**62)),
+    )
+    return [_info(row) for row in rows.fetchall()]
+
+
+def prune(db: Database, lease: Lease) -> None:
+    key, base = _forget_before_base(db, lease)
+    db.execute("DELETE FROM enfold_entries WHERE thread = ? AND seq < ?", (key, base))
+
+
+def delete(db: Database, lease: Lease) -> None:
+    key, _ = _forget_before_base(db, lease)
+    db.execute("DELETE FROM enfold_entries WHERE thread = ?", (key,))
+    db.execute("DELETE FROM enfold_threads WHERE key = ?", (key,))
+    lease.held, lease.epoch, lease.seq = False, "", 0
+
+
+def _forget_before_base(db: Database, lease: Lease) -> tuple[int, int]:
+    """Check the lease by a write, which keeps others out, and return the key and the base."""
+    mine = _encode(lease.thread_id), lease.token
+    moved = db.execute("UPDATE enfold_threads SET first = base WHERE id = ? AND token = ?", mine)
+    if not moved.rowcount:
+        raise stale(lease)
+    key, base = db.execute("SELECT key, base FROM enfold_threads WHERE id = ?", mine[:1]).fetchone()
+    return key, base
+
+
+def _is_held(token: str, holder: str, time_left: int) -> bool:
+    return bool(token) and time_left > 0 and not _holders.is_dead(holder, token)
+
+
+def _info(row: Sequence[Any]) -> ThreadInfo:
+    thread_id, status, entries, updated, *lease = row
+    name = thread_id.decode("utf-8", "surrogatepass")
+    return ThreadInfo(name, status, entries, updated / 1000, _is_held(*lease))
+
+
+def _encode(thread_id: str) -> bytes:
+    return thread_id.encode("utf-8", "surrogatepass")
+
+
+def _damaged(db: Database, thread_id: str) -> StoreFormatError:
+    return StoreFormatError(
+        f"Entries of thread {thread_id!r} are missing from {db.name}. Restore it from a backup."
+    )

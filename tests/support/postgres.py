@@ -1,0 +1,110 @@
+"""A real PostgreSQL server for tests, started from the installed binaries."""
+
+import contextlib
+import glob
+import itertools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+PASSWORD = "s3cret-pw"
+
+
+def find_binaries():
+    """The folder that has initdb and postgres. Debian keeps them off the PATH."""
+    on_path = [os.path.realpath(found)] if (found := shutil.which("initdb")) else []
+    debian = sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb"), reverse=True)
+    folders = [Path(initdb).parent for initdb in on_path + debian]
+    return next((folder for folder in folders if (folder / "postgres").exists()), None)
+
+
+class Postgres:
+    """A server on a free loopback port, with its data in a temporary folder."""
+
+    def __init__(self, binaries):
+        self._binaries = binaries
+        self._folder = Path(tempfile.mkdtemp(prefix="enfold-postgres-"))
+        self._schemas = itertools.count()
+        self._process = None
+        self._as_user = {"cwd": self._folder}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            import pwd
+
+            nobody = pwd.getpwnam("nobody")
+            self._as_user |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            os.chown(self._folder, nobody.pw_uid, nobody.pw_gid)
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+        self.dsn = f"postgresql://enfold:{PASSWORD}@127.0.0.1:{self.port}/postgres"
+
+    def create(self):
+        password = self._folder / "password"
+        password.write_text(PASSWORD)
+        password.chmod(0o644)
+        options = "-D data -U enfold --pwfile password -A password -E UTF8 --no-locale --no-sync"
+        command = [self._binaries / "initdb", *options.split()]
+        done = subprocess.run(command, capture_output=True, text=True, **self._as_user)
+        assert done.returncode == 0, done.stderr
+
+    def start(self):
+        import psycopg
+
+        # fsync guards against a crash of the machine, which no test brings about.
+        options = f"-D data -h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync=off"
+        with open(self._folder / "log", "a") as log:
+            command = [self._binaries / "postgres", *options.split()]
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, **self._as_user)
+        deadline = time.monotonic() + 60
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(psycopg.OperationalError):
+                return self.execute("SELECT 1")
+            time.sleep(0.02)
+        raise RuntimeError(f"PostgreSQL did not start:\n{(self._folder / 'log').read_text()}")
+
+    def crash(self):
+        """Stop without a checkpoint, so that the next start has to recover from the log."""
+        if self._process is not None:
+            self._process.send_signal(signal.SIGQUIT)
+            self._process.wait(60)
+            self._process = None
+
+    def remove(self):
+        self.crash()
+        shutil.rmtree(self._folder)
+
+    def execute(self, statement, dsn=None):
+        import psycopg
+
+        with psycopg.connect(dsn or self.dsn, autocommit=True) as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else None
+
+    def fresh_dsn(self):
+        """The DSN of a new, empty schema."""
+        schema = f"test_{next(self._schemas)}"
+        self.execute(f"CREATE SCHEMA {schema}")
+        return f"{self.dsn}?options=-csearch_path%3D{schema}"
+
+
+@contextlib.contextmanager
+def running_postgres():
+    """A running server, for a fixture to yield. Skips the test if there can be none."""
+    pytest.importorskip("psycopg", reason='psycopg is not installed: pip install ".[postgres]"')
+    binaries = find_binaries()
+    if binaries is None:
+        pytest.skip("PostgreSQL is not installed: no initdb on the PATH or in /usr/lib/postgresql")
+    server = Postgres(binaries)
+    try:
+        server.create()
+        server.start()
+        yield server
+    finally:
+        server.remove()
