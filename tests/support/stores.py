@@ -1,5 +1,8 @@
 """Short ways to drive a store through its contract."""
 
+import contextlib
+import sqlite3
+
 from enfold.stores import Lease
 
 
@@ -25,3 +28,16 @@ async def write(store, thread_id, *entries, status="done"):
 async def entries(store, thread_id="t", **options):
     found = await store.read(thread_id, **options)
     return found and found[1]
+
+
+def run_sql(location, statement):
+    """Reach behind a store's back."""
+    if str(location).startswith("postgresql://"):
+        import psycopg
+
+        connection = psycopg.connect(location, autocommit=True)
+    else:
+        connection = sqlite3.connect(location, isolation_level=None, timeout=60)
+    with contextlib.closing(connection):
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else None

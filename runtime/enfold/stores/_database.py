@@ -22,6 +22,9 @@ class Database(ABC):
     name: str
     """For messages. Never holds a password."""
 
+    erase = "DELETE FROM enfold_entries"
+    """The statement that erases entries, up to its WHERE."""
+
     @abstractmethod
     def begin(self, write: bool) -> None:
         """Start a transaction. Connect first if need be, and check or create the tables."""

@@ -172,8 +172,8 @@ class _Postgres(Database):
             raise StoreError(f"There is no store in {self.name}: it has no enfold tables.")
         self.execute("SELECT pg_advisory_xact_lock(?)", (_SETUP_LOCK,))
         if not self._has_tables():  # unless another connection was quicker
-            for statement in _tables.SCHEMA:
-                self.execute(statement)
+            self.execute(_tables.THREADS)
+            self.execute(_tables.ENTRIES)
             self.execute("CREATE TABLE enfold_format (version INTEGER NOT NULL)")
             self.execute("INSERT INTO enfold_format VALUES (?)", (_tables.FORMAT,))
 

@@ -16,6 +16,7 @@ from ._database import Cursor, Database
 from ._sql import SQLStore
 
 _APPLICATION_ID = int.from_bytes(b"enfo")
+_COMPACT_UP_TO = 256 * 2**20  # bytes: copying a larger file would keep writers waiting too long
 _NOW = "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)"
 
 
@@ -69,6 +70,11 @@ def _code(error: Exception) -> int:
 
 
 class _SQLite(Database):
+    # DELETE makes SQLite shift the neighbouring rows between pages, and leave copies of them that
+    # not even secure_delete clears: their own deletion would then miss those. A row that only
+    # shrinks stays where it is.
+    erase = "UPDATE enfold_entries SET thread = NULL, entry = x''"
+
     def __init__(self, path: Path, create: bool, timeout: float) -> None:
         self.name = str(path)
         self._path, self._create, self._timeout = path, create, timeout
@@ -94,6 +100,11 @@ class _SQLite(Database):
             connection.close()
 
     def scrub(self) -> None:
+        try:
+            self._compact()
+        except sqlite3.OperationalError:  # no room, or locked: the next deletion tries again
+            assert self._connection is not None
+            self._connection.rollback()
         deadline = time.monotonic() + self._timeout
         # SQLite waits for readers and writers here, but not for another checkpoint.
         while self.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
@@ -104,6 +115,21 @@ class _SQLite(Database):
                     "deletion, or when the last connection closes."
                 )
             time.sleep(0.01)
+
+    def _compact(self) -> None:
+        """Free the room of erased rows once they are the majority, if that will be quick."""
+        size, erased, rows = self.execute(
+            "SELECT page_count * page_size, "
+            "(SELECT count(*) FROM enfold_entries WHERE thread IS NULL), "
+            "(SELECT max(rowid) FROM enfold_entries) FROM pragma_page_count, pragma_page_size"
+        ).fetchall()[0]
+        if size <= _COMPACT_UP_TO and erased > max(100, (rows or 0) / 2):
+            self.execute("BEGIN IMMEDIATE")
+            self.execute("ALTER TABLE enfold_entries RENAME TO old")
+            self.execute(_tables.ENTRIES)
+            self.execute("INSERT INTO enfold_entries SELECT * FROM old WHERE thread IS NOT NULL")
+            self.execute("DROP TABLE old")
+            self.commit()
 
     def _connect(self) -> None:
         self._connection = sqlite3.connect(
@@ -124,8 +150,8 @@ class _SQLite(Database):
         if empty:
             self.execute("BEGIN IMMEDIATE")
             if self._is_empty():  # unless another process was quicker
-                for statement in _tables.SCHEMA:
-                    self.execute(statement)
+                self.execute(_tables.THREADS)
+                self.execute(_tables.ENTRIES)
                 self.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 self.execute(f"PRAGMA user_version = {_tables.FORMAT}")
             self.commit()

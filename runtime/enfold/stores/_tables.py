@@ -20,27 +20,25 @@ FORMAT = 1
 # Ids are UTF-8 bytes, which sort by code point whatever the database's locale, and may hold any
 # character. Times are in milliseconds. Entries `first` to `seq` are kept. A free thread has no
 # token.
-SCHEMA = (
-    """CREATE TABLE enfold_threads (
-        key {key} PRIMARY KEY,
-        id {bytes} NOT NULL UNIQUE,
-        epoch TEXT NOT NULL,
-        first BIGINT NOT NULL DEFAULT 1,
-        base BIGINT NOT NULL DEFAULT 1,
-        seq BIGINT NOT NULL DEFAULT 0,
-        status TEXT NOT NULL DEFAULT 'unfinished',
-        updated BIGINT NOT NULL DEFAULT 0,
-        token TEXT NOT NULL,
-        holder TEXT NOT NULL,
-        expires BIGINT NOT NULL
-    )""",
-    """CREATE TABLE enfold_entries (
-        thread BIGINT NOT NULL,
-        seq BIGINT NOT NULL,
-        entry {bytes} NOT NULL,
-        PRIMARY KEY (thread, seq)
-    )""",
-)
+THREADS = """CREATE TABLE enfold_threads (
+    key {key} PRIMARY KEY,
+    id {bytes} NOT NULL UNIQUE,
+    epoch TEXT NOT NULL,
+    first BIGINT NOT NULL DEFAULT 1,
+    base BIGINT NOT NULL DEFAULT 1,
+    seq BIGINT NOT NULL DEFAULT 0,
+    status TEXT NOT NULL DEFAULT 'unfinished',
+    updated BIGINT NOT NULL DEFAULT 0,
+    token TEXT NOT NULL,
+    holder TEXT NOT NULL,
+    expires BIGINT NOT NULL
+)"""
+ENTRIES = """CREATE TABLE enfold_entries (
+    thread BIGINT,
+    seq BIGINT NOT NULL,
+    entry {bytes} NOT NULL,
+    PRIMARY KEY (thread, seq)
+)"""
 
 _INFO = "id, status, t.seq - first + 1, updated, token, holder, expires - {now}"
 _FREE = "token = '', holder = '', expires = 0"
@@ -175,12 +173,12 @@ def threads(
 
 def prune(db: Database, lease: Lease) -> None:
     key, base = _forget_before_base(db, lease)
-    db.execute("DELETE FROM enfold_entries WHERE thread = ? AND seq < ?", (key, base))
+    db.execute(f"{db.erase} WHERE thread = ? AND seq < ?", (key, base))
 
 
 def delete(db: Database, lease: Lease) -> None:
     key, _ = _forget_before_base(db, lease)
-    db.execute("DELETE FROM enfold_entries WHERE thread = ?", (key,))
+    db.execute(f"{db.erase} WHERE thread = ?", (key,))
     db.execute("DELETE FROM enfold_threads WHERE key = ?", (key,))
     lease.held, lease.epoch, lease.seq = False, "", 0
 
