@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from enfold.errors import StaleWriterError, StoreError, StoreFormatError
-from enfold.stores import Lease, SQLiteStore, _sqlite
+from enfold.stores import Lease, SQLiteStore, _sqlite, _workers
 from support.stores import add, entries, run_sql, take, write
 
 pytestmark = pytest.mark.anyio
@@ -49,6 +49,7 @@ async def test_a_relative_path_is_fixed_when_the_store_is_made(tmp_path, monkeyp
 
 
 async def test_waiting_writes_share_a_commit_and_fail_alone(path, monkeypatch):
+    monkeypatch.setattr(_workers, "_LONGEST_TRANSACTION", 60)
     commits = []
     commit = _sqlite._SQLite.commit
     monkeypatch.setattr(_sqlite._SQLite, "commit", lambda db: commits.append(commit(db)))
@@ -73,6 +74,15 @@ async def test_waiting_writes_share_a_commit_and_fail_alone(path, monkeypatch):
         await write_at_once(StoreError, await take(store, "odd"), object())
         assert {lease.seq for lease in leases} == {2}
         assert [info.entries for info in await store.threads()] == [2] * 40
+
+
+async def test_a_group_that_is_cut_short_loses_no_write(path, monkeypatch):
+    monkeypatch.setattr(_workers, "_LONGEST_TRANSACTION", 0)
+    async with SQLiteStore(path) as store:
+        async with anyio.create_task_group() as group:
+            for number in range(20):
+                group.start_soon(write, store, str(number), b"a", b"b")
+        assert [info.entries for info in await store.threads()] == [2] * 20
 
 
 async def test_a_locked_file_can_be_read_and_fails_writes_clearly(path):

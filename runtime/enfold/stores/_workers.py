@@ -25,6 +25,10 @@ logger = logging.getLogger("enfold.stores")
 
 Kind = Literal["read", "write", "erase"]
 
+# Seconds after which a group is cut short. Beside a loop that never rests, a worker waits for the
+# GIL at every statement, and would keep other processes locked out and leases unrenewed.
+_LONGEST_TRANSACTION = 0.25
+
 
 class Signal:
     """An event that a task waits for and a worker thread sets."""
@@ -168,6 +172,7 @@ class Workers:
         _tables.renew(db, list(self.held.copy().items()), round(self._ttl * 1000))
 
     def _commit(self, db: Database, jobs: list[Job]) -> None:
+        """Give each job its outcome. `jobs` is left as the list of those that now have one."""
         try:
             db.begin(write=any(job.kind != "read" for job in jobs))
         except Exception as error:
@@ -177,7 +182,13 @@ class Workers:
                 job.error = db.explain(error)
             return
         try:
-            for job in jobs:
+            deadline = time.monotonic() + _LONGEST_TRANSACTION
+            for index, job in enumerate(jobs):
+                if index and time.monotonic() > deadline:
+                    with self._changed:
+                        self._queue.extendleft(reversed(jobs[index:]))
+                    del jobs[index:]
+                    break
                 try:
                     job.result, job.error = job.work(db), None
                 except StoreError as refusal:
