@@ -1,12 +1,47 @@
-"""Models, and the names that stand for them."""
+"""Models, and the names that stand for them. Each adapter is imported on first use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from ._base import Model
+from ._names import resolve_model
 
-__all__ = ["Model", "resolve_model"]
+if TYPE_CHECKING:
+    from ._anthropic import Anthropic
+    from ._bedrock import Bedrock
+    from ._langchain import LangChainModel
+    from ._local import LocalModel
+    from ._openai import OpenAIChat, OpenAIResponses
+    from ._remote import post_json
+else:
+    _MODULES = {
+        "Anthropic": "._anthropic",
+        "Bedrock": "._bedrock",
+        "LangChainModel": "._langchain",
+        "LocalModel": "._local",
+        "OpenAIChat": "._openai",
+        "OpenAIResponses": "._openai",
+        "post_json": "._remote",
+    }
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(_MODULES[name], __name__), name)
+        return value
+
+    def __dir__():
+        return __all__
 
 
-def resolve_model(model: Model | str) -> Model:
-    """The model that a name such as "openai:gpt-5.5" stands for."""
-    if isinstance(model, Model):
-        return model
-    raise ValueError(f"Unknown model {model!r}.")
+__all__ = [
+    "Anthropic",
+    "Bedrock",
+    "LangChainModel",
+    "LocalModel",
+    "Model",
+    "OpenAIChat",
+    "OpenAIResponses",
+    "post_json",
+    "resolve_model",
+]

@@ -1,0 +1,214 @@
+"""The request of the Chat Completions API."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+from zlib import crc32
+
+from ..messages import AssistantMessage, Content, Image, Message, ToolMessage, UserMessage
+from ._schema import schema_name, strict_schema
+from ._wire import (
+    GO_ON,
+    Cutter,
+    Json,
+    cached_encoding,
+    encode,
+    hashed_id,
+    merged_settings,
+    private_data,
+)
+
+if TYPE_CHECKING:
+    from .._output import OutputSchema
+    from .._requests import ModelRequest
+    from ..tools import Tool
+
+# Google's stand-in for the signature of a call that Gemini did not make.
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}").fullmatch
+BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
+
+
+class Dialect:
+    """What one model on one server needs, told from the provider or else the model's name."""
+
+    def __init__(self, name: str, provider: str, issuer: str) -> None:
+        self.name = name
+        self.provider = provider
+        self.issuer = issuer
+        lower = name.lower()
+        unknown = provider == "openai-compatible"
+        self.openai = provider in ("openai", "azure") or (
+            unknown and bool(re.match(r"gpt-\d|o\d", lower))
+        )
+        version = re.match(r"gpt-(\d)(?:\.(\d+))?(?!\d)", lower) if self.openai else None
+        self.gpt = (int(version[1]), int(version[2] or 0)) if version else (0, 0)
+        self.mistral = provider == "mistral" or bool(re.search(r"[a-z][sx]tral", lower))
+        self.gemini = provider == "gemini" or (unknown and "gemini" in lower)
+        self.deepseek = provider == "deepseek" or (unknown and lower.startswith("deepseek-"))
+        self.claude = "claude" in lower
+
+    def call_id(self, call_id: str) -> str:
+        if self.mistral and not _MISTRAL_ID(call_id):
+            return hashed_id(call_id, 9)
+        return hashed_id(call_id) if self.openai and len(call_id) > 40 else call_id
+
+
+@cached_encoding
+def _tool(tool: Tool) -> Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
+
+
+def chat_request(
+    request: ModelRequest, dialect: Dialect, settings: Mapping[str, Any], *, stream: bool
+) -> tuple[Json, int]:
+    """The body, to be encoded by msgspec, and the `prefix` for the reply's decoder."""
+    body = merged_settings(settings, request)
+    if dialect.openai and "max_tokens" in body:
+        body["max_completion_tokens"] = body.pop("max_tokens")
+    if tools := [*map(_tool, request.tools), *body.pop("tools", ())]:
+        body["tools"] = tools
+        if choice := request.tool_choice:
+            named = {"type": "function", "function": {"name": choice}}
+            body["tool_choice"] = choice if choice in ("auto", "none", "required") else named
+    else:
+        body.pop("parallel_tool_calls", None)  # refused without tools
+    if request.output is not None:
+        body["response_format"] = {"type": "json_schema", "json_schema": json_mode(request.output)}
+    if stream:
+        body["stream"] = True
+        if dialect.provider != "mistral":  # it refuses the option, and counts tokens unasked
+            body.setdefault("stream_options", {"include_usage": True})
+    messages, prefix = _messages(request, dialect, tools)
+    if cache_options(body, request, dialect) and request.system_prompt:
+        messages[0]["content"] = [{"type": "text", "text": request.system_prompt, **BREAKPOINT}]
+    return {"model": dialect.name, "messages": messages, **body}, prefix
+
+
+def json_mode(output: OutputSchema) -> Json:
+    strict = strict_schema(output.schema)
+    return {
+        "name": schema_name(output.name),
+        "schema": strict or output.schema,
+        "strict": strict is not None,
+    }
+
+
+def cache_options(body: Json, request: ModelRequest, dialect: Dialect) -> bool:
+    """Render the cache hint for OpenAI, and say whether the model takes breakpoints."""
+    hint = request.hints.get("cache")
+    if hint is None or not dialect.openai:
+        return False
+    if hint.get("key"):
+        body.setdefault("prompt_cache_key", hint["key"])
+    if dialect.gpt < (5, 6):
+        return False
+    if hint.get("ttl") == "1h":  # the default is 30 minutes, and this is the only longer one
+        body.setdefault("prompt_cache_options", {"ttl": "12h"})
+    return True
+
+
+def _messages(request: ModelRequest, dialect: Dialect, tools: list[Any]) -> tuple[list[Json], int]:
+    wire: list[Json] = []
+    if request.system_prompt:
+        wire.append({"role": "system", "content": request.system_prompt})
+    # Behind a gateway too, Claude binds its signatures to everything before them.
+    prefix = crc32(encode(tools)) if dialect.claude else 0
+    summed = 0
+    for message in _in_order(request.messages, dialect):
+        if isinstance(message, ToolMessage):
+            call_id = dialect.call_id(message.tool_call_id)
+            wire.append({"role": "tool", "tool_call_id": call_id, "content": message.text})
+        elif isinstance(message, AssistantMessage):
+            if dialect.claude:
+                prefix, summed = crc32(encode(wire[summed:]), prefix), len(wire)
+            if message.content or message.tool_calls:
+                wire.append(_assistant(message, dialect, prefix))
+        else:
+            wire.append({"role": message.role, "content": _content(message.content)})
+    return wire, crc32(encode(wire[summed:]), prefix) if dialect.claude else 0
+
+
+def _in_order(messages: list[Message], dialect: Dialect) -> list[Message]:
+    """The history with the turns that the API needs added."""
+    ordered: list[Message] = []
+    images: list[str | Image] = []  # a tool's message can hold only text, so these follow it
+    for message in messages:
+        if isinstance(message, ToolMessage):
+            if not isinstance(message.content, str) and (
+                found := [part for part in message.content if isinstance(part, Image)]
+            ):
+                images += [f"Images from the call {dialect.call_id(message.tool_call_id)}:", *found]
+        elif images:
+            ordered.append(UserMessage(images))
+            images = []
+        ordered.append(message)
+    if images:
+        ordered.append(UserMessage(images))
+    if not dialect.mistral:
+        return ordered
+    # Mistral wants the assistant to speak after a tool, and never last.
+    padded: list[Message] = []
+    for message in ordered:
+        if isinstance(message, AssistantMessage) and not (message.content or message.tool_calls):
+            continue
+        if padded and padded[-1].role == "tool" and message.role in ("user", "system"):
+            padded.append(AssistantMessage("OK."))
+        padded.append(message)
+    if padded and padded[-1].role == "assistant":
+        padded.append(UserMessage(GO_ON))
+    return padded
+
+
+def _content(content: Content) -> str | list[Json]:
+    if isinstance(content, str):
+        return content
+    return [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": {"url": part.url}}
+        for part in content
+    ]
+
+
+def _assistant(message: AssistantMessage, dialect: Dialect, prefix: int) -> Json:
+    wire: Json = {"role": "assistant", "content": message.content or None}
+    if message.tool_calls:
+        # Broken arguments go back as {}, because many servers parse the calls in the history.
+        wire["tool_calls"] = [
+            {
+                "id": dialect.call_id(call.id),
+                "type": "function",
+                "function": {"name": call.name, "arguments": encode(call.args).decode()},
+            }
+            for call in message.tool_calls
+        ]
+    if message.private is not None and message.private.provider == dialect.issuer:
+        if message.private.data.get("reasoning_content"):
+            wire["reasoning_content"] = message.reasoning
+        data = private_data(message, dialect.issuer)
+        if data is not None and data["prefix"] == prefix:
+            _restore(wire, message, data)
+    if message.tool_calls:
+        if dialect.deepseek:
+            wire.setdefault("reasoning_content", "")
+        if dialect.gemini and "extra_content" not in wire:
+            wire["tool_calls"][0].setdefault("extra_content", _UNSIGNED)
+    return wire
+
+
+def _restore(wire: Json, message: AssistantMessage, data: Json) -> None:
+    if "extra_content" in data:
+        wire["extra_content"] = data["extra_content"]
+    for call, extra in zip(wire.get("tool_calls", ()), data.get("calls", ()), strict=False):
+        if extra:
+            call["extra_content"] = extra
+    if "details" in data:
+        reasoning = Cutter(message.reasoning)
+        wire["reasoning_details"] = [
+            detail | {k: reasoning.take(detail[k]) for k in ("text", "summary") if k in detail}
+            for detail in data["details"]
+        ]

@@ -1,0 +1,101 @@
+"""The transport for asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from ...errors import TransportError
+from . import IDLE_SECONDS, MAX_CONNECTING, MAX_CONNECTIONS
+
+_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+class AiohttpTransport:
+    def __init__(self, proxy: str | None, tls: ssl.SSLContext | None) -> None:
+        self._session = aiohttp.ClientSession(
+            connector=_Connector(tls), cookie_jar=aiohttp.DummyCookieJar(), proxy=proxy
+        )
+
+    async def post(
+        self, url: str, headers: dict[str, str], body: bytes, timeout: float, connect_timeout: float
+    ) -> _Response:
+        try:
+            # aiohttp's own timeouts do not cover a server that stops reading the request.
+            async with asyncio.timeout(connect_timeout + timeout):
+                response = await self._session.post(
+                    _url(url),
+                    headers=headers,
+                    data=_Body(body),
+                    timeout=_timeouts(timeout, connect_timeout),
+                    allow_redirects=False,
+                )
+        except _FAILURES as error:
+            failure = _failure(error)
+        else:
+            return _Response(response)
+        raise failure
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+
+class _Response:
+    __slots__ = ("_response", "headers", "status")
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+        self.status = response.status
+        self.headers: Mapping[str, str] = response.headers
+
+    async def receive(self) -> bytes:
+        try:
+            return await self._response.content.readany()
+        except _FAILURES as error:
+            failure = _failure(error)
+        raise failure
+
+    async def aclose(self) -> None:
+        self._response.release()
+
+
+class _Body(aiohttp.BytesPayload):
+    """Bytes, without the warning that aiohttp gives for more than a megabyte of them."""
+
+    def __init__(self, body: bytes) -> None:
+        aiohttp.Payload.__init__(self, body, content_type="application/json")
+        self._size = len(body)
+
+
+class _Connector(aiohttp.TCPConnector):
+    def __init__(self, tls: ssl.SSLContext | None) -> None:
+        super().__init__(limit=MAX_CONNECTIONS, keepalive_timeout=IDLE_SECONDS, ssl=tls or True)
+        self._connecting = asyncio.Semaphore(MAX_CONNECTING)
+
+    async def _create_connection(self, *args: Any, **kwargs: Any) -> Any:
+        async with self._connecting:
+            return await super()._create_connection(*args, **kwargs)
+
+
+@lru_cache(maxsize=256)
+def _url(url: str) -> URL:
+    return URL(url, encoded=True)  # as given, because a signature may cover it
+
+
+@lru_cache(maxsize=32)
+def _timeouts(timeout: float, connect_timeout: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=None, sock_connect=connect_timeout, sock_read=timeout)
+
+
+def _failure(error: Exception) -> TransportError:
+    if isinstance(error, TimeoutError):
+        return TransportError("The connection timed out.")
+    # This error's text has the URL, which for a proxy includes its password.
+    detail = error.message if isinstance(error, aiohttp.ClientResponseError) else error
+    return TransportError(f"The connection failed: {type(error).__name__}: {detail}")

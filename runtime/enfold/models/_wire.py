@@ -1,0 +1,210 @@
+"""What the wire formats have in common. Nothing here knows about HTTP."""
+
+from __future__ import annotations
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+from zlib import crc32
+
+import msgspec
+
+from ..errors import BadReplyError, ContextOverflowError, RefusalError, ServerError
+from ..events import Delta, TextDelta
+from ..messages import (
+    AssistantMessage,
+    FinishReason,
+    Message,
+    ProviderData,
+    ToolCall,
+    ToolMessage,
+    Usage,
+)
+
+if TYPE_CHECKING:
+    from .._requests import ModelRequest
+    from ..tools import Tool
+
+Json = dict[str, Any]
+
+encode = msgspec.json.Encoder().encode
+decode_object = msgspec.json.Decoder(Json).decode
+
+SIGN_OF_LIFE: Sequence[Delta] = (TextDelta(""),)
+
+# Fillers for the turns that a provider insists on. They never enter the history.
+GO_ON = "Continue."
+EMPTY = "(empty)"
+
+_STOPS = {"", "stop", "end_turn", "stop_sequence", "eos", "tool_calls", "tool_use", "function_call"}
+_LENGTHS = {"length", "max_tokens", "max_output_tokens", "model_length"}
+_ABNORMAL = re.compile(r"error|malformed|failed|abort|cancelled")
+_REFUSED = re.compile(r"refusal|content_filter|guardrail|safety|sensitive|prohibited|recitation")
+_PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
+
+
+class Decoder(ABC):
+    """Builds one reply, from the events of a stream or from a whole body.
+
+    `issuer` names the API and server that may see the reply's private data again. `prefix` is
+    the checksum of the request, for data that is valid only after that very request.
+    """
+
+    def __init__(self, model: str, issuer: str, prefix: int = 0) -> None:
+        self.model = model
+        self.issuer = issuer
+        self.prefix = prefix
+        self.done = False  # the stream's last event has come
+
+    @abstractmethod
+    def feed(self, data: bytes) -> Sequence[Delta]:
+        """Take one event of a stream."""
+
+    @abstractmethod
+    def feed_whole(self, data: bytes) -> None:
+        """Take a reply that was not streamed."""
+
+    @abstractmethod
+    def message(self) -> AssistantMessage: ...
+
+    def flush(self) -> Sequence[Delta]:
+        """What was held back until the end of the stream."""
+        return ()
+
+    def is_complete(self) -> bool:
+        """Whether a stream that ends here has lost nothing."""
+        return self.done
+
+    def _build(
+        self,
+        text: str,
+        reasoning: str,
+        calls: list[ToolCall],
+        usage: Usage,
+        reason: str | None,
+        private: Json | None,
+    ) -> AssistantMessage:
+        finish = _finish_reason((reason or "").lower(), bool(text), bool(calls))
+        message = AssistantMessage(text, tuple(calls), usage, reasoning, finish, self.model)
+        if not private:
+            return message
+        data = {**private, "prefix": self.prefix, "checksum": _checksum(message)}
+        return message.replace(private=ProviderData(self.issuer, data))
+
+
+def _finish_reason(reason: str, has_text: bool, has_calls: bool) -> FinishReason:
+    if reason in _LENGTHS:
+        return "length"
+    if reason == "pause_turn":
+        return "paused"
+    if reason not in _STOPS:
+        if reason == "model_context_window_exceeded":
+            raise ContextOverflowError("The reply ran past the end of the context window.")
+        if reason == "insufficient_system_resource":
+            raise ServerError("The provider ran out of capacity during the reply.")
+        if _REFUSED.search(reason):
+            raise RefusalError(f"The provider declined to answer ({reason}).")
+        if _ABNORMAL.search(reason) or not (has_text or has_calls):
+            raise BadReplyError(f"The generation ended abnormally ({reason}).")
+    return "tool_calls" if has_calls else "stop"
+
+
+def _checksum(message: AssistantMessage) -> int:
+    calls = [(call.name, call.args) for call in message.tool_calls]  # the loop may change ids
+    return crc32(msgspec.json.encode((message.content, message.reasoning, calls), order="sorted"))
+
+
+def private_data(message: AssistantMessage, issuer: str) -> Json | None:
+    """A reply's private data, if `issuer` made it and no hook has changed the reply since.
+
+    It has lengths in place of the reply's text and reasoning, which `Cutter` puts back. So what
+    a hook takes out of a message cannot live on in here, or go back to the provider.
+    """
+    private = message.private
+    if private is None or private.provider != issuer:
+        return None
+    data: Json = private.data
+    return data if data["checksum"] == _checksum(message) else None
+
+
+class Cutter:
+    """Hands out a text in consecutive pieces."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._at = 0
+
+    def take(self, length: int) -> str:
+        self._at += length
+        return self._text[self._at - length : self._at]
+
+
+def tool_call(call_id: str | None, name: str | None, arguments: Any) -> ToolCall:
+    """A call from what a server sent: arguments as an object or as text, and perhaps no id."""
+    call_id = call_id or f"call_{os.urandom(12).hex()}"
+    args = arguments
+    if isinstance(arguments, str):
+        try:
+            args = msgspec.json.decode(arguments) if arguments.strip() else None
+        except (ValueError, RecursionError):
+            args = arguments
+    if args is None or isinstance(args, dict):
+        return ToolCall(call_id, name or "", args or {})
+    text = arguments if isinstance(arguments, str) else encode(arguments).decode()
+    return ToolCall(call_id, name or "", {}, text)
+
+
+def hashed_id(call_id: str, length: int = 32) -> str:
+    return sha256(call_id.encode()).hexdigest()[:length]
+
+
+def with_plain_ids(messages: Sequence[Message]) -> Iterator[Message]:
+    """The history with call ids that the strict APIs accept: plain, and never repeated."""
+    seen: set[str] = set()
+    renamed: dict[str, str] = {}
+    for message in messages:
+        if isinstance(message, AssistantMessage) and message.tool_calls:
+            renamed = {}
+            for call in message.tool_calls:
+                call_id = call.id
+                if call_id in seen or not _PLAIN_ID(call_id):
+                    call_id = renamed[call.id] = hashed_id(f"{len(seen)} {call_id}")
+                seen.add(call_id)
+            if renamed:
+                calls = [
+                    call.replace(id=renamed.get(call.id, call.id)) for call in message.tool_calls
+                ]
+                message = message.replace(tool_calls=calls)
+        elif isinstance(message, ToolMessage) and message.tool_call_id in renamed:
+            message = message.replace(tool_call_id=renamed[message.tool_call_id])
+        yield message
+
+
+def cached_encoding(describe: Callable[[Tool], Json]) -> Callable[[Tool], msgspec.Raw]:
+    """Encode each tool once, for as long as it lives."""
+    known: WeakKeyDictionary[Tool, msgspec.Raw] = WeakKeyDictionary()
+
+    def encoded(tool: Tool) -> msgspec.Raw:
+        raw = known.get(tool)
+        if raw is None:
+            raw = known[tool] = msgspec.Raw(encode(describe(tool)))
+        return raw
+
+    return encoded
+
+
+def merged_settings(own: Mapping[str, Any], request: ModelRequest) -> Json:
+    """The model's settings under the request's. None takes a setting away."""
+    return {key: value for key, value in {**own, **request.settings}.items() if value is not None}
+
+
+def deferred_tools(request: ModelRequest) -> set[str]:
+    """The tools to leave to a hosted search. One that the model must call cannot wait for it."""
+    wanted = request.hints.get("deferred_tools")
+    if not wanted:
+        return set()
+    return {tool.name for tool in request.tools if tool.name in wanted} - {request.tool_choice}
