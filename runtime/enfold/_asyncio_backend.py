@@ -14,7 +14,7 @@ def cancel_requests() -> int:
     if asyncio is None or (loop := asyncio._get_running_loop()) is None:
         return 0
     task = asyncio.current_task(loop)
-    return 0 if task is None else task.cancelling()  # type: ignore[no-any-return]
+    return 0 if task is None else task.cancelling()
 
 
 def raise_if_cancelled_since(requests: int) -> None:

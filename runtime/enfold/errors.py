@@ -4,6 +4,7 @@ EnfoldError
 ├── MiddlewareError         a hook is malformed or broke the protocol
 ├── MissingExtraError       an optional dependency is not installed
 ├── StateError              a state update was refused
+├── ContextError            a run's context does not fit its schema
 ├── StepLimitError          the run went past `max_steps`
 ├── ToolCallError           the model kept making calls that cannot run
 ├── OutputError             the run has no answer of the `output_type`
@@ -33,6 +34,10 @@ class MissingExtraError(EnfoldError, ImportError):
 
 class StateError(EnfoldError):
     """A state update is malformed, or its value cannot be stored."""
+
+
+class ContextError(EnfoldError, TypeError):
+    """A run's `context` does not fit a `context_schema`."""
 
 
 class StepLimitError(EnfoldError):

@@ -135,6 +135,13 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
         if type(self.tool_calls) is not tuple:
             structs.force_setattr(self, "tool_calls", tuple(self.tool_calls))
 
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed. New text drops `private`, which may echo the old."""
+        copy = structs.replace(self, **changes)
+        if "private" in changes or (copy.content, copy.reasoning) == (self.content, self.reasoning):
+            return copy
+        return structs.replace(copy, private=None)
+
 
 class ToolMessage(_MixedMessage, frozen=True, tag="tool"):
     """The result of a tool call. The loop fills in `tool_call_id` and `name`."""

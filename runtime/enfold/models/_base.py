@@ -68,14 +68,11 @@ class Model(ABC):
         from .._requests import ModelRequest
 
         messages = to_messages(input)
-        return await ask(
-            lambda run: ModelRequest(
-                run, self, messages, system_prompt, [*tools], output, settings or {}, purpose=purpose
-            )
-        )
+        fields = self, messages, system_prompt, [*tools], output, settings or {}
+        return await ask(self, lambda run: ModelRequest(run, *fields, purpose=purpose))
 
     def with_middleware(self, *middleware: Middleware) -> Model:
         """This model with hooks that see every call to it, whoever makes the call."""
-        from .._bound_model import BoundModel
+        from .._model_call import BoundModel
 
         return BoundModel(self, middleware)

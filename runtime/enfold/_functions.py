@@ -1,0 +1,113 @@
+"""Middleware around a plain async function, whose calls they see as tool calls."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
+
+import msgspec
+
+from ._arguments import type_hints
+from ._hook_checks import as_middleware
+from ._hooks import Middleware, is_async, locate
+from ._plan import Plan, Plans
+from ._run import Run, current_run
+from ._schema import decode_other
+from ._scope import SCOPED
+from ._sessions import conduct
+from ._tool_call import run_call
+from ._turn import Turn
+from .errors import MiddlewareError, ToolCallError
+from .messages import ToolCall
+from .tools import Tool, to_result
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_RETURNED: ContextVar[list[tuple[Any, Any]]] = ContextVar("enfold.returned")
+
+
+def with_middleware(
+    *middleware: Middleware,
+) -> Callable[[Callable[P, Awaitable[T]]], Callable[P, Coroutine[Any, Any, T]]]:
+    """Decorate an async function, so that each call passes the tool hooks of `middleware`.
+
+    The hooks see the arguments by name in `request.tool_call.args`, and the value as text or
+    JSON in a `ToolMessage`. If they pass that on, the caller gets the value itself. If they
+    answer with another, it is read as the function's return type; an error result is raised
+    as `ToolCallError`.
+    """
+    plans = Plans(as_middleware(middleware), Plan)
+    for one in middleware:
+        mine = one.hooks()
+        if mine and not any(hook.name.startswith("wrap_tool") for hook in mine):
+            raise MiddlewareError(
+                f"{mine[0]} would never run around a function, whose calls are tool calls. "
+                "Give it a wrap_tool_call hook."
+            )
+
+    def decorate(function: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+        if not is_async(function):
+            raise MiddlewareError(f"The function at {locate(function)} must be `async def`.")
+        signature = inspect.signature(function)
+        return_type = cache(lambda: type_hints(function).get("return", Any))
+
+        async def body(**arguments: Any) -> Any:
+            bound = inspect.BoundArguments(signature, arguments)
+            value = await function(*bound.args, **bound.kwargs)
+            result = to_result(value, ToolCall("call", tool.name))
+            _RETURNED.get().append((result.content, value))
+            return result
+
+        name = getattr(function, "__name__", "")
+        named = name if name.isascii() and name.isidentifier() else "function"
+        tool = Tool(body, name=named[:64], description=function.__doc__ or "", parameters={})
+
+        async def call(run: Run, arguments: dict[str, Any]) -> Any:
+            turn = run._turn
+            turn.calls, turn.tools = {}, {tool.name: tool}
+            returned: list[tuple[Any, Any]] = []
+            token = _RETURNED.set(returned)
+            try:
+                await run_call(turn, 0, ToolCall("call", tool.name, arguments), tool)
+            finally:
+                _RETURNED.reset(token)
+            result = turn.calls[0].outcome(ToolCall("call", tool.name))
+            if result.is_error:
+                raise ToolCallError(result.text)
+            for content, value in reversed(returned):
+                if content == result.content:
+                    return value
+            return _read(result.text, return_type(), returned, tool.name)
+
+        @wraps(function)
+        async def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            outer = current_run()
+            turn = Turn(None, plans.get(SCOPED.get()), None, outer.context if outer else None)
+            value: T = await conduct(turn, None, call, dict(bound.arguments))
+            return value
+
+        return wrapped
+
+    return decorate
+
+
+def _read(text: str, kind: Any, returned: list[tuple[Any, Any]], name: str) -> Any:
+    if kind is Any and returned:
+        kind = type(returned[-1][1])
+    if kind is str:
+        return text
+    try:
+        return msgspec.json.decode(text, type=kind, dec_hook=decode_other)
+    except (TypeError, ValueError) as error:
+        if kind is Any or kind == str | None:
+            return text
+        raise MiddlewareError(
+            f"A hook answered for {name} with text that is not its return type: {error}. "
+            "Answer with the JSON of such a value."
+        ) from None

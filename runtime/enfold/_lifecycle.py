@@ -1,0 +1,234 @@
+"""The outside of the loop: starting a run, resuming one, and what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from ._format import Entry
+from ._history import open_calls
+from ._journal import hold, not_found
+from ._loop import check_no_guard_is_left, loop, screened
+from ._output import ANSWER_TOOL
+from ._pauses import Pause, checked_answers
+from ._requests import AgentRequest, RunResult
+from ._run import Run
+from ._tool_round import close_calls
+from ._turn import Turn
+from .errors import (
+    MiddlewareError,
+    OutputError,
+    ResumeError,
+    StateError,
+    ThreadBusyError,
+    ThreadPausedError,
+)
+from .events import Interrupt
+from .messages import NO_USAGE, AssistantMessage, Message, ToolMessage, UserMessage
+
+Result = RunResult[Any]
+
+
+def start(
+    run: Run, messages: list[Message], state: Mapping[str, Any] | None, discard_pause: bool
+) -> Awaitable[Result]:
+    if run._turn.thread_id is None:
+        return _begin(run, messages, state)
+
+    async def new_turn() -> Result:
+        turn = run._turn
+        assert turn.journal is not None
+        if not discard_pause and (waiting := turn.journal.saved.interrupts()):
+            raise ThreadPausedError(
+                f"Thread {turn.thread_id!r} is waiting on {len(waiting)} answer(s). Call "
+                "agent.resume, or pass discard_pause=True to drop the question."
+            )
+        _abandon(turn)
+        turn.run_id, turn.usage, turn.number = "", NO_USAGE, turn.number + 1
+        turn.step = turn.corrections = 0
+        return await _begin(run, messages, state)
+
+    return _on_thread(run, new_turn)
+
+
+def resume(run: Run, answers: Mapping[str, Any] | None) -> Awaitable[Result]:
+    async def go_on() -> Result:
+        turn = run._turn
+        journal = turn.journal
+        assert journal is not None
+        if not journal.lease.seq:
+            raise not_found(journal.lease.thread_id)
+        saved = journal.saved
+        if turn.hook and turn.hook not in getattr(turn.plan, turn.phase):
+            raise ResumeError(
+                f"The run paused in {turn.phase} of {turn.hook.rpartition('#')[0]}, which it no "
+                "longer has. Resume with the middleware that it had when it paused."
+            )
+        if answers is not None and (checked := checked_answers(answers, saved.interrupts())):
+            await journal.write(Entry(answers=checked), "unfinished")
+        elif saved.at.waiting and saved.interrupts():
+            return _result(turn, saved.interrupts())
+        if turn.phase == "done":
+            return _result(turn)
+        return await _through_hooks(run)
+
+    return _on_thread(run, go_on)
+
+
+async def _on_thread(run: Run, body: Callable[[], Awaitable[Result]]) -> Result:
+    __tracebackhide__ = True
+    turn = run._turn
+    assert turn.agent is not None
+    assert turn.thread_id is not None
+    store, outer = turn.agent.store, run.parent
+    while outer is not None:
+        if outer.thread_id == turn.thread_id and outer.agent and outer.agent.store is store:
+            raise ThreadBusyError(
+                f"A run on thread {turn.thread_id!r} started another on the same thread, and each "
+                "would wait for the other. Give the inner run its own thread id, or none."
+            )
+        outer = outer.parent
+    async with hold(store, turn.thread_id) as journal:
+        turn.load(journal)
+        return await body()
+
+
+def _abandon(turn: Turn) -> None:
+    """Give up what was under way. Its calls get the outcomes that are known."""
+    if turn.phase in ("after_model", "tools") and (calls := open_calls(turn.state["messages"])):
+        close_calls(turn, calls)
+    turn.phase, turn.hook, turn.jump, turn.calls = "start", "", None, Turn.calls
+
+
+def _begin(run: Run, messages: list[Message], state: Mapping[str, Any] | None) -> Awaitable[Result]:
+    turn = run._turn
+    if state:
+        if not state.keys().isdisjoint(("messages", "append", "jump_to")):
+            raise StateError("`state` sets ordinary keys only. Pass messages as the input.")
+        turn.update(state)
+    if turn.plan.transform_input:
+        return _screen_first(run, messages)
+    turn.input = messages
+    return _through_hooks(run)
+
+
+async def _screen_first(run: Run, messages: list[Message]) -> Result:
+    run._turn.input = await screened(run, messages)
+    return await _through_hooks(run)
+
+
+def _through_hooks(run: Run) -> Awaitable[Result]:
+    call_agent = run._turn.plan.call_agent
+    return _play(run) if call_agent is None else _wrapped(run, call_agent)
+
+
+async def _wrapped(run: Run, call_agent: Callable[[AgentRequest], Awaitable[Result]]) -> Result:
+    __tracebackhide__ = True
+    turn = run._turn
+    before = turn.state, turn.stored_state
+    try:
+        result = await call_agent(AgentRequest(run, [*turn.input]))
+    except Pause as pause:
+        turn.state, turn.stored_state = before
+        check_no_guard_is_left(turn, ())
+        return await _paused(turn, pause)
+    if turn.settled is None:  # a hook answered by itself, which is not recorded
+        return result.replace(thread_id=turn.thread_id)
+    if turn.state is not turn.settled.state and turn.settled.status == "done":
+        if turn.journal is not None and turn.phase == "done":
+            await turn.commit("done", release=True)
+        if result.state is turn.settled.state:
+            result = result.replace(state=turn.state)
+        if result.messages is turn.settled.messages:
+            result = result.replace(messages=[*turn.state["messages"]])
+    return result if result.usage is not turn.settled.usage else result.replace(usage=turn.usage)
+
+
+async def call_loop(request: AgentRequest) -> Result:
+    """Innermost in `wrap_agent`. Called again, it goes on after an error or else starts over."""
+    __tracebackhide__ = True
+    run = request.run
+    turn = run._turn
+    if turn.looping:
+        raise MiddlewareError("A wrap_agent hook called its handler twice at once. Take turns.")
+    messages = [*request.messages]
+    if turn.attempt is None:
+        turn.attempt = turn.state["messages"], messages
+    elif messages != turn.attempt[1] or turn.phase == "done":
+        _abandon(turn)
+        if turn.attempt[1]:
+            turn.replace_history(turn.attempt[0])
+        turn.attempt = turn.attempt[0], messages
+    elif turn.journal is not None:
+        await turn.journal.flush(turn.usage)
+    if turn.phase == "start":
+        turn.input = messages
+    run._inner_ran, run._asker, outer = False, None, run._asker
+    try:
+        turn.settled = await _play(run)
+    finally:
+        run._inner_ran, run._asker = True, outer
+    return turn.settled
+
+
+async def _play(run: Run) -> Result:
+    __tracebackhide__ = True
+    turn = run._turn
+    assert turn.agent is not None
+    if turn.phase == "start":
+        turn.append(turn.input)
+        turn.phase, turn.input = "before_agent", ()
+    turn.looping = True
+    try:
+        await loop(run, turn.agent)
+    except Pause as pause:
+        return await _paused(turn, pause)
+    finally:
+        turn.looping = False
+    if turn.journal is not None:
+        await turn.commit("done", release=turn.plan.call_agent is None)
+    return _result(turn)
+
+
+async def _paused(turn: Turn, pause: Pause) -> Result:
+    if turn.journal is None:  # it comes from the `run` of an outer run, which it goes on to
+        raise pause
+    await turn.commit("paused", pause.interrupts, release=turn.plan.call_agent is None)
+    return _result(turn, turn.journal.saved.interrupts())
+
+
+def _result(turn: Turn, interrupts: Sequence[Interrupt] = ()) -> Result:
+    state = turn.state
+    messages = [*state["messages"]]
+    if interrupts:
+        return RunResult(None, messages, state, turn.usage, "paused", [*interrupts], turn.thread_id)
+    return RunResult(
+        _output(turn, messages), messages, state, turn.usage, "done", [], turn.thread_id
+    )
+
+
+def _output(turn: Turn, messages: list[Message]) -> Any:
+    """Read from the history, so that what `after_agent` hooks wrote counts."""
+    schema = turn.agent._output if turn.agent else None
+    answer: AssistantMessage | str = ""
+    accepted = False
+    for message in reversed(messages):
+        if isinstance(message, AssistantMessage):
+            answer = message
+            break
+        if isinstance(message, UserMessage) and not turn.replied:
+            break
+        if isinstance(message, ToolMessage) and not message.is_error:
+            accepted |= schema is not None and message.name == ANSWER_TOOL
+            if not accepted and (tool := turn.find_tool(message.name)) and tool.return_direct:
+                answer = message.text
+                break
+    if schema is None:
+        return answer if isinstance(answer, str) else answer.content
+    try:
+        return schema.parse(answer)
+    except ValueError as error:
+        raise OutputError(
+            f"A hook or a return_direct tool ended the run without a {schema.name}: {error}. "
+            "Have it give one as JSON, or raise an error of its own."
+        ) from None

@@ -1,0 +1,262 @@
+"""The loop: hooks, the model, tools, and again.
+
+`turn.phase` always names what comes next, so a run can stop anywhere and be taken up there.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+
+from ._asyncio_backend import raise_if_cancelled_since
+from ._format import Phase
+from ._history import is_valid, open_calls, repaired, with_distinct_ids
+from ._hooks import Hook
+from ._input import to_messages
+from ._output import ANSWER_TOOL
+from ._pauses import Pause
+from ._requests import ModelRequest
+from ._run import Run
+from ._tool_round import close_calls, run_calls, take_answer
+from ._turn import Turn
+from .errors import MiddlewareError, OutputError, StateError, StepLimitError, ToolCallError
+from .messages import AssistantMessage, Message, ToolCall, UserMessage
+
+if TYPE_CHECKING:
+    from .agent import Agent
+
+
+async def loop(run: Run, agent: Agent[Any]) -> None:
+    """Go on until the run is done. A `Pause` or an error leaves `turn.phase` where it arose."""
+    __tracebackhide__ = True
+    turn = run._turn
+    plan, journal = turn.plan, turn.journal
+
+    if turn.phase == "before_agent":
+        if plan.before_agent:
+            await _nodes(run, plan.before_agent)
+        if turn.jump in ("end", "tools") and "before_model" in plan.guarded:
+            await _nodes(run, plan.before_model)  # with a jump pending, only its guards run
+        await _go(turn, agent, "before_model")
+
+    while turn.phase != "done":
+        if turn.phase == "before_model":
+            if turn.inbox is not None and (steered := turn.inbox()):
+                turn.append(await screened(run, steered))
+            if plan.before_model:
+                await _nodes(run, plan.before_model)
+            if turn.jump is None:
+                turn.phase = "model"
+            else:
+                await _go(turn, agent, "model")
+
+        if turn.phase == "model":
+            if journal is not None:
+                await turn.arrive()  # the input has now passed its guards
+            if turn.narrator is not None:
+                await turn.narrator.catch_up(run)
+            messages = make_valid(turn)
+            request = ModelRequest(
+                run,
+                agent.model,
+                messages,
+                agent.system_prompt,
+                [*turn.tools.values()],
+                agent._output,
+            )
+            before = turn.state, turn.stored_state
+            try:
+                reply = await plan.call_model(request)
+            except Pause:
+                turn.state, turn.stored_state = before
+                raise
+            run._inner_ran, turn.replied = False, True
+            turn.append((with_distinct_ids(reply) if reply.tool_calls else reply,))
+            turn.phase = "after_model"
+
+        if turn.phase == "after_model":
+            if plan.after_model:
+                jump, turn.jump = turn.jump, None  # a wrap hook's jump skips none of these
+                await _nodes(run, plan.after_model)
+                turn.jump = turn.jump or jump
+            if turn.narrator is not None:
+                await turn.narrator.after_model(run)
+            await _go(turn, agent, "after_agent" if turn.jump else _after_reply(turn, agent))
+
+        if turn.phase == "tools":
+            if journal is not None:
+                await turn.arrive()
+            await _tools(turn, agent)
+
+        if turn.phase == "after_agent":
+            make_valid(turn)
+            if plan.after_agent:
+                if journal is not None and "after_agent" not in plan.guarded:
+                    await turn.arrive()
+                await _nodes(run, plan.after_agent)
+            if turn.jump == "model" or (turn.jump == "tools" and _pending(turn)):
+                turn.step += turn.jump == "tools"  # its calls need positions of their own
+                await _go(turn, agent, "done")
+            else:
+                make_valid(turn)
+                await checkpoint_if_cancelled()  # a hook or a tool may have swallowed one
+                raise_if_cancelled_since(turn.cancels)
+                turn.jump, turn.phase = None, "done"
+
+
+async def _go(turn: Turn, agent: Agent[Any], default: Phase) -> None:
+    """Move to where the pending jump leads, or else to `default`."""
+    jump, turn.jump = turn.jump, None
+    phase = default
+    if jump == "tools":
+        phase = "tools" if _pending(turn) else default
+    elif jump is not None:
+        phase = "before_model" if jump == "model" else "after_agent"
+        if calls := _pending(turn):
+            close_calls(turn, calls)
+    if jump is not None:
+        await checkpoint()  # a loop of jumps might otherwise never let a cancellation in
+    if phase == "before_model":
+        raise_if_cancelled_since(turn.cancels)
+        if turn.step >= agent.max_steps:
+            raise StepLimitError(
+                f"The run has not finished after {agent.max_steps} rounds. Raise max_steps, or "
+                "look for a tool or a jump that keeps it going."
+            )
+        turn.step += 1
+    turn.phase = phase
+
+
+def _pending(turn: Turn) -> Mapping[int, ToolCall]:
+    return open_calls(turn.state["messages"])
+
+
+def _after_reply(turn: Turn, agent: Agent[Any]) -> Phase:
+    for reply in reversed(turn.state["messages"]):
+        if isinstance(reply, AssistantMessage):
+            break
+    else:
+        return "after_agent"
+    if reply.tool_calls:
+        return "tools"
+    if reply.finish_reason == "paused":
+        return "before_model"
+    if agent._output is not None:
+        try:
+            agent._output.parse(reply)
+        except ValueError as error:
+            _count_correction(turn, agent, OutputError, str(error))
+            turn.append([UserMessage(f"The answer was not accepted: {error}. Correct it.")])
+            return "before_model"
+    return "after_agent"
+
+
+async def _tools(turn: Turn, agent: Agent[Any]) -> None:
+    __tracebackhide__ = True
+    calls = open_calls(turn.state["messages"])
+    answered = agent._output is not None and take_answer(turn, calls, agent._output)
+    await run_calls(turn, calls, agent.max_parallel_tools)
+    invalid = direct = None
+    for position, call in calls.items():
+        record = turn.calls[position]
+        if record.invalid:
+            invalid = record.result
+        if (tool := turn.find_tool(call.name)) is not None and direct is not False:
+            direct = tool.return_direct and not record.outcome(call).is_error
+    if invalid is None:
+        turn.corrections = 0
+    elif not answered and not direct:
+        kind = OutputError if agent._output and invalid.name == ANSWER_TOOL else ToolCallError
+        _count_correction(turn, agent, kind, invalid.text)
+    close_calls(turn, calls)
+    await _go(turn, agent, "after_agent" if answered or direct else "before_model")
+
+
+def _count_correction(turn: Turn, agent: Agent[Any], kind: type[Exception], problem: str) -> None:
+    if turn.corrections >= agent.max_corrections:
+        raise kind(
+            f"The model was corrected {turn.corrections} times in a row and is still wrong. Use a "
+            f"stronger model or clearer descriptions, or raise max_corrections. Last: {problem}"
+        )
+    turn.corrections += 1
+
+
+def make_valid(turn: Turn) -> list[Message]:
+    """The history, repaired if need be. Only what is new is checked."""
+    messages: list[Message] = turn.state["messages"]
+    if turn.valid != len(messages):
+        if not is_valid(messages, turn.valid):
+            turn.replace_history(repaired(messages))
+            messages = turn.state["messages"]
+        turn.valid = len(messages)
+    return messages
+
+
+async def _nodes(run: Run, hooks: Mapping[str, Hook]) -> None:
+    """Run the node hooks of a phase. A jump skips those that are left, except for guards."""
+    __tracebackhide__ = True
+    turn = run._turn
+    remaining = iter(hooks.items())
+    if turn.hook in hooks:  # take up the phase at the hook that paused
+        remaining = iter([*hooks.items()][[*hooks].index(turn.hook) :])
+    for turn.hook, hook in remaining:
+        if turn.jump is not None and not hook.owner.guard:
+            continue
+        state, stored = turn.state, turn.stored_state
+        try:
+            changes = hook.function(state, run)
+            if changes is not None and type(changes) is not dict and inspect.isawaitable(changes):
+                changes = await changes
+        except Pause:
+            turn.state, turn.stored_state = state, stored  # the hook will make its updates again
+            check_no_guard_is_left(turn, [later for _, later in remaining])
+            raise
+        if changes is not None:
+            _apply(turn, hook, changes)
+    turn.hook = ""
+
+
+def _apply(turn: Turn, hook: Hook, changes: Any) -> None:
+    if not isinstance(changes, Mapping):
+        raise MiddlewareError(
+            f"{hook} returned {type(changes).__name__}. Return None or a dict of state keys; "
+            'the key "append" adds messages.'
+        )
+    if changes is turn.state:
+        return
+    try:
+        turn.update(changes)
+    except StateError as error:
+        raise UpdateError(f"{hook}: {error}") from None
+
+
+class UpdateError(MiddlewareError, StateError):
+    """A node hook returned an update that was refused."""
+
+
+def check_no_guard_is_left(turn: Turn, later: Sequence[Hook]) -> None:
+    """A pause stores the history, so it must not come before a guard has seen it."""
+    ahead = {"start": ("before_agent", "before_model"), "before_agent": ("before_model",)}
+    hooks = [*later, *(h for name in ahead.get(turn.phase, ()) for h in turn.plan.hooks[name])]
+    if guard := next((hook for hook in hooks if hook.owner.guard), None):
+        raise MiddlewareError(
+            f"A hook paused the run before the guard {guard} had run, which would store what the "
+            "guard removes. Reorder the middleware so that the guard runs first."
+        )
+
+
+async def screened(run: Run, messages: Sequence[Message]) -> list[Message]:
+    """New input, after the `transform_input` hooks."""
+    messages = [*messages]
+    run._inner_ran = True  # input cannot wait in the store, so these hooks cannot pause
+    for hook in run._turn.plan.transform_input:
+        changed = hook.function(messages, run)
+        if inspect.isawaitable(changed):
+            changed = await changed
+        if changed is not None:
+            messages = to_messages(changed)
+    run._inner_ran = False
+    return messages

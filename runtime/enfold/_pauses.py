@@ -1,0 +1,120 @@
+"""Pausing a run with a question, and matching answers to questions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ._schema import convert, json_schema, misfit, plain
+from .errors import MiddlewareError, ResumeError, StateError, ThreadError
+from .events import Interrupt
+
+if TYPE_CHECKING:
+    from ._run import Run
+
+
+class Pause(BaseException):
+    """Unwinds a run that must wait. Like a cancellation, it is not an `Exception`."""
+
+    def __init__(self, interrupts: Sequence[Interrupt]) -> None:
+        self.interrupts = tuple(interrupts)
+
+
+class Asker:
+    """The questions of one pass through a hook or a tool. `place` is the same on re-entry."""
+
+    def __init__(self, place: str) -> None:
+        self.place = place
+        self.used: set[str] = set()
+        self._unkeyed = 0
+        self._settled: list[tuple[Any, str]] = []
+
+    def one(
+        self,
+        run: Run,
+        payload: Any,
+        key: str | None,
+        answer_type: Any,
+        validate: Callable[[Any], object] | None,
+    ) -> Any:
+        answers = _answers(run)
+        try:
+            payload = plain(payload)
+        except (TypeError, ValueError) as error:
+            raise StateError(f"A pause's payload must be storable as JSON: {error}.") from None
+        self._unkeyed += key is None
+        id = self._id(run, f"#{self._unkeyed}" if key is None else f":{key}")
+        if run._inner_ran and id not in answers:  # a retry enters the hook again, and it asks again
+            id = next((earlier for asked, earlier in self._settled if asked == payload), id)
+        typed = answer_type is not None and not isinstance(answer_type, dict)
+        problem = None
+        if id in answers:
+            try:
+                answer = convert(answers[id], answer_type) if typed else answers[id]
+                if validate is not None:
+                    validate(answer)
+            except ValueError as error:
+                problem = str(error)
+            else:
+                self.used.add(id)
+                self._settled.append((payload, id))
+                return answer
+        schema = json_schema(answer_type) if typed else answer_type
+        raise _pause(run, [Interrupt(id, payload, schema, problem)])
+
+    def forward(self, run: Run, interrupts: Sequence[Interrupt]) -> dict[str, Any]:
+        answers = _answers(run)
+        ids = {asked.id: self._id(run, f">{asked.id}") for asked in interrupts}
+        # An answer that was passed on and is asked for again has been turned down.
+        given = {theirs: ours for theirs, ours in ids.items() if ours in answers.keys() - self.used}
+        if interrupts and not given:
+            raise _pause(
+                run, [Interrupt(ids[i.id], i.payload, i.schema, i.error) for i in interrupts]
+            )
+        self.used.update(given.values())
+        return {theirs: answers[ours] for theirs, ours in given.items()}
+
+    def _id(self, run: Run, question: str) -> str:
+        from hashlib import sha256
+
+        return sha256(f"{run.id}/{self.place}/{question}".encode()).hexdigest()[:16]
+
+
+def _answers(run: Run) -> Mapping[str, Any]:
+    journal = run._turn.journal
+    if journal is None:
+        raise ThreadError(
+            "This run must pause, but it has no thread to wait in. Pass thread_id= to the run."
+        )
+    return journal.saved.answers
+
+
+def _pause(run: Run, interrupts: Sequence[Interrupt]) -> BaseException:
+    if run._inner_ran:
+        return MiddlewareError(
+            "run.interrupt cannot pause here: resuming would repeat work that is done. In a wrap "
+            "hook, pause before the first `yield`; to review a reply, pause in after_model."
+        )
+    return Pause(interrupts)
+
+
+def checked_answers(answers: Mapping[str, Any], waiting: Sequence[Interrupt]) -> dict[str, Any]:
+    """The answers as JSON data, if every one of them fits a waiting question."""
+    if not isinstance(answers, Mapping):
+        raise ResumeError("Answers go by id: pass {interrupt.id: answer}.")
+    schemas = {interrupt.id: interrupt.schema for interrupt in waiting}
+    checked = {}
+    for id, answer in answers.items():
+        if id not in schemas:
+            raise ResumeError(
+                f"The thread is not waiting on {id!r}: it has been answered, or was never asked. "
+                f"It is waiting on {', '.join(map(repr, schemas)) or 'nothing'}."
+            )
+        try:
+            checked[id] = plain(answer)
+            problem = misfit(checked[id], schemas[id], "answer")
+        except (TypeError, ValueError) as error:
+            problem = str(error)
+        if problem:
+            raise ResumeError(f"The answer to {id!r} does not fit: {problem}. Answer it again.")
+    return checked

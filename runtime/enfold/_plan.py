@@ -1,0 +1,165 @@
+"""A list of middleware, checked and built into chains, once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ._driver import compose
+from ._hook_checks import as_middleware, check_hook, checked_hooks
+from ._hooks import HOOKS, Hook, Middleware, locate
+from ._lifecycle import call_loop
+from ._model_call import BoundModel, dispatch, generate
+from ._output import ANSWER_TOOL
+from ._state import StateSchema
+from ._tool_call import execute
+from .errors import MiddlewareError
+from .tools import Tool, Toolset, as_tool
+
+if TYPE_CHECKING:
+    from .agent import Agent
+
+_ON_REPLIES = ("wrap_model_call", "wrap_model_attempt", "after_model", "after_agent")
+_KEPT_PLANS = 32
+
+
+class Plan:
+    def __init__(self, middleware: Sequence[Middleware], agent: Agent[Any] | None = None) -> None:
+        listed = agent.tools if agent else ()
+        toolsets = [item for item in listed if isinstance(item, Toolset)]
+        self.middleware = tuple({id(one): one for one in (*middleware, *toolsets)}.values())
+        self.toolsets = [one for one in self.middleware if isinstance(one, Toolset)]
+
+        hooks = self.hooks = _hooks_in_order(self.middleware)
+        self.before_agent = _labelled(hooks["before_agent"])
+        self.before_model = _labelled(hooks["before_model"])
+        self.after_model = _labelled(hooks["after_model"])
+        self.after_agent = _labelled(hooks["after_agent"])
+        self.transform_input = hooks["transform_input"]
+        self.transform_stream = hooks["transform_stream"]
+        self.call_agent = compose(hooks["wrap_agent"], call_loop) if hooks["wrap_agent"] else None
+        self.call_model = compose(hooks["wrap_model_call"], dispatch)
+        self.attempt_model = compose(hooks["wrap_model_attempt"], generate)
+        self.call_tool = compose(hooks["wrap_tool_call"] + hooks["wrap_tool_attempt"], execute)
+
+        models = [model for one in self.middleware for model in one.models]
+        models += [agent.model] if agent else []
+        self.lifespans = hooks["lifespan"] + [
+            hook for model in models if isinstance(model, BoundModel) for hook in model.lifespans
+        ]
+
+        self.guarded = {name for name in HOOKS if any(hook.owner.guard for hook in hooks[name])}
+        can_stream = {id(hook.owner) for hook in self.transform_stream}
+        self.holds_stream = any(
+            hook.owner.guard and id(hook.owner) not in can_stream
+            for name in _ON_REPLIES
+            for hook in hooks[name]
+        )
+
+        holders: list[Any] = [agent, *self.middleware] if agent else [*self.middleware]
+        self.state_schema = StateSchema(one.state_schema for one in holders if one.state_schema)
+        self.context_schemas = [*{one.context_schema: 0 for one in holders if one.context_schema}]
+
+        self._reserved = ANSWER_TOOL if agent and agent.output_type is not None else None
+        self._sources = [("the agent", as_tool(t)) for t in listed if not isinstance(t, Toolset)]
+        self._sources += [(one.name, as_tool(t)) for one in self.middleware for t in one.tools]
+        self.tools = self._by_name(self._sources, complete=not self.toolsets)
+
+    def tools_with(self, resources: Mapping[int, Any]) -> dict[str, Tool]:
+        """All tools, now that the toolsets are open."""
+        more = [(one.name, as_tool(t)) for one in self.toolsets for t in resources[id(one)]]
+        return self._by_name(self._sources + more, complete=True)
+
+    def _by_name(self, sources: Iterable[tuple[str, Tool]], *, complete: bool) -> dict[str, Tool]:
+        found: dict[str, tuple[str, Tool]] = {}
+        for source, tool in sources:
+            first_source, first = found.setdefault(tool.name, (source, tool))
+            if first is not tool:
+                raise MiddlewareError(
+                    f"Two tools are named {tool.name!r}: one from {first_source} "
+                    f"({locate(first.function)}) and one from {source} ({locate(tool.function)}). "
+                    "Rename one, as with tool.replace(name=...)."
+                )
+            if tool.name == self._reserved:
+                raise MiddlewareError(
+                    f"With an output_type, the tool name {tool.name!r} is taken. Rename the one "
+                    f"from {source} ({locate(tool.function)})."
+                )
+        tools = {name: tool for name, (_, tool) in found.items()}
+        if complete:
+            for one in self.middleware:
+                one.check_tools(tools)
+        return tools
+
+    def explain(self) -> str:
+        order = [
+            ("lifespan", "entered in this order"),
+            ("transform_input", "once, before anything else"),
+            ("wrap_agent", "outermost first"),
+            ("before_agent", "once"),
+            ("before_model", "each round"),
+            ("wrap_model_call", "outermost first"),
+            ("wrap_model_attempt", "inside those, and around side calls"),
+            ("transform_stream", "when streamed"),
+            ("after_model", "each round"),
+            ("wrap_tool_call", "each call, outermost first"),
+            ("wrap_tool_attempt", "inside those"),
+            ("after_agent", "once"),
+        ]
+        lines = []
+        for name, when in order:
+            if self.hooks[name]:
+                lines.append(f"{name} ({when})")
+            for n, hook in enumerate(self.hooks[name], 1):
+                guard = " [guard]" if hook.owner.guard else ""
+                lines.append(f"  {n}. {hook.owner.name}{guard}  {locate(hook.function)}")
+        if self.holds_stream:
+            lines.append("A guard has no transform_stream, so a reply streams only once it passed.")
+        return "\n".join(lines)
+
+
+def _hooks_in_order(middleware: Sequence[Middleware]) -> dict[str, list[Hook]]:
+    watchers = [one for one in middleware if type(one).instrument is not Middleware.instrument]
+    hooks: dict[str, list[Hook]] = {name: [] for name in HOOKS}
+    for one in middleware:
+        for hook in checked_hooks(one):
+            for watcher in watchers:
+                if watcher is not one:
+                    hook = watcher.instrument(hook)
+                    check_hook(hook)
+            hooks[hook.name].append(hook)
+    for name in ("after_model", "after_agent", "transform_stream"):
+        hooks[name].reverse()
+    return hooks
+
+
+def _labelled(hooks: Iterable[Hook]) -> dict[str, Hook]:
+    """By names that stay the same in another process, so that a paused hook is found again."""
+    labelled: dict[str, Hook] = {}
+    counts: dict[str, int] = {}
+    for hook in hooks:
+        count = counts[hook.owner.name] = counts.get(hook.owner.name, 0) + 1
+        labelled[f"{hook.owner.name}#{count}"] = hook
+    return labelled
+
+
+class Plans:
+    """The plans for a fixed list of middleware with others around it. Keeps the latest few."""
+
+    def __init__(self, fixed: Sequence[Middleware], build: Callable[[Sequence[Middleware]], Plan]):
+        self._fixed = fixed
+        self._build = build
+        self._kept: dict[tuple[int, ...], Plan] = {}
+        self.plain = build(fixed)
+
+    def get(self, outer: Sequence[Middleware], inner: Iterable[Middleware] = ()) -> Plan:
+        if not outer and not inner:
+            return self.plain
+        middleware = (*outer, *self._fixed, *as_middleware(inner))
+        key = (len(middleware), *dict.fromkeys(map(id, middleware)))  # the plan keeps them alive
+        plan = self._kept.get(key)
+        if plan is None:
+            if len(self._kept) >= _KEPT_PLANS:
+                self._kept = {}
+            plan = self._kept[key] = self._build(middleware)
+        return plan

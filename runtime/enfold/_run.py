@@ -1,0 +1,167 @@
+"""`Run`: what hooks and tools know of the run that they are in, and what they can do to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from ._pauses import Asker
+from ._resources import C
+from .errors import MiddlewareError
+from .events import Interrupt, Progress
+
+if TYPE_CHECKING:
+    from ._hooks import Middleware
+    from ._state import State
+    from ._turn import Turn
+    from .agent import Agent
+    from .messages import ToolCall, Usage
+    from .tools import Tool
+
+CURRENT: ContextVar[Run | None] = ContextVar("enfold.run", default=None)
+
+
+def current_run() -> Run | None:
+    """The run that this code is inside, if any."""
+    run = CURRENT.get()
+    return None if run is None or run._turn.over else run
+
+
+class Run:
+    """One run of an agent. Each tool call has its own `Run`, a view of the same run."""
+
+    _inner_ran = False  # whether the call that the current wrap hooks surround has been made
+    _asker: Asker | None = None
+
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}>"
+
+    @property
+    def id(self) -> str:
+        """Unique to the run, and the same after a pause or a crash."""
+        return self._turn.id
+
+    @property
+    def thread_id(self) -> str | None:
+        return self._turn.thread_id
+
+    @property
+    def agent(self) -> Agent[Any] | None:
+        """None around a wrapped function, or a `model.ask` outside any run."""
+        return self._turn.agent
+
+    @property
+    def context(self) -> Any:
+        """What the caller passed as `context`. It is never stored."""
+        return self._turn.context
+
+    @property
+    def state(self) -> State:
+        return self._turn.state
+
+    @property
+    def tools(self) -> Mapping[str, Tool]:
+        return MappingProxyType(self._turn.tools)
+
+    @property
+    def usage(self) -> Usage:
+        """Tokens so far, with those of side calls and nested runs."""
+        return self._turn.usage
+
+    @property
+    def step(self) -> int:
+        """The round that the run is in, from 1. It is 0 before the first."""
+        return self._turn.step
+
+    @property
+    def parent(self) -> Run | None:
+        """The run that this one was started inside."""
+        return self._turn.parent
+
+    @property
+    def depth(self) -> int:
+        return 0 if self.parent is None else self.parent.depth + 1
+
+    @property
+    def streaming(self) -> bool:
+        return self._turn.narrator is not None
+
+    @property
+    def tool_call(self) -> ToolCall | None:
+        """In a tool or a tool hook, the call as the model made it."""
+        return None
+
+    @property
+    def idempotency_key(self) -> str:
+        """Unique to a tool call, and the same across its retries, pauses and crashes."""
+        return f"{self.id}:{self.step}"
+
+    @property
+    def locals(self) -> dict[Any, Any]:
+        """Scratch space, lost at a pause. A middleware keys its part by `self`."""
+        turn = self._turn
+        if turn.locals is None:
+            turn.locals = {}
+        return turn.locals
+
+    def update(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Change the state, with the keys that a node hook may return.
+
+        A tool call sees its own changes at once. The rest of the run sees them when all calls
+        of the reply are done, merged in call order.
+        """
+        self._update({**(changes or {}), **more})
+
+    def _update(self, changes: dict[str, Any]) -> None:
+        self._turn.update(changes)
+
+    async def emit(self, data: Any) -> None:
+        """Send a `Progress` event, if the run is streamed."""
+        if (narrator := self._turn.narrator) is not None:
+            await narrator.send(Progress(data))
+
+    def interrupt(
+        self,
+        payload: Any = None,
+        *,
+        key: str | None = None,
+        answer_type: Any = None,
+        validate: Callable[[Any], object] | None = None,
+    ) -> Any:
+        """Pause the run with a question; once it is resumed, return the answer.
+
+        The hook or tool call then runs again from its start. Its questions are told apart by
+        their order, or by `key`. `answer_type` is a type or a JSON Schema. If `validate` raises
+        `ValueError` for an answer, the run pauses again with that as the interrupt's `error`.
+        """
+        return self._ask().one(self, payload, key, answer_type, validate)
+
+    def forward(self, interrupts: Sequence[Interrupt]) -> dict[str, Any]:
+        """Pause with another run's questions, then return the answers given, by their ids."""
+        return self._ask().forward(self, interrupts)
+
+    def _ask(self) -> Asker:
+        turn = self._turn
+        place = f"{turn.step}:{turn.phase}:{turn.hook}" if turn.looping else "agent"
+        if self._asker is None or self._asker.place != place:
+            self._asker = Asker(place)
+        return self._asker
+
+    def connection(self, key: Hashable, make: Callable[[], C]) -> C:
+        """A shared pool, made on first use and closed with the open agent, or else the run."""
+        return self._turn.connections.get(key, make)
+
+    def resource(self, middleware: Middleware) -> Any:
+        """What that middleware's `lifespan` yielded."""
+        try:
+            return self._turn.resources[id(middleware)]
+        except KeyError:
+            raise MiddlewareError(
+                f"No lifespan of {middleware.name} is open. If it is bound to a model that "
+                "another middleware calls, list that model in the other's `models`."
+            ) from None

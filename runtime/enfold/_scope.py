@@ -1,0 +1,27 @@
+"""Middleware for everything that runs inside a block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from ._hook_checks import as_middleware, checked_hooks
+from ._hooks import Middleware
+
+SCOPED: ContextVar[tuple[Middleware, ...]] = ContextVar("enfold.scope", default=())
+
+
+@contextmanager
+def middleware_scope(*middleware: Middleware) -> Iterator[None]:
+    """Put `middleware` outermost in every run that starts inside the block, nested ones too.
+
+    Like any context variable, the scope follows the tasks that the block starts.
+    """
+    for one in as_middleware(middleware):
+        checked_hooks(one)
+    token = SCOPED.set(SCOPED.get() + middleware)
+    try:
+        yield
+    finally:
+        SCOPED.reset(token)

@@ -1,0 +1,219 @@
+"""One tool call: its view of the run, its way through the hooks, and the function itself."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import anyio
+import anyio.to_thread
+import msgspec
+from anyio.lowlevel import checkpoint
+
+from ._concurrency import run_to_end
+from ._format import UNTOUCHED, CallRecord
+from ._history import error_result
+from ._input import to_messages
+from ._pauses import Asker, Pause
+from ._requests import ToolRequest
+from ._run import CURRENT, Run
+from ._schema import plain
+from ._state import State
+from ._turn import Turn, read_jump
+from .errors import ResumeError, StateError
+from .events import ToolEnd, ToolStart
+from .messages import ToolCall, ToolMessage
+from .tools import Tool, to_result
+
+_STARTED = CallRecord(started=True)
+_REPEATABLE = CallRecord(started=True, repeatable=True)
+
+
+class ToolRun(Run):
+    """The run as one call sees it. Its updates wait in `_updates` until the round ends."""
+
+    _updates: tuple[dict[str, Any], ...] = ()
+    _state: State | None = None
+    _attempts = 0
+    _invalid = False
+    _in_body = False
+    _body_asker: Asker | None = None
+    _kept: tuple[ToolCall, ToolMessage] | None = None  # a result that the hooks have not returned
+    _undelivered = False
+
+    def __init__(self, turn: Turn, position: int, call: ToolCall) -> None:
+        self._turn = turn
+        self._position = position
+        self._call = call
+        self._before = turn.calls.get(position, UNTOUCHED)
+
+    @property
+    def state(self) -> State:
+        return self._state or self._turn.state
+
+    @property
+    def tool_call(self) -> ToolCall:
+        return self._call
+
+    @property
+    def idempotency_key(self) -> str:
+        return f"{self.id}:{self.step}:{self._position}"
+
+    def _update(self, changes: dict[str, Any]) -> None:
+        turn = self._turn
+        if "messages" in changes:
+            raise StateError(
+                'A tool call cannot replace the history. Use "append", or do it in before_model.'
+            )
+        read_jump(changes)
+        values, _ = turn.reduce(self.state, changes)
+        if "append" in changes:
+            changes["append"] = to_messages(changes["append"])
+        if turn.journal is not None:  # the change itself goes into the call's record
+            dump = partial(turn.plan.state_schema.dump, change=True)
+            changes = {
+                key: msgspec.json.decode(dump(key, value)) if key in values else plain(value)
+                for key, value in changes.items()
+            }
+        self._state = State(self.state, **values)
+        self._updates += (changes,)
+
+    def _ask(self) -> Asker:
+        place = f"{self.step}:tools:{self._position}"
+        if self._in_body:
+            self._body_asker = self._body_asker or Asker(f"{place}:body")
+            return self._body_asker
+        self._asker = self._asker or Asker(place)
+        return self._asker
+
+    def _record(self, record: CallRecord) -> None:
+        turn = self._turn
+        turn.calls[self._position] = record
+        if turn.journal is not None:
+            turn.journal.note(self._position, record)
+
+    def _record_result(self, result: ToolMessage) -> ToolMessage:
+        call = self._call
+        if result.tool_call_id != call.id or not result.name:
+            result = result.replace(tool_call_id=call.id, name=result.name or call.name)
+        self._record(CallRecord(False, False, result, self._updates, self._invalid))
+        return result
+
+
+async def run_call(turn: Turn, position: int, call: ToolCall, tool: Tool | None) -> None:
+    """Take a call through the hooks, and leave its result or its pause in `turn.calls`."""
+    __tracebackhide__ = True
+    run = ToolRun(turn, position, call)
+    token = CURRENT.set(run)
+    try:
+        if turn.narrator is not None:
+            await turn.narrator.send(ToolStart(call))
+        result = run._record_result(await turn.plan.call_tool(ToolRequest(run, call, tool)))
+    except Pause as pause:
+        run._record(CallRecord(waiting=pause.interrupts, asked_by_hook=run._body_asker is None))
+        return
+    except anyio.get_cancelled_exc_class():
+        # The function finished, so keep its result, unless a guard has yet to see it.
+        if run._kept and turn.plan.guarded.isdisjoint(("wrap_tool_call", "wrap_tool_attempt")):
+            run._record_result(run._kept[1])
+        raise
+    finally:
+        CURRENT.reset(token)
+    if turn.journal is not None:
+        await turn.journal.flush(turn.usage)
+    if turn.narrator is not None:
+        await turn.narrator.send(ToolEnd(call, result))
+
+
+async def execute(request: ToolRequest) -> ToolMessage:
+    """Innermost in the tool hooks: check the arguments, mark the start, call the function."""
+    __tracebackhide__ = True
+    run, call, tool = request.run, request.tool_call, request.tool
+    assert isinstance(run, ToolRun)
+    if run._attempts:
+        await checkpoint()  # so that an endless retry can be cancelled
+        if run._undelivered and run._kept and run._kept[0] == call:
+            run._undelivered = False
+            return run._kept[1]
+    run._attempts += 1
+    if call.name != run._call.name and (tool is None or tool.name == run._call.name):
+        tool = run._turn.find_tool(call.name)  # a hook renamed the call
+    try:
+        if tool is None:
+            names = ", ".join({t.name: t for t in run._turn.offered} or run.tools) or "none"
+            raise ValueError(f"there is no such tool. The tools are: {names}")
+        if call.broken_args is not None and not call.args:
+            raise ValueError("its arguments are not a JSON object")
+        arguments = tool.validate(call.args)
+    except ValueError as error:
+        run._invalid = True
+        return error_result(call, f"{call.name} was not run: {error}. Correct the call.")
+    if (name := tool._arguments.run_parameter) is not None:
+        arguments[name] = run
+    if run._before.asked_by_hook:
+        _check_answers_were_read(run)
+
+    before = run._updates, run._state
+    run._invalid, run._kept, run._body_asker = False, None, None
+    try:
+        if tool._is_async:
+            await _mark_start(run, tool)
+            result = to_result(await tool.function(**arguments), call)
+        else:
+            result = await _in_thread(run, tool, call, partial(tool.function, **arguments))
+        run._kept, run._undelivered = (call, result), False
+        return result
+    except BaseException:
+        if run._kept is None:  # a failed attempt changes no state
+            run._updates, run._state = before
+        raise
+    finally:
+        run._in_body, run._inner_ran = False, True
+
+
+async def _mark_start(run: ToolRun, tool: Tool) -> None:
+    turn = run._turn
+    earlier = turn.calls.get(run._position, UNTOUCHED)
+    if earlier is not _STARTED:
+        run._record(_REPEATABLE if tool.idempotent else _STARTED)
+        if turn.journal is not None:
+            try:
+                await turn.journal.flush(turn.usage)
+            except BaseException:
+                run._record(earlier)  # the function will not be called after all
+                raise
+    run._in_body, run._inner_ran = True, False
+
+
+async def _in_thread(
+    run: ToolRun, tool: Tool, call: ToolCall, function: Callable[[], Any]
+) -> ToolMessage:
+    def work() -> Any:
+        try:
+            value = function()
+        except Pause as pause:
+            return pause
+        if not inspect.isawaitable(value):  # kept, in case a native cancellation takes its place
+            run._kept, run._undelivered = (call, to_result(value, call)), True
+        return value
+
+    async with anyio.to_thread.current_default_thread_limiter():  # this wait can be cancelled
+        await _mark_start(run, tool)
+        # A thread cannot be stopped, so wait for it: no side effect may outlive its call.
+        in_thread = partial(anyio.to_thread.run_sync, work, limiter=anyio.CapacityLimiter(1))
+        value = await run_to_end(in_thread)
+    if isinstance(value, Pause):
+        raise value
+    return run._kept[1] if run._kept else to_result(await value, call)
+
+
+def _check_answers_were_read(run: ToolRun) -> None:
+    """A call that waited for a decision must not run because nobody was there to read it."""
+    used = run._asker.used if run._asker else set()
+    if not any(interrupt.id in used for interrupt in run._before.waiting):
+        raise ResumeError(
+            f"A hook paused the call to {run._call.name}, and no hook has read the answer, so it "
+            "was not run. Resume with the middleware that the run had when it paused."
+        )

@@ -1,0 +1,132 @@
+"""All the tool calls of one reply: run side by side, then merged in call order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import anyio
+
+from ._concurrency import reraise, task_group, unwrap
+from ._format import UNTOUCHED, CallRecord
+from ._history import error_result
+from ._output import ANSWER_TOOL, OutputSchema
+from ._pauses import Pause
+from ._schema import convert
+from ._tool_call import run_call
+from ._turn import Turn
+from .events import ToolEnd
+from .messages import Message, ToolCall, ToolMessage
+from .tools import Tool
+
+_Job = tuple[int, ToolCall, Tool | None]
+
+
+async def run_calls(turn: Turn, calls: Mapping[int, ToolCall], limit: int) -> None:
+    """Give each call a result in `turn.calls`, or raise one `Pause` for all that must wait."""
+    __tracebackhide__ = True
+    turn.calls = records = turn.calls or {}
+    jobs = [
+        (position, call, turn.find_tool(call.name))
+        for position, call in calls.items()
+        if position not in records or await _must_run(turn, position, call)
+    ]
+    if len(calls) == len(jobs) == 1:
+        await run_call(turn, *jobs[0])
+    else:
+        for batch in _batches(jobs):
+            earlier = [records[n] for n in records if n < batch[0][0]]
+            if _is_alone(batch[0]) and any(record.waiting for record in earlier):
+                break  # it keeps its place in the order
+            await _side_by_side(turn, batch, limit)
+            if _is_alone(batch[0]) and records[batch[0][0]].waiting:
+                break
+    if turn.journal is not None and any(record.waiting for record in records.values()):
+        await turn.journal.flush(turn.usage)
+        raise Pause(())  # the questions are in the records of their calls
+
+
+async def _must_run(turn: Turn, position: int, call: ToolCall) -> bool:
+    """Decide on a call that an earlier pass reached, before a pause, an error or a crash."""
+    record = turn.calls[position]
+    if record.waiting and turn.journal is not None:
+        return any(interrupt.id in turn.journal.saved.answers for interrupt in record.waiting)
+    if record.started and not record.repeatable:
+        turn.calls[position] = CallRecord(result=record.outcome(call))
+        if turn.narrator is not None:
+            await turn.narrator.send(ToolEnd(call, record.outcome(call)))
+        return False
+    return record.result is None
+
+
+def _is_alone(job: _Job) -> bool:
+    return job[2] is not None and job[2].run_alone
+
+
+def _batches(jobs: list[_Job]) -> Iterator[list[_Job]]:
+    batch: list[_Job] = []
+    for job in jobs:
+        if batch and (_is_alone(job) or _is_alone(batch[0])):
+            yield batch
+            batch = []
+        batch.append(job)
+    if batch:
+        yield batch
+
+
+async def _side_by_side(turn: Turn, jobs: list[_Job], limit: int) -> None:
+    errors: list[BaseException] = []
+    slots = anyio.Semaphore(limit) if len(jobs) > limit else nullcontext()
+
+    async def work(job: _Job) -> None:
+        async with slots:
+            try:
+                if not errors:
+                    await run_call(turn, *job)
+            except Exception as error:
+                errors.append(unwrap(error))
+                group.cancel_scope.cancel()
+
+    async with task_group() as group:
+        for job in jobs:
+            group.start_soon(work, job)
+    if errors:
+        for other in errors[1:]:
+            errors[0].add_note(f"A parallel tool call also raised {type(other).__name__}.")
+        reraise(errors[0])
+
+
+def take_answer(turn: Turn, calls: Mapping[int, ToolCall], output: OutputSchema) -> bool:
+    """Settle the calls that give the structured answer, which no tool hook sees."""
+    answers = {position: call for position, call in calls.items() if call.name == ANSWER_TOOL}
+    turn.calls = turn.calls or {}
+    accepted = False
+    for position, call in answers.items():
+        try:
+            if len(answers) > 1:
+                raise ValueError("there must be exactly one")
+            output.parse(call)
+        except ValueError as error:
+            result = error_result(call, f"The answer was not accepted: {error}. Correct it.")
+        else:
+            result, accepted = ToolMessage("Accepted.", call.id, False, call.name), True
+        turn.calls[position] = CallRecord(result=result, invalid=not accepted)
+    return accepted
+
+
+def close_calls(turn: Turn, calls: Mapping[int, ToolCall]) -> None:
+    """Put the outcome of each call into the history, and its updates into the state."""
+    records, turn.calls = turn.calls, Turn.calls
+    turn.append([records.get(n, UNTOUCHED).outcome(call) for n, call in calls.items()])
+    for position in calls:
+        for changes in records.get(position, UNTOUCHED).updates:
+            turn.update(changes if turn.journal is None else _revived(turn, changes))
+
+
+def _revived(turn: Turn, changes: Mapping[str, Any]) -> dict[str, Any]:
+    load = turn.plan.state_schema.load
+    return {
+        key: convert(data, list[Message]) if key == "append" else load(key, data, change=True)
+        for key, data in changes.items()
+    }

@@ -1,0 +1,201 @@
+"""All that the loop knows of one run. Hooks and tools see it through `Run`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from ._format import CallRecord, Entry, Phase, Position
+from ._input import to_messages
+from ._state import History, State
+from .errors import StateError
+from .messages import NO_USAGE, Message, Usage
+
+if TYPE_CHECKING:
+    from ._journal import Journal
+    from ._plan import Plan
+    from ._requests import RunResult
+    from ._resources import Connections
+    from ._run import Run
+    from ._streaming import Narrator
+    from .agent import Agent
+    from .events import Interrupt
+    from .stores import Status
+    from .tools import Tool
+
+_NOTHING: Any = State()
+_EMPTY = State(messages=History())
+_JUMPS = {"model": "model", "tools": "tools", "end": "end", "__end__": "end"}
+
+
+class Turn:
+    """The class attributes are starting values: a run stores only those that it changes."""
+
+    connections: Connections
+    resources: Mapping[int, Any] = _NOTHING  # what each lifespan yielded, by its owner's id
+    parent: Run | None = None
+    over = False
+    cancels = 0  # native cancellations of the task from before the run
+
+    journal: Journal | None = None
+    narrator: Narrator | None = None
+    inbox: Callable[[], Sequence[Message]] | None = None  # messages to steer into the run
+    locals: dict[Any, Any] | None = None
+
+    state = _EMPTY
+    stored_state: dict[str, bytes] = _NOTHING  # the JSON of each key that this run has set
+    rewritten = False  # whether the history was replaced since the last commit
+    valid = 0  # how many messages at the start of the history are known to be valid
+    usage = NO_USAGE
+
+    run_id = ""
+    number = 0  # of this turn in its thread
+    phase: Phase = "start"
+    hook = ""
+    looping = False
+    step = 0
+    corrections = 0
+    jump: str | None = None
+    replied = False
+    input: Sequence[Message] = ()
+    offered: Sequence[Tool] = ()
+    calls: dict[int, CallRecord] = _NOTHING
+
+    # Under `wrap_agent`: the history before the input, and the input; the loop's last result.
+    attempt: tuple[list[Message], list[Message]] | None = None
+    settled: RunResult[Any] | None = None
+
+    def __init__(
+        self, agent: Agent[Any] | None, plan: Plan, thread_id: str | None, context: Any
+    ) -> None:
+        self.agent = agent
+        self.plan = plan
+        self.tools = plan.tools
+        self.thread_id = thread_id
+        self.context = context
+
+    @property
+    def id(self) -> str:
+        self.run_id = self.run_id or os.urandom(8).hex()
+        return self.run_id
+
+    def find_tool(self, name: str) -> Tool | None:
+        """One that a hook offered for the last model call only, or one of the agent's."""
+        for tool in self.offered:
+            if tool.name == name:
+                return tool
+        return self.tools.get(name)
+
+    def add_usage(self, usage: Usage) -> None:
+        self.usage += usage
+        if self.parent is not None:
+            self.parent._turn.add_usage(usage)
+
+    def append(self, messages: Sequence[Message]) -> None:
+        history = History(self.state["messages"])
+        list.extend(history, messages)
+        self.state = State(self.state, messages=history)
+
+    def replace_history(self, messages: Sequence[Message]) -> None:
+        self.state = State(self.state, messages=History(messages))
+        self.rewritten, self.valid = True, 0
+
+    def update(self, changes: Mapping[str, Any]) -> None:
+        """Apply all of a hook's changes, or none."""
+        jump = read_jump(changes)
+        values, stored = self.reduce(self.state, changes)
+        added = to_messages(changes["append"]) if "append" in changes else ()
+        if "messages" in changes and changes["messages"] is not self.state["messages"]:
+            self.replace_history(_replacement(self.state["messages"], changes["messages"]))
+        if added:
+            self.append(added)
+        if values:
+            self.state = State(self.state, **values)
+            self.stored_state = self.stored_state | stored
+        self.jump = jump or self.jump
+
+    def reduce(
+        self, state: State, changes: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, bytes]]:
+        """The new value of each ordinary key and, on a thread, its JSON."""
+        schema = self.plan.state_schema
+        values, stored = {}, {}
+        for key, value in changes.items():
+            if key in ("jump_to", "append", "messages"):
+                continue
+            if not isinstance(key, str):
+                raise StateError(f"The state key {key!r} is not a string. Use one.")
+            if key in schema.reducers and key in state:
+                value = schema.reducers[key](state[key], value)
+            values[key] = value
+            if self.journal is not None:
+                stored[key] = schema.dump(key, value)
+        return values, stored
+
+    def load(self, journal: Journal) -> None:
+        """Take up the thread where its journal ends."""
+        self.journal = journal
+        saved, load = journal.saved, self.plan.state_schema.load
+        values = {key: load(key, msgspec.json.decode(data)) for key, data in saved.state.items()}
+        self.state = State({**self.state, **values}, messages=History(saved.messages))
+        at = saved.at
+        self.run_id, self.number, self.usage = at.run, at.turn, saved.usage
+        self.phase, self.hook, self.step = at.phase, at.hook, at.step
+        self.input, self.calls = at.input, dict(saved.calls)
+        self.valid = len(saved.messages) if at.phase == "done" else 0
+
+    async def arrive(self) -> None:
+        """Commit on entering a phase, unless the run was resumed in it."""
+        assert self.journal is not None
+        at = self.journal.saved.at
+        if (at.run, at.step, at.phase) != (self.run_id, self.step, self.phase):
+            await self.commit("unfinished")
+
+    async def commit(
+        self, status: Status, waiting: Sequence[Interrupt] = (), *, release: bool = False
+    ) -> None:
+        """Record the history, the state and the position. Call it only on a thread."""
+        assert self.journal is not None
+        saved = self.journal.saved
+        entry = Entry(usage=self.usage if self.usage != saved.usage else None)
+        saved.note_history(entry, self.state["messages"], rewritten=self.rewritten)
+        saved.note_state(entry, self.stored_state)
+        entry.at = Position(
+            self.id,
+            self.number,
+            self.phase,
+            self.step,
+            self.hook,
+            tuple(self.input),
+            tuple(waiting),
+        )
+        await self.journal.write(entry, status, release=release)
+        self.rewritten, self.stored_state = False, _NOTHING
+
+
+def read_jump(changes: Mapping[str, Any]) -> str | None:
+    target = changes.get("jump_to")
+    if target is None:
+        return None
+    if not isinstance(target, str) or target not in _JUMPS:
+        raise StateError(f'Cannot jump to {target!r}. The targets are "model", "tools" and "end".')
+    return _JUMPS[target]
+
+
+def _replacement(old: Sequence[Message], given: Any) -> list[Message]:
+    new = to_messages(given)
+    if (
+        old
+        and new
+        and old[-1] not in reversed(new)
+        and [message.role for message in old] != [message.role for message in new]
+    ):
+        raise StateError(
+            'The key "messages" replaces the whole history, and this list would drop the newest '
+            'message. To add messages, use the key "append". To start over, set "messages" to [] '
+            'and put the new ones under "append".'
+        )
+    return new

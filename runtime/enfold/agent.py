@@ -1,0 +1,311 @@
+"""`Agent`: a model, its tools and its middleware, ready for any number of runs."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
+
+import anyio
+
+from ._context import checked_context
+from ._event_stream import EventStream
+from ._hook_checks import as_middleware
+from ._hooks import Middleware
+from ._input import Input, to_messages
+from ._lifecycle import resume, start
+from ._output import OutputSchema
+from ._plan import Plan, Plans
+from ._requests import OutputT, RunResult
+from ._run import Run
+from ._scope import SCOPED
+from ._sessions import Sessions, conduct
+from ._state import State
+from ._streaming import Narrator
+from ._turn import Turn
+from .messages import Message
+from .models import Model, resolve_model
+from .stores import MemoryStore, Store
+from .threads import Threads
+from .tools import Tool, Toolset, as_tool
+
+if TYPE_CHECKING:
+    from .batch import Batch, BatchOptions, Inputs
+
+__all__ = ["Agent"]
+
+T = TypeVar("T")
+
+
+class _Settings(TypedDict, total=False):
+    tools: Iterable[Tool | Toolset | Callable[..., Any]]
+    middleware: Iterable[Middleware]
+    system_prompt: str | None
+    store: Store | None
+    max_steps: int
+    max_corrections: int
+    max_parallel_tools: int
+    state_schema: type | None
+    context_schema: type | None
+    name: str
+
+
+class RunOptions(TypedDict, total=False):
+    thread_id: str | None
+    context: Any
+    state: Mapping[str, Any] | None
+    middleware: Iterable[Middleware]
+    discard_pause: bool
+
+
+class Agent(Generic[OutputT]):
+    """Immutable, and shared by any number of concurrent runs.
+
+    `max_steps` bounds the rounds of a run. `max_corrections` bounds how often in a row the model
+    is told that a tool call or its structured answer is invalid. `async with agent` keeps
+    connections, the store and lifespans open; a run outside the block opens its own.
+    """
+
+    model: Model
+    tools: tuple[Tool | Toolset, ...]
+    middleware: tuple[Middleware, ...]
+    system_prompt: str | None
+    output_type: Any
+    store: Store
+    max_steps: int
+    max_corrections: int
+    max_parallel_tools: int
+    state_schema: type | None
+    context_schema: type | None
+    name: str
+    _output: OutputSchema | None
+    _plans: Plans
+    _sessions: Sessions
+
+    @overload
+    def __init__(
+        self: Agent[str], model: Model | str, *, output_type: None = None, **more: Unpack[_Settings]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Agent[T], model: Model | str, *, output_type: type[T], **more: Unpack[_Settings]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Agent[Any], model: Model | str, *, output_type: Any, **more: Unpack[_Settings]
+    ) -> None: ...
+    def __init__(
+        self,
+        model: Model | str,
+        *,
+        tools: Iterable[Tool | Toolset | Callable[..., Any]] = (),
+        middleware: Iterable[Middleware] = (),
+        system_prompt: str | None = None,
+        output_type: Any = None,
+        store: Store | None = None,
+        max_steps: int = 100,
+        max_corrections: int = 3,
+        max_parallel_tools: int = 16,
+        state_schema: type | None = None,
+        context_schema: type | None = None,
+        name: str = "agent",
+    ) -> None:
+        if max_steps < 1 or max_parallel_tools < 1 or max_corrections < 0:
+            raise ValueError("max_steps and max_parallel_tools start at 1, max_corrections at 0.")
+        if not isinstance(system_prompt, str | None):
+            raise TypeError("system_prompt is a string. To compute one, use @dynamic_prompt.")
+        if not isinstance(store, Store | None):
+            raise TypeError(
+                f"store is a Store, as SQLiteStore(path) is, not {type(store).__name__}."
+            )
+        output_type = None if output_type is str else output_type
+        vars(self).update(
+            model=resolve_model(model),
+            tools=tuple(item if isinstance(item, Toolset) else as_tool(item) for item in tools),
+            middleware=as_middleware(middleware),
+            system_prompt=system_prompt,
+            output_type=output_type,
+            store=MemoryStore() if store is None else store,
+            max_steps=max_steps,
+            max_corrections=max_corrections,
+            max_parallel_tools=max_parallel_tools,
+            state_schema=state_schema,
+            context_schema=context_schema,
+            name=name,
+            _output=None if output_type is None else OutputSchema(output_type),
+            _sessions=Sessions(),
+        )
+        vars(self)["_plans"] = Plans(self.middleware, partial(Plan, agent=self))
+
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name, value):
+            raise AttributeError(f"An agent is immutable. Use agent.replace({name}=...).")
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name} on {self.model.id}>"
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name[0] != "_"}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Agent, **self._settings()), ()
+
+    def replace(self, **changes: Any) -> Agent[Any]:
+        """A copy with some settings changed. It shares the store and what is open."""
+        other: Agent[Any] = Agent(**self._settings() | changes)
+        vars(other)["_sessions"] = self._sessions
+        return other
+
+    def with_middleware(self, *middleware: Middleware) -> Agent[OutputT]:
+        """A copy with more middleware, inside those that it has."""
+        return self.replace(middleware=self.middleware + middleware)
+
+    def explain(self) -> str:
+        """Which hooks run in which order, with those of the current scope."""
+        plan = self._plans.get(SCOPED.get())
+        tools = ", ".join([*plan.tools, *(f"those of {one.name}" for one in plan.toolsets)])
+        return f"{self.name} on {self.model.id}\ntools: {tools or 'none'}\n{plan.explain()}".strip()
+
+    async def __aenter__(self) -> Self:
+        await self._sessions.enter(self._plans.get(SCOPED.get()), self.store)
+        return self
+
+    async def __aexit__(self, *exc_info: Any) -> None:
+        await self._sessions.exit(*exc_info)
+
+    async def run(
+        self,
+        input: Input,
+        *,
+        thread_id: str | None = None,
+        context: Any = None,
+        state: Mapping[str, Any] | None = None,
+        middleware: Iterable[Middleware] = (),
+        discard_pause: bool = False,
+    ) -> RunResult[OutputT]:
+        """Run until the model has answered, or a hook or tool pauses.
+
+        With `thread_id`, the run continues that thread and is recorded in the store. `state`
+        updates the state first. `middleware` go inside the agent's own, for this run only.
+        """
+        __tracebackhide__ = True
+        turn = self._turn(thread_id, context, middleware)
+        return await self._conduct(turn, start, _new_messages(input), state, discard_pause)
+
+    async def resume(
+        self,
+        thread_id: str,
+        answers: Mapping[str, Any] | None = None,
+        *,
+        context: Any = None,
+        middleware: Iterable[Middleware] = (),
+    ) -> RunResult[OutputT]:
+        """Go on after a pause, with answers by interrupt id; or after a crash, error or cancel.
+
+        The context and per-call middleware were not stored, so pass them again. On a finished
+        thread this returns the last result.
+        """
+        __tracebackhide__ = True
+        return await self._conduct(self._turn(thread_id, context, middleware), resume, answers)
+
+    def stream(
+        self,
+        input: Input,
+        *,
+        thread_id: str | None = None,
+        context: Any = None,
+        state: Mapping[str, Any] | None = None,
+        middleware: Iterable[Middleware] = (),
+        discard_pause: bool = False,
+    ) -> EventStream[OutputT]:
+        """`run`, as events: `async with agent.stream(...) as events`."""
+        turn = self._turn(thread_id, context, middleware)
+        return self._stream(turn, start, _new_messages(input), state, discard_pause)
+
+    def stream_resume(
+        self,
+        thread_id: str,
+        answers: Mapping[str, Any] | None = None,
+        *,
+        context: Any = None,
+        middleware: Iterable[Middleware] = (),
+    ) -> EventStream[OutputT]:
+        """`resume`, as events."""
+        return self._stream(self._turn(thread_id, context, middleware), resume, answers)
+
+    def run_sync(
+        self, input: Input, *, backend: str = "asyncio", **options: Unpack[RunOptions]
+    ) -> RunResult[OutputT]:
+        """`run` on an event loop of its own, for scripts."""
+        try:
+            anyio.lowlevel.current_token()
+        except anyio.NoEventLoopError:
+            return anyio.run(partial(self.run, input, **options), backend=backend)
+        raise RuntimeError("An event loop is running here. Use `await agent.run(...)`.")
+
+    def batch(self, inputs: Inputs, **options: Unpack[BatchOptions]) -> Batch[OutputT]:
+        """Run many inputs at once: `async with agent.batch(inputs, concurrency=100) as items`."""
+        from .batch import Batch
+
+        return Batch(self, inputs, **options)
+
+    def as_tool(
+        self, *, name: str | None = None, description: str | None = None, max_depth: int = 3
+    ) -> Tool:
+        """A tool that hands a task to this agent, as a child of the calling run."""
+        from ._subagent import agent_tool
+
+        return agent_tool(self, name=name, description=description, max_depth=max_depth)
+
+    @property
+    def threads(self) -> Threads:
+        """The store's threads, to list, fork, prune and delete."""
+        return Threads(self.store)
+
+    async def history(self, thread_id: str) -> list[Message]:
+        """The thread's messages; none if there is no such thread."""
+        thread = await self.threads.get(thread_id)
+        return thread.messages if thread else []
+
+    async def state(self, thread_id: str) -> Mapping[str, Any]:
+        """The thread's state, with the declared types and defaults."""
+        thread = await self.threads.get(thread_id)
+        schema = self._plans.plain.state_schema
+        stored = {key: schema.load(key, v) for key, v in thread.state.items()} if thread else {}
+        defaults = {key: make() for key, make in schema.defaults.items()}
+        return State(defaults | stored, messages=thread.messages if thread else [])
+
+    def _turn(self, thread_id: str | None, context: Any, middleware: Iterable[Middleware]) -> Turn:
+        plan = self._plans.get(SCOPED.get(), middleware)
+        if plan.context_schemas:
+            context = checked_context(context, plan.context_schemas)
+        turn = Turn(self, plan, thread_id, context)
+        if defaults := plan.state_schema.defaults:
+            turn.state = State(turn.state, **{key: make() for key, make in defaults.items()})
+        return turn
+
+    def _conduct(
+        self, turn: Turn, body: Callable[..., Awaitable[RunResult[Any]]], *args: Any
+    ) -> Awaitable[RunResult[OutputT]]:
+        return conduct(turn, self._sessions.find() if self._sessions.open else None, body, *args)
+
+    def _stream(
+        self, turn: Turn, body: Callable[..., Awaitable[RunResult[Any]]], *args: Any
+    ) -> EventStream[OutputT]:
+        async def narrated(run: Run, narrator: Narrator) -> RunResult[Any]:
+            result = await body(run, *args)
+            await narrator.finish(run, result)
+            return result
+
+        def play(narrator: Narrator) -> Awaitable[RunResult[OutputT]]:
+            turn.narrator = narrator
+            return self._conduct(turn, narrated, narrator)
+
+        return EventStream(self._sessions, play)
+
+
+def _new_messages(input: Input) -> list[Message]:
+    if messages := to_messages(input):
+        return messages
+    raise ValueError("The input has no message. To go on without one, use agent.resume.")

@@ -1,0 +1,158 @@
+"""Tools: functions that a model may call."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self, TypedDict, Unpack, overload
+
+import msgspec
+
+from . import _docstrings
+from ._arguments import Arguments
+from ._hooks import Middleware, is_async, is_flow, locate, underlying
+from ._input import encodable
+from ._schema import encode_other, is_pydantic
+from .messages import Image, ToolCall, ToolMessage
+
+__all__ = ["Tool", "Toolset", "tool"]
+
+
+class _Options(TypedDict, total=False):
+    name: str | None
+    description: str | None
+    parameters: dict[str, Any] | None
+    return_direct: bool
+    idempotent: bool
+    run_alone: bool
+
+
+class Tool:
+    """A function with the name, description and JSON Schema that a model sees.
+
+    A sync function runs in a thread. A parameter annotated `Run` gets the run. If `parameters`
+    is given, it replaces the derived schema and the arguments reach the function unchecked.
+
+    `return_direct`: the result ends the run as its output. `idempotent`: a call whose outcome
+    a crash left unknown may run again. `run_alone`: no other call of the same reply overlaps it.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        parameters: dict[str, Any] | None = None,
+        return_direct: bool = False,
+        idempotent: bool = False,
+        run_alone: bool = False,
+    ) -> None:
+        if not callable(function) or isinstance(function, type):
+            raise TypeError(f"{function!r} is not a function, so it cannot be a tool.")
+        if is_flow(function) or inspect.isgeneratorfunction(underlying(function)):
+            raise TypeError(
+                f"The tool at {locate(function)} yields. Return its result, and report progress "
+                "with `await run.emit(...)`."
+            )
+        source = function.func if isinstance(function, partial) else function
+        self.function = function
+        self.name = name or str(getattr(source, "__name__", type(source).__name__))
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
+            raise ValueError(
+                f"Providers refuse the tool name {self.name!r} ({locate(function)}). "
+                "Pass name= with up to 64 ASCII letters, digits, _ or -."
+            )
+        self._arguments = Arguments(function, checked=parameters is None)
+        prose, notes = _docstrings.parse(inspect.getdoc(source) or "", self._arguments.fields)
+        self.description = prose if description is None else description
+        self.parameters = self._arguments.schema(notes) if parameters is None else parameters
+        self.return_direct = return_direct
+        self.idempotent = idempotent
+        self.run_alone = run_alone
+        self._is_async = is_async(function)
+        self._options = _Options(
+            name=self.name,
+            description=description,
+            parameters=parameters,
+            return_direct=return_direct,
+            idempotent=idempotent,
+            run_alone=run_alone,
+        )
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the function itself, with no checks and no hooks."""
+        return self.function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Tool, **self._options), (self.function,)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self | Tool:
+        """`@tool` on a method gives each instance its own tool."""
+        if instance is None or "self" not in inspect.signature(self.function).parameters:
+            return self
+        return Tool(self.function.__get__(instance), **self._options)
+
+    def replace(self, **options: Unpack[_Options]) -> Tool:
+        """The same function with some options changed."""
+        return Tool(self.function, **(self._options | options))
+
+    def validate(self, args: dict[str, Any]) -> dict[str, Any]:
+        """A model's arguments as the function takes them. A misfit is a `ValueError`."""
+        return self._arguments.validate(args)
+
+
+class Toolset(Middleware):
+    """Tools that exist only while something is open, such as a connection to their server.
+
+    Define `lifespan` to yield the list of them, and pass the instance among an agent's `tools`.
+    """
+
+
+@overload
+def tool(function: Callable[..., Any], /, **options: Unpack[_Options]) -> Tool: ...
+@overload
+def tool(
+    function: str | None = None, /, **options: Unpack[_Options]
+) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(function: Any = None, /, **options: Unpack[_Options]) -> Any:
+    """Make a `Tool`: use it bare, with a name, or with the options of `Tool`."""
+    if isinstance(function, str):
+        function, options["name"] = None, function
+    return partial(Tool, **options) if function is None else Tool(function, **options)
+
+
+def as_tool(item: Any) -> Tool:
+    if isinstance(item, Tool):
+        return item
+    if any(base.__module__.startswith("langchain_core.") for base in type(item).__mro__):
+        from .langchain import from_langchain_tool
+
+        return from_langchain_tool(item)
+    return Tool(item)
+
+
+_render = msgspec.json.Encoder(
+    enc_hook=lambda value: encode_other(value) if is_pydantic(type(value)) else str(value)
+).encode
+
+
+def to_result(value: Any, call: ToolCall) -> ToolMessage:
+    """What a tool returned, as a message: text and images as they are, anything else as JSON."""
+    if isinstance(value, str):
+        return ToolMessage(encodable(str.__str__(value)), call.id, False, call.name)
+    if isinstance(value, ToolMessage):
+        return value
+    if isinstance(value, Image):
+        value = [value]
+    if not (isinstance(value, list | tuple) and any(isinstance(part, Image) for part in value)):
+        try:
+            value = _render(value).decode()
+        except (TypeError, ValueError):  # keys or text that JSON cannot hold; the call did run
+            value = repr(value)
+    return ToolMessage(value, call.id, False, call.name)
