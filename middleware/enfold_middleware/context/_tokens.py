@@ -1,0 +1,44 @@
+"""Token counts without a tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from enfold import AssistantMessage, Message
+
+_PER_MESSAGE = 4
+_PER_IMAGE = 1000
+
+
+def estimate_tokens(messages: Iterable[Message] | str) -> int:
+    """About how many tokens some messages, or one string, take.
+
+    Four ASCII characters count as one token, as do two of Cyrillic, Greek or Arabic, or one of
+    Chinese, Japanese or Korean. An image counts as 1,000.
+    """
+    if isinstance(messages, str):
+        return _text_tokens(messages)
+    return sum(map(_message_tokens, messages))
+
+
+def _text_tokens(text: str) -> int:
+    quarters = len(text)
+    if not text.isascii():
+        # A script's share of a token grows with its width in UTF-8: 1, 2 and 4 quarters.
+        narrow = len(text.encode("ascii", "ignore"))
+        extra_bytes = len(text.encode("utf-8", "replace")) - len(text)
+        quarters = narrow + 2 * extra_bytes
+    return (quarters + 3) // 4
+
+
+def _message_tokens(message: Message) -> int:
+    content = message.content
+    if isinstance(content, str):
+        tokens = _text_tokens(content)
+    else:
+        tokens = sum(_text_tokens(p) if isinstance(p, str) else _PER_IMAGE for p in content)
+    if isinstance(message, AssistantMessage):
+        for call in message.tool_calls:
+            args = call.broken_args or repr(call.args)
+            tokens += _PER_MESSAGE + _text_tokens(call.name) + _text_tokens(args)
+    return tokens + _PER_MESSAGE
