@@ -75,6 +75,7 @@ class Anthropic(RemoteModel):
             tools.append(_SEARCH)
         texts, messages = split_system(request)
         turns, prefix = alternate(messages, partial(_blocks, self._issuer), (texts, tools))
+        _pair_provider_tools(turns)
         system = [_text(text) for text in texts]
         if (hint := request.hints.get("cache")) is not None:
             _mark_for_cache(hint, system, turns)
@@ -101,6 +102,26 @@ class Anthropic(RemoteModel):
             del body["thinking"]
         room = 16384 if self._claude.version >= (4, 0) else 4096
         body.setdefault("max_tokens", room + body.get("thinking", {}).get("budget_tokens", 0))
+
+
+def _pair_provider_tools(turns: list[Json]) -> None:
+    """Drop each call to one of the provider's own tools that lacks its result, and the reverse.
+
+    A pause can put the two in different replies, of which a hook may have changed one.
+    """
+    replies = [turn["content"] for turn in turns[1::2]]
+    uses = {b["id"] for blocks in replies for b in blocks if b["type"].endswith("_tool_use")}
+    results = {b["tool_use_id"] for blocks in replies for b in blocks if "tool_use_id" in b}
+    lone = uses ^ results
+    if not lone:
+        return
+    last = turns[-1]
+    if last["role"] == "assistant" or all(b["type"] == "tool_result" for b in last["content"]):
+        lone -= {block.get("id") for block in replies[-1]}  # this turn is still going on
+    for blocks in replies:
+        blocks[:] = [b for b in blocks if b.get("tool_use_id", b.get("id")) not in lone]
+        if all(map(_is_thinking, blocks)):
+            blocks.append(_text(EMPTY))
 
 
 def _mark_for_cache(hint: Json, system: list[Json], turns: list[Json]) -> None:
@@ -155,10 +176,6 @@ def _blocks(issuer: str, message: Message, prefix: int) -> list[Json]:
     blocks = _restored(message, data["blocks"])
     if data["prefix"] != prefix:
         blocks = [block for block in blocks if not _is_bound(block)]
-    # A call to one of the provider's tools may lack its result only while the turn goes on.
-    if message.finish_reason not in ("paused", "tool_calls"):
-        answered = {block.get("tool_use_id") for block in blocks}
-        blocks = [b for b in blocks if b["type"] != "server_tool_use" or b["id"] in answered]
     return [] if all(map(_is_thinking, blocks)) else blocks
 
 

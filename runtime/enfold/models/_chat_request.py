@@ -104,11 +104,7 @@ def cache_options(body: Json, request: ModelRequest, dialect: Dialect) -> bool:
         return False
     if hint.get("key"):
         body.setdefault("prompt_cache_key", hint["key"])
-    if dialect.gpt < (5, 6):
-        return False
-    if hint.get("ttl") == "1h":  # the default is 30 minutes, and this is the only longer one
-        body.setdefault("prompt_cache_options", {"ttl": "12h"})
-    return True
+    return dialect.gpt >= (5, 6)
 
 
 def _messages(request: ModelRequest, dialect: Dialect, tools: list[Any]) -> tuple[list[Json], int]:

@@ -74,7 +74,10 @@ def responses_request(
     if stream:
         body["stream"] = True
     items: list[Json] = []
-    if cache_options(body, request, dialect) and request.system_prompt:
+    has_breakpoints = cache_options(body, request, dialect)
+    if has_breakpoints and request.hints["cache"].get("ttl") == "1h":
+        body.setdefault("prompt_cache_options", {"ttl": "12h"})  # the only one over 30 minutes
+    if has_breakpoints and request.system_prompt:
         part = {"type": "input_text", "text": request.system_prompt, **BREAKPOINT}
         items.append({"role": "developer", "content": [part]})
     elif request.system_prompt:
@@ -205,7 +208,8 @@ class ResponsesDecoder(Decoder):
         items = [item for _, item in sorted(self._finished, key=lambda entry: entry[0])]
         if len(items) < len(response.get("output") or ()):
             items = response["output"]
-        if not items and "output" not in response:
+        is_pending = response.get("status") in ("queued", "in_progress")
+        if not items and (is_pending or "output" not in response):
             raise BadReplyError("The reply has no output in it.")
         texts: list[str] = []
         thoughts: list[str] = []

@@ -61,7 +61,7 @@ def alternate(
         if blocks := render(message, prefix):
             add("assistant", blocks)
             # A paused turn goes on where it stopped, if it has come back whole.
-            is_whole = any(block.get("type") == "server_tool_use" for block in blocks)
+            is_whole = any(block.get("type", "").endswith("_tool_use") for block in blocks)
             awaits_user = not (message.finish_reason == "paused" and is_whole)
     if awaits_user:
         add("user", render(UserMessage(GO_ON), prefix))

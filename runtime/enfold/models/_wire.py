@@ -99,7 +99,7 @@ class Decoder(ABC):
 def _finish_reason(reason: str, has_text: bool, has_calls: bool) -> FinishReason:
     if reason in _LENGTHS:
         return "length"
-    if reason == "pause_turn":
+    if reason in ("pause_turn", "compaction"):
         return "paused"
     if reason not in _STOPS:
         if reason == "model_context_window_exceeded":

@@ -146,4 +146,7 @@ async def _close(connection: httpx2.AsyncHTTPTransport) -> None:
 def _failure(error: Exception) -> TransportError:
     if isinstance(error, httpx2.TimeoutException):
         return TransportError("The connection timed out.")
-    return TransportError(f"The connection failed: {type(error).__name__}: {error}")
+    cause: BaseException = error
+    while not str(cause) and (deeper := cause.__cause__ or cause.__context__):
+        cause = deeper  # trio's own errors have no text
+    return TransportError(f"The connection failed: {type(error).__name__}: {cause}")
