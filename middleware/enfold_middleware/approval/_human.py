@@ -1,0 +1,175 @@
+"""Pausing a tool call until a person has decided on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypedDict
+
+import msgspec
+
+from enfold import (
+    AssistantMessage,
+    Middleware,
+    Run,
+    State,
+    Tool,
+    ToolCall,
+    ToolFlow,
+    ToolMessage,
+    ToolRequest,
+    Update,
+)
+
+from ._decisions import Approve, Decision, Edit, Reject, Respond
+from ._rules import InterruptOn, Rule, read_rules, refuse_unknown, settled
+
+_Declined = list[list[Any]]  # the run's id, the round, and the call's fingerprint
+
+
+def _of_newest_run(old: _Declined, new: _Declined) -> _Declined:
+    return [entry for entry in old + new if entry[0] == new[0][0]]
+
+
+class _Remembered(TypedDict, total=False):
+    declined_calls: Annotated[_Declined, _of_newest_run]
+
+
+class HumanInTheLoop(Middleware):
+    """Pause before the tools in `interrupt_on`, for `Approve`, `Edit`, `Reject` or `Respond`.
+
+    Each name maps to True, False, a condition on the request, or a dict with any of
+    `allowed_decisions`, `description` and `when`. "*" stands for every tool not named.
+    A run ends once calls have been declined in `max_rejections` of its rounds.
+    """
+
+    state_schema = _Remembered
+
+    def __init__(
+        self,
+        interrupt_on: InterruptOn,
+        *,
+        description_prefix: str = "Approval needed",
+        max_rejections: int = 5,
+        check_names: bool = True,
+    ) -> None:
+        if max_rejections < 1:
+            raise ValueError("max_rejections starts at 1.")
+        self._rules = read_rules(interrupt_on)
+        self.description_prefix = description_prefix
+        self.max_rejections = max_rejections
+        self.check_names = check_names
+
+    def check_tools(self, tools: Mapping[str, Tool]) -> None:
+        if self.check_names:
+            refuse_unknown(self.name, self._rules, tools)
+
+    def before_model(self, state: State, run: Run) -> Update:
+        rounds = {step for id, step, _ in state.get("declined_calls", ()) if id == run.id}
+        if len(rounds) < self.max_rejections:
+            return None
+        notice = f"I stopped, because my tool calls were declined {len(rounds)} times."
+        return {"append": [AssistantMessage(notice)], "jump_to": "end"}
+
+    # An attempt hook is inside every `wrap_tool_call`, so it sees the call as it will run.
+    async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
+        run, call = request.run, request.tool_call
+        rule = self._rules.get(call.name, self._rules.get("*"))
+        if rule is None or _cannot_run(request):
+            yield request
+            return
+        if rule.when is not None and not await settled(rule.when(request)):
+            yield request
+            return
+
+        mark = _fingerprint(call)
+        declined = run.state.get("declined_calls", ())
+        if any((id, seen) == (run.id, mark) for id, _, seen in declined):
+            decision: Decision = Reject()
+        else:
+            decision = await self._decide(request, await self._question(request, rule), rule)
+
+        match decision:
+            case Approve():
+                yield request
+            case Edit(args):
+                result = yield request.replace(tool_call=call.replace(args=args, broken_args=None))
+                yield _with_notice(result, args) if args != call.args else result
+            case Respond(message):
+                yield ToolMessage(message)
+            case Reject(message):
+                run.update(declined_calls=[[run.id, run.step, mark]])
+                text = f"A person declined this call, so {call.name} was not run. Do not repeat it."
+                yield ToolMessage(
+                    f"{text} They said: {message}" if message else text, is_error=True
+                )
+
+    async def _question(self, request: ToolRequest, rule: Rule) -> dict[str, Any]:
+        call, tool, text = request.tool_call, _tool_of(request), rule.description
+        if not isinstance(text, str):
+            text = await settled(text(request))
+        return {
+            "type": "approval",
+            "tool": call.name,
+            "args": call.args,
+            "tool_call_id": call.id,
+            "description": text or f"{self.description_prefix}: {call.name}",
+            "allowed_decisions": rule.allowed,
+            "parameters": tool.parameters if tool else {},
+        }
+
+    async def _decide(self, request: ToolRequest, question: dict[str, Any], rule: Rule) -> Decision:
+        return ask(request, question, rule)
+
+
+def ask(
+    request: ToolRequest,
+    question: dict[str, Any],
+    rule: Rule,
+    on_answer: Callable[[Decision], object] | None = None,
+) -> Decision:
+    def validate(decision: Decision) -> None:
+        if on_answer is not None:
+            on_answer(decision)
+        if isinstance(decision, Edit) and (tool := _tool_of(request)) is not None:
+            tool.validate(decision.args)
+
+    # The key ties the answer to the arguments: if a hook changes them, that is a new question.
+    key = f"{_fingerprint(request.tool_call)}:{','.join(rule.allowed)}"
+    decision: Decision = request.run.interrupt(
+        question, key=key, answer_type=rule.answer_type, validate=validate
+    )
+    return decision
+
+
+def _tool_of(request: ToolRequest) -> Tool | None:
+    tool, name = request.tool, request.tool_call.name
+    return tool if tool is not None and tool.name == name else request.run.tools.get(name, tool)
+
+
+def _cannot_run(request: ToolRequest) -> bool:
+    """Nobody need review a call that the loop is about to send back for correction."""
+    call, tool = request.tool_call, request.tool
+    if tool is None or tool.name != call.name:
+        return False
+    try:
+        tool.validate(call.args)
+    except ValueError:
+        return True
+    return call.broken_args is not None and not call.args
+
+
+def _fingerprint(call: ToolCall) -> str:
+    from hashlib import sha256
+
+    return sha256(msgspec.json.encode([call.name, call.args], order="sorted")).hexdigest()[:32]
+
+
+def _with_notice(result: ToolMessage, args: dict[str, Any]) -> ToolMessage:
+    notice = (
+        f"A person edited this call, and it ran with {msgspec.json.encode(args).decode()}. "
+        "That replaces your request: do not make the original call. The result:"
+    )
+    content = result.content
+    return result.replace(
+        content=f"{notice}\n{content}" if isinstance(content, str) else [notice, *content]
+    )

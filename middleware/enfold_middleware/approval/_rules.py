@@ -1,0 +1,80 @@
+"""Reading `interrupt_on`: which calls need a review, and what the reviewer may do."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import reduce
+from operator import or_
+from typing import Any, TypeVar
+
+from enfold import MiddlewareError, Tool, ToolRequest
+
+from ._decisions import DECISIONS
+
+T = TypeVar("T")
+Named = str | Tool | Callable[..., Any]
+Condition = Callable[[ToolRequest], bool | Awaitable[bool]]
+InterruptOn = Mapping[Any, bool | Condition | Mapping[str, Any]] | Iterable[Named]
+
+
+class Rule:
+    def __init__(
+        self,
+        allowed_decisions: Iterable[str | type] = DECISIONS,
+        description: str | Callable[[ToolRequest], str | Awaitable[str]] = "",
+        when: Condition | None = None,
+    ) -> None:
+        names = {kind: name for name, kind in DECISIONS.items()}
+        given = [one if isinstance(one, str) else names.get(one, "") for one in allowed_decisions]
+        if not given or not DECISIONS.keys() >= set(given):
+            raise ValueError(
+                f"allowed_decisions is {allowed_decisions!r}. "
+                f"Give a list of one or more of: {', '.join(DECISIONS)}."
+            )
+        self.allowed = [*dict.fromkeys(given)]
+        self.answer_type: Any = reduce(or_, (DECISIONS[name] for name in self.allowed))
+        self.description = description
+        self.when = when
+
+
+def read_rules(interrupt_on: InterruptOn) -> dict[str, Rule | None]:
+    if not isinstance(interrupt_on, Mapping):
+        interrupt_on = dict.fromkeys(names_of(interrupt_on), True)
+    return {name_of(tool): _rule(name_of(tool), given) for tool, given in interrupt_on.items()}
+
+
+def _rule(name: str, given: Any) -> Rule | None:
+    if isinstance(given, bool):
+        return Rule() if given else None
+    if callable(given):
+        return Rule(when=given)
+    if isinstance(given, Mapping) and given.keys() <= {"allowed_decisions", "description", "when"}:
+        return Rule(**given)
+    raise ValueError(
+        f"The rule for {name} is {given!r}. Give True, False, a function of the request, or a "
+        "dict with any of allowed_decisions, description and when."
+    )
+
+
+def name_of(tool: Named) -> str:
+    return tool if isinstance(tool, str) else str(getattr(tool, "name", None) or tool.__name__)
+
+
+def names_of(tools: Named | Iterable[Named]) -> list[str]:
+    single = isinstance(tools, str) or not isinstance(tools, Iterable)
+    return [name_of(tool) for tool in ([tools] if single else tools)]  # type: ignore[arg-type, union-attr]
+
+
+def refuse_unknown(owner: str, names: Iterable[str], tools: Mapping[str, Tool]) -> None:
+    """A misspelt name would leave the real tool unguarded."""
+    if unknown := sorted(set(names) - {"*", *tools}):
+        raise MiddlewareError(
+            f"{owner} names {', '.join(map(repr, unknown))}, but the agent's tools are: "
+            f"{', '.join(tools) or 'none'}. Correct the name, or pass check_names=False if the "
+            "tool comes later or belongs to another agent."
+        )
+
+
+async def settled(value: T | Awaitable[T]) -> T:
+    return await value if inspect.isawaitable(value) else value
