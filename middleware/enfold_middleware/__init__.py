@@ -1,1 +1,19 @@
-"""Built-in middleware."""
+"""Built-in middleware. A group is imported when one of its names is first used."""
+
+from importlib import import_module
+from typing import Any
+
+_GROUPS = {
+    "approval": "Approve AutoApprove Edit HumanInTheLoop Reject Respond ToolPermission",
+    "context": "estimate_tokens",
+    "providers": "PromptCaching ProviderToolSearch",
+}
+_HOMES = {name: group for group, names in _GROUPS.items() for name in names.split()}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
