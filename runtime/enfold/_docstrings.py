@@ -38,4 +38,4 @@ def parse(docstring: str, names: Collection[str]) -> tuple[str, dict[str, str]]:
             if not text.startswith(":type "):
                 prose.append(line)
     described = {name: " ".join(lines).strip() for name, lines in notes.items() if name in names}
-    return "\n".join(prose).strip(), described
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(prose)).strip(), described
