@@ -1,0 +1,15 @@
+"""Threads as actors: a bounded mailbox for each, under one supervisor."""
+
+from ._actors import Actors
+from ._errors import ActorsClosedError, MailboxFullError, TurnCancelledError
+from ._letters import OnBusy
+from ._supervisor import Failure
+
+__all__ = [
+    "Actors",
+    "ActorsClosedError",
+    "Failure",
+    "MailboxFullError",
+    "OnBusy",
+    "TurnCancelledError",
+]

@@ -1,0 +1,265 @@
+"""`Actors`: the ways to send a message to a thread."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import Any, Generic, Literal, Self, TypedDict, Unpack
+
+import anyio
+
+from .._concurrency import reraise, run_to_end, task_group
+from .._event_stream import EventStream
+from .._hooks import Middleware
+from .._input import Input
+from .._requests import OutputT, RunResult
+from .._run import current_run
+from .._scope import SCOPED
+from .._streaming import Narrator
+from ..agent import Agent, _new_messages
+from ..errors import ThreadBusyError
+from ._errors import ActorsClosedError
+from ._letters import Letter, OnBusy, checked_policy
+from ._supervisor import HANDLING, Failure, Settings, Supervisor
+
+REPORT_GRACE = 5.0  # seconds for `on_error` to hear of what shutdown cancelled
+
+
+class ResumeOptions(TypedDict, total=False):
+    context: Any
+    middleware: Iterable[Middleware]
+    on_busy: OnBusy | None
+
+
+class SendOptions(ResumeOptions, total=False):
+    state: Mapping[str, Any] | None
+    discard_pause: bool
+
+
+class Actors(Generic[OutputT]):
+    """Gives each of an agent's threads a mailbox: `async with Actors(agent) as actors`.
+
+    `on_busy` is what a message does on a busy thread: "queue", "reject", "interrupt" the running
+    turn, or "steer" it. A thread holds `mailbox_size` waiting messages, and all together hold
+    `max_pending`; past that, `on_full` has the sender "wait", or "reject"s the message. At most
+    `max_running` turns run at once.
+
+    A turn begun by `tell` that fails is restarted up to `max_restarts` times, after a delay that
+    doubles from `restart_delay`. Then `on_error` gets a `Failure`, or else it is logged. Leaving
+    the block waits up to `shutdown_timeout` seconds for the mail, and cancels what is left.
+    """
+
+    def __init__(
+        self,
+        agent: Agent[OutputT],
+        *,
+        on_busy: OnBusy = "queue",
+        mailbox_size: int = 100,
+        max_pending: int = 10_000,
+        on_full: Literal["wait", "reject"] = "wait",
+        max_running: int = 1000,
+        on_error: Callable[[Failure], object] | None = None,
+        max_restarts: int = 0,
+        restart_delay: float = 1.0,
+        shutdown_timeout: float | None = 30.0,
+    ) -> None:
+        if min(mailbox_size, max_pending, max_running) < 1:
+            raise ValueError("mailbox_size, max_pending and max_running start at 1.")
+        if min(max_restarts, restart_delay, shutdown_timeout or 0) < 0:
+            raise ValueError("max_restarts, restart_delay and shutdown_timeout start at 0.")
+        if on_full not in ("wait", "reject"):
+            raise ValueError(f'on_full is "wait" or "reject", not {on_full!r}.')
+        self.agent = agent
+        self._on_busy, self._shutdown_timeout = checked_policy(on_busy), shutdown_timeout
+        self._settings = Settings(
+            mailbox_size,
+            max_pending,
+            max_running,
+            on_full == "wait",
+            on_error,
+            max_restarts,
+            restart_delay,
+        )
+        self._scoped: tuple[Middleware, ...] = ()
+        self._supervisor: Supervisor | None = None
+        self._block: AbstractAsyncContextManager[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._block is not None:
+            raise RuntimeError("These actors are open already. Share them, and enter them once.")
+        self._block = self._supervise()
+        await self._block.__aenter__()
+        return self
+
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        assert self._block is not None
+        return await self._block.__aexit__(*exc_info)
+
+    @asynccontextmanager
+    async def _supervise(self) -> AsyncIterator[None]:
+        try:
+            async with self.agent, task_group() as tasks:
+                self._scoped = SCOPED.get()
+                supervisor = self._supervisor = Supervisor(self._settings, tasks)
+                try:
+                    yield
+                    supervisor.closing = True
+                    with anyio.move_on_after(self._shutdown_timeout):
+                        await supervisor.drain()
+                finally:
+                    supervisor.close()
+                with anyio.move_on_after(REPORT_GRACE):
+                    await supervisor.drain()
+                tasks.cancel_scope.cancel()
+        finally:
+            self._supervisor = self._block = None
+
+    @property
+    def active(self) -> list[str]:
+        """The threads that have a turn or mail. Nothing is kept of the others."""
+        return [*self._supervisor.actors] if self._supervisor else []
+
+    async def ask(
+        self, thread_id: str, input: Input, **options: Unpack[SendOptions]
+    ) -> RunResult[OutputT]:
+        """Send a message and wait for its turn to end. Cancelling the call cancels that turn.
+
+        The options are those of `agent.run`, and `on_busy` for this message alone.
+        """
+        return await self._ask(self._message(thread_id, input, **options))
+
+    async def tell(self, thread_id: str, input: Input, **options: Unpack[SendOptions]) -> None:
+        """Send a message, and return once it is in the mailbox, which is in memory only."""
+        letter = self._message(thread_id, input, **options)
+        letter.told = True
+        await self._open().post(letter)
+
+    async def resume(
+        self,
+        thread_id: str,
+        answers: Mapping[str, Any] | None = None,
+        **options: Unpack[ResumeOptions],
+    ) -> RunResult[OutputT]:
+        """`agent.resume`, through the mailbox. It never interrupts or steers a running turn."""
+        return await self._ask(self._answers(thread_id, answers, **options))
+
+    def stream(
+        self, thread_id: str, input: Input, **options: Unpack[SendOptions]
+    ) -> EventStream[OutputT]:
+        """`ask`, as events: `async with actors.stream(...) as events`."""
+        letter = self._message(thread_id, input, **options)
+        return EventStream(self.agent._sessions, partial(self._ask, letter))
+
+    def stream_resume(
+        self,
+        thread_id: str,
+        answers: Mapping[str, Any] | None = None,
+        **options: Unpack[ResumeOptions],
+    ) -> EventStream[OutputT]:
+        """`resume`, as events."""
+        letter = self._answers(thread_id, answers, **options)
+        return EventStream(self.agent._sessions, partial(self._ask, letter))
+
+    async def cancel(self, thread_id: str, *, queued: bool = True) -> bool:
+        """Stop the thread's turn and, if `queued`, drop its mail. Return whether it had any.
+
+        When this returns, the turn has ended. Its sender gets a `TurnCancelledError`.
+        """
+        letters = self._open().stop_thread(thread_id, "it was cancelled", queued=queued)
+        for letter in letters:
+            await letter.done.wait()
+        return bool(letters)
+
+    async def drain(self) -> None:
+        """Wait until every message sent so far, and any sent meanwhile, has been dealt with."""
+        if HANDLING.get() is not None:
+            raise RuntimeError("A turn that calls drain would wait for itself. Call it outside.")
+        await self._open().drain()
+
+    def _open(self) -> Supervisor:
+        if self._supervisor is None:
+            raise ActorsClosedError("Send messages inside `async with Actors(agent) as actors:`.")
+        return self._supervisor
+
+    def _message(
+        self,
+        thread_id: str,
+        input: Input,
+        *,
+        context: Any = None,
+        middleware: Iterable[Middleware] = (),
+        on_busy: OnBusy | None = None,
+        state: Mapping[str, Any] | None = None,
+        discard_pause: bool = False,
+    ) -> Letter:
+        return Letter(
+            self.agent,
+            thread_id,
+            on_busy or self._on_busy,
+            self._scoped,
+            context,
+            middleware,
+            messages=_new_messages(input),
+            state=state,
+            discard_pause=discard_pause,
+        )
+
+    def _answers(
+        self,
+        thread_id: str,
+        answers: Mapping[str, Any] | None,
+        *,
+        context: Any = None,
+        middleware: Iterable[Middleware] = (),
+        on_busy: OnBusy | None = None,
+    ) -> Letter:
+        rejects = checked_policy(on_busy or self._on_busy) == "reject"
+        policy: OnBusy = "reject" if rejects else "queue"
+        return Letter(
+            self.agent, thread_id, policy, self._scoped, context, middleware, answers=answers
+        )
+
+    async def _ask(self, letter: Letter, narrator: Narrator | None = None) -> RunResult[OutputT]:
+        supervisor = self._open()
+        letter.narrator = narrator
+        asker = letter.asker = HANDLING.get()
+        self._refuse_deadlock(supervisor, letter)
+        if asker is not None:
+            asker.asked.append(letter)
+        try:
+            await supervisor.post(letter)
+            try:
+                await letter.done.wait()
+            except BaseException:
+                supervisor.stop(letter, "its sender was cancelled")
+                if not letter.done.is_set():
+                    await run_to_end(letter.done.wait)  # the turn must not outlive this call
+                raise
+        finally:
+            if asker is not None:
+                asker.asked.remove(letter)
+        if letter.error is not None:
+            reraise(letter.error)
+        assert letter.result is not None
+        return letter.result
+
+    def _refuse_deadlock(self, supervisor: Supervisor, letter: Letter) -> None:
+        """Follow who waits for whom, and refuse a letter that leads back to its sender."""
+        run, held = current_run(), set()
+        while run is not None:
+            if run.agent is not None and run.agent.store is self.agent.store:
+                held.add(run.thread_id)
+            run = run.parent
+        wanted, seen = [letter.thread_id] if held else [], set()
+        while wanted:
+            if (thread_id := wanted.pop()) in held:
+                raise ThreadBusyError(
+                    f"A turn on thread {thread_id!r} asked its own thread, directly or through "
+                    "others, and would wait for itself. Use `tell`, which does not wait."
+                )
+            actor = supervisor.actors.get(thread_id)
+            if thread_id not in seen and actor is not None and actor.current is not None:
+                seen.add(thread_id)
+                asked = actor.current.asked
+                wanted += [one.thread_id for one in asked if one.agent.store is self.agent.store]

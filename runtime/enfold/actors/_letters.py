@@ -1,0 +1,109 @@
+"""One message to an actor, from being sent until its outcome is known."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+import anyio
+
+from .._journal import check_thread_id
+from .._lifecycle import resume, start
+from .._requests import RunResult
+from .._run import Run
+from .._scope import SCOPED
+from ..errors import StoreError, ThreadPausedError
+
+if TYPE_CHECKING:
+    from .._hooks import Middleware
+    from .._streaming import Narrator
+    from .._turn import Turn
+    from ..agent import Agent
+    from ..messages import Message
+
+OnBusy = Literal["queue", "reject", "interrupt", "steer"]
+
+
+def checked_policy(on_busy: OnBusy) -> OnBusy:
+    if on_busy not in get_args(OnBusy):
+        raise ValueError(f"on_busy is one of {', '.join(get_args(OnBusy))}, not {on_busy!r}.")
+    return on_busy
+
+
+class Letter:
+    """With `messages`, it starts a turn. Without, it resumes the thread with `answers`."""
+
+    told = False  # whether it came by `tell`, so that nobody waits for the outcome
+    narrator: Narrator | None = None
+    asker: Letter | None = None  # the turn of another actor that waits for this one
+    restarts = 0
+    stopped = ""  # why it was cancelled
+    scope: anyio.CancelScope | None = None  # while it has a task
+    result: RunResult[Any] | None = None
+    error: Exception | None = None
+    done: anyio.Event
+
+    def __init__(
+        self,
+        agent: Agent[Any],
+        thread_id: str,
+        on_busy: OnBusy,
+        outer_scope: tuple[Middleware, ...],
+        context: Any,
+        middleware: Iterable[Middleware],
+        *,
+        messages: list[Message] | None = None,
+        state: Mapping[str, Any] | None = None,
+        discard_pause: bool = False,
+        answers: Mapping[str, Any] | None = None,
+    ) -> None:
+        check_thread_id(thread_id)
+        self.agent, self.thread_id, self.on_busy = agent, thread_id, checked_policy(on_busy)
+        self.context, self.middleware = context, tuple(middleware)
+        self.messages, self.state = messages or [], dict(state or {})
+        # The sender's scope is the one context variable to travel: it may hold a guard.
+        self.scoped = (*outer_scope, *(one for one in SCOPED.get() if one not in outer_scope))
+        self.asked: list[Letter] = []  # what this turn waits for, from other actors
+        self.joined: list[Letter] = []  # what was steered into this turn
+        self._body: Callable[..., Awaitable[RunResult[Any]]] = start if messages else resume
+        self._args = (messages, self.state, discard_pause) if messages else (answers,)
+        self.turn = self._new_turn()  # now, so that a bad context or hook is the sender's error
+
+    def _new_turn(self) -> Turn:
+        token = SCOPED.set(self.scoped)
+        try:
+            return self.agent._turn(self.thread_id, self.context, self.middleware)
+        finally:
+            SCOPED.reset(token)
+
+    def can_join(self, running: Letter) -> bool:
+        """A message must not be handled with another sender's permissions, or past its guards."""
+        return (
+            self.on_busy == "steer"
+            and not (self.state or self.narrator)
+            and (self.scoped, self.middleware) == (running.scoped, running.middleware)
+            and (self.context is running.context or (self.context == running.context) is True)
+        )
+
+    async def play(self, inbox: Callable[[], list[Message]]) -> RunResult[Any]:
+        SCOPED.set(self.scoped)
+        self.turn.inbox, self.turn.narrator = inbox, self.narrator
+        return await self.agent._conduct(self.turn, self._narrated)
+
+    async def _narrated(self, run: Run) -> RunResult[Any]:
+        result = await self._body(run, *self._args)
+        if self.narrator is not None:
+            await self.narrator.finish(run, result)
+        return result
+
+    def prepare_restart(self, error: Exception) -> bool:
+        """Get ready to go on from the journal, or to start over. False if neither is safe."""
+        journal = self.turn.journal
+        if journal is not None:
+            if isinstance(error, StoreError | ThreadPausedError):
+                return False
+            if self.turn.run_id and journal.saved.at.run == self.turn.run_id:
+                self._body, self._args = resume, (None,)
+        self.turn = self._new_turn()
+        self.restarts += 1
+        return True
