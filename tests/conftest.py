@@ -18,14 +18,14 @@ def eager_loop():
     return loop
 
 
-ASYNCIO_OPTIONS = {"": {}, "uvloop": {"use_uvloop": True}, "eager": {"loop_factory": eager_loop}}
+ASYNCIO_OPTIONS = {"plain": {}, "uvloop": {"use_uvloop": True}, "eager": {"loop_factory": eager_loop}}
 
 
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
     if request.param == "trio":
         return "trio"
-    return "asyncio", ASYNCIO_OPTIONS[os.environ.get("ENFOLD_TEST_LOOP", "")]
+    return "asyncio", ASYNCIO_OPTIONS[os.environ.get("ENFOLD_TEST_LOOP", "plain")]
 
 
 @pytest.fixture(scope="session")
