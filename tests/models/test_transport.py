@@ -95,6 +95,14 @@ async def test_a_connection_that_the_server_closed_is_replaced(server):
         assert (await fetch(transport, server.url))[1] == b"ok"
 
 
+async def test_a_connection_is_not_reused_after_a_stream_from_llama_cpp(server):
+    server.answer(Answer((b"a", b"b"), headers={"server": "llama.cpp"}))
+    async with aclosing(open_transport(server.url)) as transport:
+        for _ in range(20):
+            assert (await fetch(transport, server.url))[1] == b"ab"
+    assert server.connections == 20
+
+
 async def test_an_idle_connection_is_evicted(server, back_end, monkeypatch):
     monkeypatch.setattr(back_end, "IDLE_SECONDS", 0.01)
     server.answer(Answer(b"ok"))

@@ -76,7 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
         answer = self.server.next_answer(seen)
         if answer is CUT or answer is HANG:
             return self._stop(answer)
-        self.send_response(answer.status)
+        self.send_response_only(answer.status)
         for name, value in answer.headers.items():
             self.send_header(name, value)
         if not isinstance(answer.body, tuple):

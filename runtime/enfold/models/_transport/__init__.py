@@ -57,6 +57,11 @@ def open_transport(origin: str) -> Transport:
     return HttpxTransport(proxy, tls)
 
 
+def closes_unannounced(headers: Mapping[str, str]) -> bool:
+    """llama.cpp promises to keep a stream's connection, and closes it under the next request."""
+    return headers.get("server") == "llama.cpp" and "content-length" not in headers
+
+
 def _on_asyncio() -> bool:
     try:
         return asyncio.current_task() is not None

@@ -12,7 +12,7 @@ import aiohttp
 from yarl import URL
 
 from ...errors import TransportError
-from . import IDLE_SECONDS, MAX_CONNECTING, MAX_CONNECTIONS
+from . import IDLE_SECONDS, MAX_CONNECTING, MAX_CONNECTIONS, closes_unannounced
 
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
@@ -20,7 +20,10 @@ _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 class AiohttpTransport:
     def __init__(self, proxy: str | None, tls: ssl.SSLContext | None) -> None:
         self._session = aiohttp.ClientSession(
-            connector=_Connector(tls), cookie_jar=aiohttp.DummyCookieJar(), proxy=proxy
+            connector=_Connector(tls),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            proxy=proxy,
+            response_class=_ClientResponse,
         )
 
     async def post(
@@ -63,6 +66,18 @@ class _Response:
 
     async def aclose(self) -> None:
         self._response.release()
+
+
+class _ClientResponse(aiohttp.ClientResponse):
+    async def start(self, connection: aiohttp.connector.Connection) -> aiohttp.ClientResponse:
+        protocol = connection.protocol
+        await super().start(connection)
+        if protocol is not None and closes_unannounced(self.headers):
+            if self.connection is None:  # the body came with the head: it is in the pool already
+                protocol.close()
+            else:
+                protocol.force_close()
+        return self
 
 
 class _Body(aiohttp.BytesPayload):

@@ -16,7 +16,7 @@ import anyio
 import httpx2
 
 from ...errors import TransportError
-from . import IDLE_SECONDS, MAX_CONNECTING, MAX_CONNECTIONS
+from . import IDLE_SECONDS, MAX_CONNECTING, MAX_CONNECTIONS, closes_unannounced
 
 _FAILURES = (httpx2.HTTPError, OSError)
 _ONE = httpx2.Limits(max_connections=1, keepalive_expiry=None)
@@ -124,7 +124,8 @@ class _Response:
             if not self._ended:
                 await self._unwind()
         finally:
-            await self._pool.release(self._connection, reusable=self._ended)
+            reusable = self._ended and not closes_unannounced(self.headers)
+            await self._pool.release(self._connection, reusable=reusable)
 
     async def _unwind(self) -> None:
         """Finish httpx2's nested generators: `aclose` would leave the inner ones to the GC."""
