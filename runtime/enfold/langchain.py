@@ -1,0 +1,141 @@
+"""LangChain tools, as they are. For chat models, see `enfold.models.LangChainModel`."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from ._extras import needs_extra
+from ._run import Run
+from .errors import EnfoldError
+from .messages import Content, Image, ToolMessage
+from .tools import Tool
+
+with needs_extra("langchain"):
+    from langchain_core import messages as lc
+    from langchain_core.tools import BaseTool, InjectedToolCallId
+    from langchain_core.tools.base import get_all_basemodel_annotations
+    from langchain_core.utils.function_calling import convert_to_openai_tool
+    from langchain_core.utils.pydantic import get_fields
+
+__all__ = ["from_langchain_tool"]
+
+
+def from_langchain_tool(tool: BaseTool) -> Tool:
+    """A LangChain tool as a `Tool`. An agent calls this for each one that it is given."""
+    if not isinstance(tool, BaseTool):
+        raise TypeError(
+            f"This {type(tool).__name__} is not a LangChain tool. For a toolkit, pass its "
+            "get_tools(); for a runnable, its as_tool()."
+        )
+    if needed := [name for name, required in _injected(tool).items() if required]:
+        raise TypeError(
+            f"The LangChain tool {tool.name!r} expects LangGraph to inject {needed[0]!r}. Write "
+            "it with enfold's @tool, where a parameter annotated `Run` has the state and context."
+        )
+    described = convert_to_openai_tool(tool)["function"]
+    # LangChain would abandon a sync tool's thread on cancellation, so enfold runs those itself.
+    is_async = getattr(tool, "coroutine", type(tool)._arun is not BaseTool._arun)
+    return _LangChainTool(
+        partial(_ainvoke if is_async else _invoke, tool),
+        name=tool.name,
+        description=described.get("description", ""),
+        parameters=described.get("parameters") or {"type": "object", "properties": {}},
+        return_direct=tool.return_direct,
+    )
+
+
+class _LangChainTool(Tool):
+    function: partial[Any]
+
+    def validate(self, args: dict[str, Any]) -> dict[str, Any]:
+        """Check the arguments early, so that a misfit goes back to the model."""
+        tool: BaseTool = self.function.args[0]
+        if forged := args.keys() & _injected(tool):
+            raise ValueError(f"Unknown argument {min(forged)!r}.")
+        if tool.args_schema is None and hasattr(tool, "func"):  # it takes one string
+            if len(args) != 1:
+                raise ValueError("This tool takes exactly one argument.")
+        elif isinstance(schema := tool.tool_call_schema, type) and not tool.handle_validation_error:
+            # `tool_call_schema` lacks the validators, and is for when some fields are injected.
+            full = tool.get_input_schema()
+            (full if get_fields(full).keys() == get_fields(schema).keys() else schema)(**args)
+        return {"args": copy.deepcopy(args)}  # LangChain writes into them
+
+
+def _injected(tool: BaseTool) -> dict[str, bool]:
+    """The arguments that are hidden from the model, and whether a caller has to supply each."""
+    if not isinstance(tool.args_schema, type):
+        return {}
+    shown = get_fields(tool.tool_call_schema)  # type: ignore[arg-type]
+    hints = get_all_basemodel_annotations(tool.args_schema)
+    injected = {}
+    for name, field in get_fields(tool.args_schema).items():
+        if name not in shown:
+            marks = getattr(hints.get(name), "__metadata__", ())
+            is_id = any(m is InjectedToolCallId or isinstance(m, InjectedToolCallId) for m in marks)
+            required = field.is_required() if hasattr(field, "is_required") else field.required
+            injected[name] = bool(required) and not is_id
+    return injected
+
+
+def _invoke(tool: BaseTool, args: dict[str, Any], run: Run) -> ToolMessage:
+    return _result(tool, tool.invoke(_call(tool, args, run)))
+
+
+async def _ainvoke(tool: BaseTool, args: dict[str, Any], run: Run) -> ToolMessage:
+    needs_asyncio(f"The async LangChain tool {tool.name}")
+    return _result(tool, await tool.ainvoke(_call(tool, args, run)))
+
+
+def _call(tool: BaseTool, args: dict[str, Any], run: Run) -> lc.ToolCall:
+    assert run.tool_call is not None
+    return lc.ToolCall(type="tool_call", id=run.tool_call.id, name=tool.name, args=args)
+
+
+def _result(tool: BaseTool, output: Any) -> ToolMessage:
+    if not isinstance(output, lc.ToolMessage):
+        raise TypeError(
+            f"The LangChain tool {tool.name!r} returned a {type(output).__name__}, which only "
+            "LangGraph can act on. Write it with enfold's @tool, and update state through `run`."
+        )
+    content: Content
+    if isinstance(output.content, str):
+        content = output.content
+    else:
+        content = [_part(block) for block in output.content_blocks]
+    return ToolMessage(content, is_error=output.status == "error")
+
+
+def _part(block: Any) -> str | Image:
+    if block["type"] == "text":
+        return str(block["text"])
+    if block["type"] == "image" and (block.get("url") or block.get("base64")):
+        return Image(block.get("url") or f"data:{block.get('mime_type')};base64,{block['base64']}")
+    return msgspec.json.encode(block.get("value", block), enc_hook=str).decode()
+
+
+def to_blocks(content: Content) -> str | list[Any]:
+    """Content in LangChain's standard form."""
+    return content if isinstance(content, str) else [_block(part) for part in content]
+
+
+def _block(part: str | Image) -> dict[str, str]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if inline := part.inline():
+        return {"type": "image", "mime_type": inline[0], "base64": inline[1]}
+    return {"type": "image", "url": part.url}
+
+
+def needs_asyncio(what: str) -> None:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        raise EnfoldError(
+            f"{what} runs on asyncio only. Use asyncio, or one of enfold's own in its place."
+        ) from None

@@ -1,0 +1,186 @@
+import asyncio
+import contextlib
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import anyio
+import pytest
+
+from enfold import Agent, AssistantMessage, Image, ToolCall, task_group, wrap_tool_call
+from enfold.mcp import MCPServerError, MCPTools
+from enfold.testing import FunctionModel
+
+pytestmark = pytest.mark.anyio
+
+SERVER = Path(__file__).parents[1] / "support" / "mcp_server.py"
+
+
+def stdio(**options):
+    return MCPTools(sys.executable, ["-P", SERVER, "stdio"], **options)
+
+
+@contextlib.contextmanager
+def http_server():
+    command = [sys.executable, "-P", SERVER, "http"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield f"http://127.0.0.1:{int(process.stdout.readline())}/mcp"
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def url():
+    with http_server() as url:
+        yield url
+
+
+def make_the_call(request):
+    return request.run.context if request.messages[-1].role == "user" else "done"
+
+
+def agent_with(*tools, **options):
+    return Agent(FunctionModel(make_the_call), tools=tools, **options)
+
+
+async def call(agent, tool, /, **args):
+    reply = AssistantMessage("", [ToolCall("1", tool, args)])
+    return (await agent.run("go", context=reply)).messages[-2]
+
+
+async def until(condition):
+    with anyio.fail_after(30):
+        while not condition():
+            await anyio.sleep(0.01)
+
+
+def is_gone(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True).stdout
+    return state.strip()[:1] in (b"", b"Z")
+
+
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+async def test_tools_work_through_middleware(transport, url, tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIVATE", "secret")
+    seen = {}
+
+    @wrap_tool_call
+    async def watch(request):
+        seen[request.tool_call.name] = request.tool
+        yield request
+
+    options = {"x_team": "blue"}
+    tools = stdio(env=options) if transport == "stdio" else MCPTools(url, headers=options)
+    async with agent_with(tools, middleware=[watch]) as agent:
+        assert (await call(agent, "add", a=2, b=3)).content == "5"
+        assert seen["add"].description == "Add two numbers."
+        assert seen["add"].parameters["required"] == ["a", "b"]
+
+        read = await call(agent, "files_read", run="x")
+        assert read.content == ("Größe x", Image.from_bytes(b"png", "image/png"))
+        assert (await call(agent, "setting", name="x_team")).text == "blue"
+        assert (await call(agent, "setting", name="PRIVATE")).text == "unset"
+
+        refused = await call(agent, "refuse")
+        assert refused.is_error
+        assert "Not today." in refused.text
+        assert (await call(agent, "add", a="two")).is_error
+
+        mark = tmp_path / "mark"
+        async with task_group() as group:
+            group.start_soon(lambda: call(agent, "hang", mark=str(mark)))
+            await until(mark.exists)
+            assert (await call(agent, "add", a=1, b=1)).text == "2"  # calls overlap
+            group.cancel_scope.cancel()
+        await until(lambda: mark.read_text() == "stopped")  # the server heard of it
+        pids = (await call(agent, "spawn")).text.split() if transport == "stdio" else []
+        assert not any(map(is_gone, pids))
+    await until(lambda: all(map(is_gone, pids)))
+
+
+async def test_a_dead_program_is_an_error_even_if_its_child_holds_the_pipes():
+    async with agent_with(stdio()) as agent:
+        pids = (await call(agent, "spawn")).text.split()
+        for name in ("die", "refuse"):
+            with pytest.raises(MCPServerError, match=f"has stopped.*'{name}' is unknown"):
+                await call(agent, name)
+    await until(lambda: all(map(is_gone, pids)))
+
+
+async def test_a_dead_http_server_fails_the_run_and_not_the_block():
+    with http_server() as url:
+        async with agent_with(MCPTools(url)) as agent:
+            for name in ("die", "refuse"):
+                with pytest.raises(MCPServerError, match="has stopped"):
+                    await call(agent, name)
+        with pytest.raises(MCPServerError, match=r"Cannot connect to the MCP server 127\.0\.0\.1"):
+            await call(agent_with(MCPTools(f"{url}?key=secret")), "add")
+
+
+async def test_a_cancelled_block_leaves_no_process(anyio_backend_name):
+    pids = []
+
+    async def use():
+        async with agent_with(stdio()) as agent:
+            pids.extend((await call(agent, "spawn")).text.split())
+            await anyio.sleep_forever()
+
+    if anyio_backend_name == "asyncio":
+        task = asyncio.create_task(use())
+        await until(lambda: pids)
+        while not task.done():  # again and again, to hit the shutdown too
+            task.cancel()
+            await anyio.sleep(0.005)
+        assert task.cancelled()
+    else:
+        async with task_group() as group:
+            group.start_soon(use)
+            await until(lambda: pids)
+            group.cancel_scope.cancel()
+    assert is_gone(pids[0])
+    await until(lambda: is_gone(pids[1]))
+
+
+async def test_a_program_that_never_answers_is_killed(tmp_path):
+    tools = MCPTools("sh", ["-c", "echo $$ > pid; exec sleep 100"], cwd=tmp_path, connect_timeout=1)
+    with pytest.raises(MCPServerError, match="no answer in 1 s"):
+        await call(agent_with(tools), "add")
+    assert is_gone((tmp_path / "pid").read_text().strip())
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [("python server.py", "no such program; its arguments go"), ("false", "stderr")],
+)
+async def test_a_program_that_does_not_start(program, message):
+    with pytest.raises(MCPServerError, match=message):
+        await call(agent_with(MCPTools(program)), "add")
+
+
+async def test_a_pickled_agent_connects_for_one_run_and_picks_tools(url):
+    tools = [MCPTools(url, include=["add"], prefix=prefix) for prefix in ("a_", "b_")]
+    agent = pickle.loads(pickle.dumps(agent_with(*tools)))
+    assert (await call(agent, "b_add", a=1, b=2)).text == "3"
+    assert "The tools are: a_add, b_add." in (await call(agent, "refuse")).text
+
+
+async def test_an_unknown_include_is_refused(url):
+    with pytest.raises(MCPServerError, match=r"no tool 'sum'.*It has: add"):
+        await call(agent_with(MCPTools(url, include=["sum"])), "add")
+
+
+async def test_an_error_in_the_block_comes_out_as_it_is(url):
+    with pytest.raises(KeyError):
+        async with agent_with(MCPTools(url)):
+            raise KeyError
+
+
+def test_options_for_the_other_transport_are_refused():
+    with pytest.raises(ValueError, match="are for a program"):
+        MCPTools("http://127.0.0.1/mcp", env={"A": "b"})
+    with pytest.raises(ValueError, match="starts with http"):
+        MCPTools("localhost/mcp", headers={"A": "b"})
+    with pytest.raises(TypeError, match="list of arguments"):
+        MCPTools("python", "server.py")
