@@ -90,17 +90,17 @@ class Tool:
         return self.function(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Tool, **self._options), (self.function,)
+        return partial(type(self), **self._options), (self.function,)
 
     def __get__(self, instance: object, owner: type | None = None) -> Self | Tool:
         """`@tool` on a method gives each instance its own tool."""
         if instance is None or "self" not in inspect.signature(self.function).parameters:
             return self
-        return Tool(self.function.__get__(instance), **self._options)
+        return type(self)(self.function.__get__(instance), **self._options)
 
     def replace(self, **options: Unpack[_Options]) -> Tool:
         """The same function with some options changed."""
-        return Tool(self.function, **(self._options | options))
+        return type(self)(self.function, **(self._options | options))
 
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
         """A model's arguments as the function takes them. A misfit is a `ValueError`."""
