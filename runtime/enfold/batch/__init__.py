@@ -1,0 +1,15 @@
+"""Running one agent over many inputs, in this process or on a Dask cluster."""
+
+from ._batch import Batch, BatchOptions
+from ._items import BatchError, BatchInput, BatchItem, BatchStoppedError, Inputs, WorkerLostError
+
+__all__ = [
+    "Batch",
+    "BatchError",
+    "BatchInput",
+    "BatchItem",
+    "BatchOptions",
+    "BatchStoppedError",
+    "Inputs",
+    "WorkerLostError",
+]

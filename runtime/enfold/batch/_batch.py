@@ -1,0 +1,274 @@
+"""Taking inputs as there is room for them, and handing out their items."""
+
+from __future__ import annotations
+
+import inspect
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypedDict
+
+import anyio
+import anyio.abc
+
+from .._concurrency import reraise, run_to_end, task_group
+from .._extras import needs_extra
+from .._input import Input
+from .._requests import OutputT
+from .._scope import SCOPED
+from ..agent import Agent
+from ._failures import Failures
+from ._items import BatchInput, BatchItem, Inputs, Price
+from ._local import LocalRunner
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_TURN = 256  # the most items that are started, or handed out, before other tasks get a turn
+
+
+class BatchOptions(TypedDict, total=False):
+    """The options of `agent.batch`, which `Batch` describes."""
+
+    concurrency: int
+    ordered: bool
+    window: int | None
+    timeout: float | None
+    max_failure_rate: float | None
+    price: Price | None
+    workers: int | None
+    scheduler: str | Client | None
+    build: Callable[[], Agent[Any]] | None
+
+
+class _Runner(Protocol):
+    @property
+    def capacity(self) -> int: ...
+    def running(self) -> AbstractAsyncContextManager[None]: ...
+    def start(self, index: int, given: BatchInput) -> None: ...
+
+
+class _Bell:
+    """Wakes whoever waits for a change. Ringing it for nobody costs next to nothing."""
+
+    _event: anyio.Event | None = None
+
+    def ring(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        if self._event is None:
+            self._event = anyio.Event()
+        await self._event.wait()
+
+
+class Batch(Generic[OutputT]):
+    """Runs of one agent. Iterate inside `async with`; leaving the block cancels the rest.
+
+    At most `concurrency` runs are in flight, each for at most `timeout` seconds. Items come as
+    they finish, or with `ordered` as the inputs came. At most `window` inputs are taken ahead of
+    the consumer. Once the share of failures among the latest items is above `max_failure_rate`,
+    no more are started. `price(model, usage)` gives items their `cost`.
+
+    `workers` runs the items in that many processes, through Dask: on this machine, or on the
+    cluster of `scheduler`. Each gets a pickled copy of the agent, or else calls `build`.
+
+    A failure of the batch itself, or of `inputs`, is raised after the items that came before it.
+    """
+
+    def __init__(
+        self,
+        agent: Agent[OutputT],
+        inputs: Inputs,
+        *,
+        concurrency: int = 16,
+        ordered: bool = False,
+        window: int | None = None,
+        timeout: float | None = None,
+        max_failure_rate: float | None = None,
+        price: Price | None = None,
+        workers: int | None = None,
+        scheduler: str | Client | None = None,
+        build: Callable[[], Agent[Any]] | None = None,
+    ) -> None:
+        if isinstance(inputs, str | bytes | Mapping) or not isinstance(
+            inputs, Iterable | AsyncIterable
+        ):
+            raise TypeError(
+                f"A batch takes a list or another iterable of inputs, not {type(inputs).__name__}. "
+                "For one input, use agent.run."
+            )
+        for name, count in {
+            "concurrency": concurrency,
+            "window": window,
+            "workers": workers,
+        }.items():
+            if not (
+                count >= 1 if isinstance(count, int) else count is None and name != "concurrency"
+            ):
+                raise ValueError(f"{name} is a whole number from 1, not {count!r}.")
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout is a number of seconds above 0, or None; not {timeout!r}.")
+        if max_failure_rate is not None and not 0 <= max_failure_rate < 1:
+            raise ValueError("max_failure_rate is a share from 0 to below 1, such as 0.5, or None.")
+        self._runner: _Runner
+        if workers is None and scheduler is None:
+            if build is not None:
+                raise ValueError(
+                    "build makes the agent of a worker. Pass workers or scheduler too."
+                )
+            self._runner = LocalRunner(agent, self._finish, concurrency, timeout, price)
+        else:
+            with needs_extra("dask"):
+                from ._cluster import ClusterRunner
+                from ._worker import Job
+
+            job = Job(build or agent, timeout, price)
+            self._runner = ClusterRunner(job, self._finish, concurrency, workers, scheduler)
+        self._agent = agent
+        self._inputs = inputs
+        self._window = window
+        self._failures = (
+            None if max_failure_rate is None else Failures(max_failure_rate, concurrency)
+        )
+        self._taken = self._finished = self._handed_out = 0
+        self._ready: deque[BatchItem[OutputT]] = deque()
+        self._early: dict[int, BatchItem[OutputT]] | None = {} if ordered else None
+        self._room, self._news = _Bell(), _Bell()
+        self._scope: anyio.CancelScope | None = None
+        self._over = self._cut_off = False
+        self._error: Exception | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._scope is not None:
+            raise RuntimeError("A batch runs once. Call agent.batch again for another.")
+        self._scope, self._done = anyio.CancelScope(), anyio.Event()
+        self._stack = AsyncExitStack()
+        (await self._task_group()).start_soon(self._drive, self._scope, name="enfold batch")
+        return self
+
+    async def _task_group(self) -> anyio.abc.TaskGroup:
+        """In an open agent the consumer holds no cancel scope, so it may yield from a generator."""
+        agent = self._agent
+        session = agent._sessions.find()
+        if isinstance(self._runner, LocalRunner):
+            needed = agent._plans.get(SCOPED.get()).lifespans
+            if session is None or any(id(hook.owner) not in session.resources for hook in needed):
+                await self._stack.enter_async_context(agent)
+                session = agent._sessions.find()
+        return session.tasks if session else await self._stack.enter_async_context(task_group())
+
+    async def __aexit__(self, kind: type[BaseException] | None, *exc_info: Any) -> None:
+        self.cancel()
+        async with self._stack:
+            if not self._over:
+                await run_to_end(self._done.wait)  # no run may outlive the block
+        if kind is None:
+            self._raise_failure()
+
+    def cancel(self) -> None:
+        """Cancel the runs in flight and start no more. Items that have finished still come."""
+        self._entered().cancel()
+
+    def _entered(self) -> anyio.CancelScope:
+        if self._scope is None:
+            raise RuntimeError("Enter the batch first: `async with agent.batch(...) as items:`.")
+        return self._scope
+
+    def __aiter__(self) -> Self:
+        self._entered()
+        return self
+
+    async def __anext__(self) -> BatchItem[OutputT]:
+        if self._handed_out % _TURN == _TURN - 1:
+            await anyio.lowlevel.checkpoint()
+        while not self._ready:
+            if self._over:
+                await anyio.lowlevel.checkpoint()  # what ended the batch may be on its way here
+                self._raise_failure()
+                if self._cut_off:
+                    raise RuntimeError("The batch was cancelled. Did `async with agent` end?")
+                raise StopAsyncIteration
+            await self._news.wait()
+        self._handed_out += 1
+        self._room.ring()
+        return self._ready.popleft()
+
+    def _raise_failure(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            reraise(error)
+
+    async def _drive(self, scope: anyio.CancelScope) -> None:
+        self._cut_off = True
+        try:
+            with scope:
+                async with self._runner.running():
+                    try:
+                        await self._feed()
+                    except Exception as error:
+                        self._error = error  # what is in flight is paid for, so let it finish
+                    await self._drain()
+            self._cut_off = False
+        except Exception as error:
+            self._error, self._cut_off = error, False
+        finally:
+            if self._early:  # they wait for an item that will never come
+                self._ready.extend(self._early.pop(index) for index in sorted(self._early))
+            self._over = True
+            self._news.ring()
+            self._done.set()
+
+    async def _feed(self) -> None:
+        async with aclosing(_each(self._inputs)) as inputs:
+            await anyio.lowlevel.checkpoint()
+            async for given in inputs:
+                if self._failures is not None and self._failures.too_many:
+                    await self._drain()  # failures come back first, so hear the others too
+                    self._failures.check()
+                self._taken += 1
+                self._runner.start(
+                    self._taken - 1, given if isinstance(given, BatchInput) else BatchInput(given)
+                )
+                if self._taken % _TURN == 0:
+                    await anyio.lowlevel.checkpoint()
+                while self._full():
+                    await self._room.wait()
+
+    def _full(self) -> bool:
+        capacity = self._runner.capacity
+        window = self._window or (capacity if self._early is None else 4 * capacity)
+        return self._taken - self._finished >= capacity or self._taken - self._handed_out >= window
+
+    async def _drain(self) -> None:
+        while self._finished < self._taken:
+            await self._room.wait()
+
+    def _finish(self, item: BatchItem[OutputT]) -> None:
+        self._finished += 1
+        if self._failures is not None:
+            self._failures.note(item.error)
+        if self._early is None:
+            self._ready.append(item)
+        else:
+            self._early[item.index] = item
+            while (due := self._handed_out + len(self._ready)) in self._early:
+                self._ready.append(self._early.pop(due))
+        self._news.ring()
+        self._room.ring()
+
+
+async def _each(inputs: Inputs) -> AsyncGenerator[Input | BatchInput]:
+    if not isinstance(inputs, AsyncIterable):
+        for given in inputs:
+            yield given
+        return
+    iterator = aiter(inputs)
+    try:
+        async for given in iterator:
+            yield given
+    finally:
+        if inspect.isasyncgen(iterator):
+            await iterator.aclose()

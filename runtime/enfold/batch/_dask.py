@@ -1,0 +1,82 @@
+"""Talking to Dask from either event loop. Its client runs asyncio on a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import ExitStack, asynccontextmanager
+from typing import Any
+
+import anyio
+import distributed
+
+from .._concurrency import run_to_end
+from ._items import BatchError
+
+
+class Dask:
+    """The two things that a batch asks of a cluster."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._threads = anyio.CapacityLimiter(math.inf)  # one for each call under way
+
+    async def workers(self) -> list[str]:
+        try:
+            return sorted(await self._wait(self._client.nthreads(asynchronous=True)))
+        except Exception as error:
+            raise BatchError(f"The Dask scheduler does not answer: {error}") from error
+
+    async def call(self, worker: str, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function on one worker. If that is gone, this raises `OSError` or never returns."""
+        call = self._client.run(function, *args, workers=[worker], asynchronous=True)
+        return (await self._wait(call))[worker]
+
+    async def _wait(self, call: Coroutine[Any, Any, Any]) -> Any:
+        future = asyncio.run_coroutine_threadsafe(call, self._client.loop.asyncio_loop)
+        try:
+            return await anyio.to_thread.run_sync(
+                future.result, abandon_on_cancel=True, limiter=self._threads
+            )
+        finally:
+            future.cancel()  # which frees the waiting thread at once
+
+
+@asynccontextmanager
+async def connect(scheduler: Any, workers: int | None) -> AsyncIterator[Dask]:
+    """Use the caller's client, connect to an address, or start a cluster on this machine."""
+    stack = ExitStack()
+    try:
+        # Opening must end before closing starts, and closing must end: else processes stay behind.
+        yield Dask(await run_to_end(anyio.to_thread.run_sync, _open, stack, scheduler, workers))
+    finally:
+        await run_to_end(anyio.to_thread.run_sync, stack.close)
+
+
+def _open(stack: ExitStack, scheduler: Any, workers: int | None) -> Any:
+    dask: Any = distributed  # it is only partly annotated
+    if isinstance(scheduler, dask.Client):
+        if scheduler.asynchronous:
+            raise BatchError("Pass a Dask client made without asynchronous=True, or its address.")
+        return scheduler
+    if scheduler is None:
+        cluster = dask.LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            silence_logs=logging.CRITICAL,
+        )
+        scheduler = stack.enter_context(cluster)
+    try:
+        client = dask.Client(scheduler, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise BatchError(
+            f"Cannot reach a Dask scheduler at {scheduler}: {error}. Give the address that "
+            "`dask scheduler` prints, as in tcp://HOST:8786."
+        ) from error
+    stack.callback(client.close)
+    return client

@@ -1,0 +1,69 @@
+"""What goes into a batch, what comes out, and how one can fail as a whole."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from typing import Any, Generic, SupportsFloat
+
+from msgspec import Struct
+
+from .._input import Input
+from .._requests import OutputT, RunResult
+from ..errors import EnfoldError
+from ..messages import NO_USAGE, Usage
+from ..models import Model
+
+
+class BatchError(EnfoldError):
+    """The batch cannot go on, or an item could not travel to a worker or back."""
+
+
+class BatchStoppedError(BatchError):
+    """Too many items failed, so the rest were not started. The last failure is the cause."""
+
+
+class WorkerLostError(BatchError):
+    """Each of several workers died while it held this item."""
+
+
+class BatchInput(Struct, frozen=True):
+    """An input with options of its own, as for `agent.run`.
+
+    `key` makes it safe to send an input again: if the last turn of its thread has that key, the
+    turn is resumed, or its result returned, and no new one starts. `tag` is for the caller, who
+    finds it on the item; it never goes to a worker.
+    """
+
+    input: Input
+    thread_id: str | None = None
+    context: Any = None
+    state: Mapping[str, Any] | None = None
+    key: str | None = None
+    tag: Any = None
+
+
+class BatchItem(Struct, Generic[OutputT], frozen=True):
+    """How one input ended: with a `result`, which may be a pause, or else with an `error`.
+
+    `index` is the input's position, from 0. `usage` and `cost` count a failed run's calls too.
+    `cost` is None unless the batch has a `price` that knew every model called.
+    """
+
+    index: int
+    input: Input
+    result: RunResult[OutputT] | None = None
+    error: Exception | None = None
+    usage: Usage = NO_USAGE
+    cost: float | None = None
+    thread_id: str | None = None
+    tag: Any = None
+
+
+Inputs = Iterable[Input | BatchInput] | AsyncIterable[Input | BatchInput]
+Price = Callable[[Model, Usage], SupportsFloat | None]
+Finish = Callable[[BatchItem[Any]], None]
+
+
+def failed(index: int, given: BatchInput, error: Exception) -> BatchItem[Any]:
+    """The item of an input that has no run to show."""
+    return BatchItem(index, given.input, error=error, thread_id=given.thread_id, tag=given.tag)

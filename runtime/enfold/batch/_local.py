@@ -1,0 +1,109 @@
+"""Running a batch's items as tasks of this event loop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import anyio
+
+from .._concurrency import task_group
+from .._hooks import Middleware, ModelFlow
+from .._lifecycle import resume, start
+from .._requests import ModelRequest, RunResult
+from .._scope import middleware_scope
+from .._turn import Turn
+from ..agent import Agent, _new_messages
+from ..messages import NO_USAGE
+from ._items import BatchError, BatchInput, BatchItem, Finish, Price
+
+_KEY = "batch_key"  # in a thread's state: the key of the last input that had one
+
+
+class _Meter(Middleware):
+    """Prices each model call of an item, those of its fallbacks and subagents too."""
+
+    def __init__(self, price: Price) -> None:
+        self.price = price
+        self.costs: ContextVar[list[float]] = ContextVar("enfold.batch.costs")
+
+    async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
+        reply = yield request
+        cost = self.price(request.model, reply.usage)
+        self.costs.get().append(math.nan if cost is None else float(cost))
+
+
+class LocalRunner:
+    """Gives each item a task, so that none sees another's context variables."""
+
+    def __init__(
+        self,
+        agent: Agent[Any],
+        finish: Finish,
+        concurrency: int,
+        timeout: float | None,
+        price: Price | None,
+    ) -> None:
+        self.capacity = concurrency
+        self._agent = agent
+        self._finish = finish
+        self._timeout = timeout
+        self._meter = None if price is None else _Meter(price)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        with middleware_scope(self._meter) if self._meter else nullcontext():
+            async with task_group() as self._tasks:
+                yield
+
+    def start(self, index: int, given: BatchInput) -> None:
+        self._tasks.start_soon(self._run, index, given, name="enfold batch item")
+
+    async def _run(self, index: int, given: BatchInput) -> None:
+        turn = result = cost = None
+        error: Exception | None = None
+        costs: list[float] = []
+        if self._meter:
+            self._meter.costs.set(costs)
+        try:
+            turn = self._agent._turn(given.thread_id, given.context, ())
+            if self._timeout is None:
+                result = await self._play(turn, given)
+            else:
+                with anyio.move_on_after(self._timeout):
+                    result = await self._play(turn, given)
+                if result is None:
+                    error = TimeoutError(f"The run took longer than {self._timeout:g} seconds.")
+        except Exception as failure:
+            error = failure
+        except anyio.get_cancelled_exc_class() as cancelled:
+            if anyio.current_effective_deadline() == -math.inf:
+                raise
+            # On asyncio, awaiting a cancelled future ends this task alone. It still owes an item.
+            error = BatchError("The run was cancelled from within, as by a cancelled future.")
+            error.__cause__ = cancelled
+        if self._meter and not math.isnan(total := math.fsum(costs)):
+            cost = total
+        usage = turn.usage if turn else NO_USAGE
+        self._finish(
+            BatchItem(index, given.input, result, error, usage, cost, given.thread_id, given.tag)
+        )
+        del error  # its traceback holds this frame: avoid a cycle
+
+    def _play(self, turn: Turn, given: BatchInput) -> Awaitable[RunResult[Any]]:
+        """`agent.run`, but on a turn that is at hand afterwards: a failure has its usage too."""
+        if given.key is not None:
+            return self._play_once(turn, given)
+        return self._agent._conduct(turn, start, _new_messages(given.input), given.state, False)
+
+    async def _play_once(self, turn: Turn, given: BatchInput) -> RunResult[Any]:
+        if given.thread_id is None:
+            raise ValueError("An input's key is kept in its thread. Give it a thread_id too.")
+        thread = await self._agent.threads.get(given.thread_id)
+        if thread is not None and thread.state.get(_KEY) == given.key:
+            return await self._agent._conduct(turn, resume, None)
+        state = {**(given.state or {}), _KEY: given.key}
+        return await self._agent._conduct(turn, start, _new_messages(given.input), state, False)
