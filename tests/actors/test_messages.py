@@ -7,6 +7,7 @@ import pytest
 from enfold import (
     Agent,
     ContextError,
+    Middleware,
     Paused,
     ResumeError,
     Run,
@@ -14,6 +15,7 @@ from enfold import (
     ThreadBusyError,
     ThreadPausedError,
     ToolCall,
+    before_agent,
     before_model,
     middleware_scope,
 )
@@ -250,3 +252,92 @@ async def test_a_cancelled_asker_takes_only_its_own_message_along():
             await actors.ask("t", "never mind")
         desk.release()
     assert [m.text for m in await desk.agent.history("t")] == ["hold", "re: hold"]
+
+
+async def test_a_burst_of_interrupting_messages_is_answered_whole():
+    agent, working, _ = steerable()
+    async with Actors(agent, on_busy="interrupt", on_error=lambda failure: None) as actors:
+        await actors.tell("t", "start")
+        await working.wait()
+        for text in "abcd":
+            await actors.tell("t", text)
+    assert (await agent.history("t"))[-1].text == "start+a+b+c+d"
+
+
+async def test_an_interrupt_joins_a_turn_that_has_recorded_nothing_yet():
+    go = anyio.Event()
+
+    @before_agent
+    async def slow_start(state, run):
+        await go.wait()
+
+    desk = Desk(middleware=[slow_start])
+    async with Actors(desk.agent, on_busy="interrupt") as actors:
+        await actors.tell("t", "one")
+        await settle()
+        await actors.tell("t", "two")
+        go.set()
+    assert [m.text for m in await desk.agent.history("t")] == ["one", "two", "re: two"]
+
+
+async def test_a_refused_message_interrupts_nothing():
+    desk = Desk()
+    async with Actors(desk.agent, mailbox_size=1, on_full="reject") as actors:
+        await actors.tell("t", "hold")
+        await actors.tell("t", "next")
+        await desk.holding("t")
+        with pytest.raises(MailboxFullError):
+            await actors.tell("t", "stop", on_busy="interrupt")
+        desk.release()
+    assert (await desk.agent.history("t"))[1].text == "re: hold"
+
+
+async def test_a_steered_message_passes_the_input_guards():
+    class Censor(Middleware):
+        async def transform_input(self, messages, run):
+            return [m.replace(content=m.text.replace("secret", "***")) for m in messages]
+
+    agent, working, go = steerable()
+    async with Actors(agent.with_middleware(Censor()), on_busy="steer") as actors:
+        await actors.tell("t", "start")
+        await working.wait()
+        await actors.tell("t", "my secret")
+        go.set()
+    assert (await agent.history("t"))[-1].text == "start+my ***"
+
+
+async def test_a_steered_sender_that_leaves_does_not_stop_the_turn():
+    desk = Desk()
+    async with Actors(desk.agent, on_busy="steer", max_running=1) as actors:
+        await actors.tell("other", "hold")
+        await actors.tell("t", "first")
+        async with anyio.create_task_group() as group:
+            outcome(group, actors.ask("t", "hold"))
+            await settle()
+            await actors.cancel("other")
+            await desk.holding("t")
+            group.cancel_scope.cancel()
+        desk.release()
+    assert [m.text for m in await desk.agent.history("t")] == ["first", "hold", "re: hold"]
+
+
+async def test_a_stream_gets_only_its_own_turns_events_and_then_its_error():
+    desk = Desk()
+    async with Actors(desk.agent) as actors:
+        await actors.tell("t", "hold")
+        async with actors.stream("t", "mine") as events:
+            desk.release()
+            text = "".join([e.text async for e in events if isinstance(e, TextDelta)])
+        assert text == events.result.output == "re: mine"
+        with pytest.raises(OSError, match="down"):
+            async with actors.stream("t", "fail") as events:
+                [event async for event in events]
+
+
+async def test_cancel_reaches_a_stream():
+    desk = Desk()
+    async with Actors(desk.agent) as actors, actors.stream("t", "hold") as events:
+        await desk.holding("t")
+        await actors.cancel("t")
+        with pytest.raises(TurnCancelledError):
+            [event async for event in events]

@@ -23,8 +23,6 @@ from ._errors import ActorsClosedError
 from ._letters import Letter, OnBusy, checked_policy
 from ._supervisor import HANDLING, Failure, Settings, Supervisor
 
-REPORT_GRACE = 5.0  # seconds for `on_error` to hear of what shutdown cancelled
-
 
 class ResumeOptions(TypedDict, total=False):
     context: Any
@@ -109,9 +107,6 @@ class Actors(Generic[OutputT]):
                         await supervisor.drain()
                 finally:
                     supervisor.close()
-                with anyio.move_on_after(REPORT_GRACE):
-                    await supervisor.drain()
-                tasks.cancel_scope.cancel()
         finally:
             self._supervisor = self._block = None
 
@@ -173,7 +168,7 @@ class Actors(Generic[OutputT]):
 
     async def drain(self) -> None:
         """Wait until every message sent so far, and any sent meanwhile, has been dealt with."""
-        if HANDLING.get() is not None:
+        if self._open().calling_turn() is not None:
             raise RuntimeError("A turn that calls drain would wait for itself. Call it outside.")
         await self._open().drain()
 
@@ -222,11 +217,14 @@ class Actors(Generic[OutputT]):
 
     async def _ask(self, letter: Letter, narrator: Narrator | None = None) -> RunResult[OutputT]:
         supervisor = self._open()
-        letter.narrator = narrator
+        letter.narrator, letter.supervisor = narrator, supervisor
+        _refuse_deadlock(letter)
         asker = letter.asker = HANDLING.get()
-        self._refuse_deadlock(supervisor, letter)
+        lender = letter.lender = supervisor.calling_turn()
         if asker is not None:
             asker.asked.append(letter)
+        if lender is not None:
+            lender.borrowers.append(letter)
         try:
             await supervisor.post(letter)
             try:
@@ -239,27 +237,30 @@ class Actors(Generic[OutputT]):
         finally:
             if asker is not None:
                 asker.asked.remove(letter)
+            if lender is not None:
+                lender.borrowers.remove(letter)
         if letter.error is not None:
             reraise(letter.error)
         assert letter.result is not None
         return letter.result
 
-    def _refuse_deadlock(self, supervisor: Supervisor, letter: Letter) -> None:
-        """Follow who waits for whom, and refuse a letter that leads back to its sender."""
-        run, held = current_run(), set()
-        while run is not None:
-            if run.agent is not None and run.agent.store is self.agent.store:
-                held.add(run.thread_id)
-            run = run.parent
-        wanted, seen = [letter.thread_id] if held else [], set()
-        while wanted:
-            if (thread_id := wanted.pop()) in held:
-                raise ThreadBusyError(
-                    f"A turn on thread {thread_id!r} asked its own thread, directly or through "
-                    "others, and would wait for itself. Use `tell`, which does not wait."
-                )
-            actor = supervisor.actors.get(thread_id)
-            if thread_id not in seen and actor is not None and actor.current is not None:
-                seen.add(thread_id)
-                asked = actor.current.asked
-                wanted += [one.thread_id for one in asked if one.agent.store is self.agent.store]
+
+def _refuse_deadlock(letter: Letter) -> None:
+    """Follow who waits for whom, and refuse a letter that leads back to its sender."""
+    run, held = current_run(), set()
+    while run is not None:
+        if run.agent is not None:
+            held.add((run.agent.store, run.thread_id))
+        run = run.parent
+    wanted, seen = [letter] if held else [], set()
+    while wanted:
+        one = wanted.pop()
+        if (one.agent.store, one.thread_id) in held:
+            raise ThreadBusyError(
+                f"A turn on thread {one.thread_id!r} asked its own thread, directly or through "
+                "others, and would wait for itself. Use `tell`, which does not wait."
+            )
+        actor = one.supervisor.actors.get(one.thread_id)
+        if actor is not None and actor.current is not None and actor not in seen:
+            seen.add(actor)
+            wanted += actor.current.asked

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .._turn import Turn
     from ..agent import Agent
     from ..messages import Message
+    from ._supervisor import Supervisor
 
 OnBusy = Literal["queue", "reject", "interrupt", "steer"]
 
@@ -30,17 +31,28 @@ def checked_policy(on_busy: OnBusy) -> OnBusy:
     return on_busy
 
 
+class Slot:
+    """One of the `max_running` places. A turn that asks another actor shares its own."""
+
+    holders = 0
+
+
 class Letter:
     """With `messages`, it starts a turn. Without, it resumes the thread with `answers`."""
 
     told = False  # whether it came by `tell`, so that nobody waits for the outcome
     narrator: Narrator | None = None
     asker: Letter | None = None  # the turn of another actor that waits for this one
+    lender: Letter | None = None  # the nearest such turn under the same supervisor
+    slot: Slot | None = None  # while its turn runs
+    lent = False  # whether another turn is running in its slot
+    begun = False  # whether its turn has got as far as a model call
     restarts = 0
     stopped = ""  # why it was cancelled
     scope: anyio.CancelScope | None = None  # while it has a task
     result: RunResult[Any] | None = None
     error: Exception | None = None
+    supervisor: Supervisor
     done: anyio.Event
 
     def __init__(
@@ -64,6 +76,7 @@ class Letter:
         # The sender's scope is the one context variable to travel: it may hold a guard.
         self.scoped = (*outer_scope, *(one for one in SCOPED.get() if one not in outer_scope))
         self.asked: list[Letter] = []  # what this turn waits for, from other actors
+        self.borrowers: list[Letter] = []  # the letters whose `lender` this is
         self.joined: list[Letter] = []  # what was steered into this turn
         self._body: Callable[..., Awaitable[RunResult[Any]]] = start if messages else resume
         self._args = (messages, self.state, discard_pause) if messages else (answers,)
@@ -79,11 +92,16 @@ class Letter:
     def can_join(self, running: Letter) -> bool:
         """A message must not be handled with another sender's permissions, or past its guards."""
         return (
-            self.on_busy == "steer"
+            self.on_busy in ("steer", "interrupt")
             and not (self.state or self.narrator)
             and (self.scoped, self.middleware) == (running.scoped, running.middleware)
             and (self.context is running.context or (self.context == running.context) is True)
         )
+
+    def interrupts(self, running: Letter) -> bool:
+        """A turn that has yet to record its message is joined instead, so that both are kept."""
+        starting = running.messages and not running.begun
+        return self.on_busy == "interrupt" and not (starting and self.can_join(running))
 
     async def play(self, inbox: Callable[[], list[Message]]) -> RunResult[Any]:
         SCOPED.set(self.scoped)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar, copy_context
@@ -23,12 +24,13 @@ from .._run import CURRENT
 from ..errors import ThreadBusyError
 from ..messages import Message
 from ._errors import ActorsClosedError, MailboxFullError, TurnCancelledError
-from ._letters import Letter
+from ._letters import Letter, Slot
 
 log = logging.getLogger("enfold.actors")
 
 HANDLING: ContextVar[Letter | None] = ContextVar("enfold.letter", default=None)
 MAX_RESTART_DELAY = 60.0
+REPORT_GRACE = 5.0  # seconds for `on_error` to hear of what shutdown cancelled
 
 
 class Failure(Struct, frozen=True):
@@ -71,15 +73,26 @@ class Supervisor:
         self.closing = False  # only running turns may send
         self._closed = False
         self._settings, self._tasks = settings, tasks
+        self._opener = HANDLING.get()
         self._context = copy_context()
         self._context.run(CURRENT.set, None)
         self._room = anyio.Semaphore(settings.max_pending, fast_acquire=True)
         self._pending = self._running = 0
         self._line: OrderedDict[Actor, None] = OrderedDict()
         self._idle: anyio.Event | None = None
+        self._reports: set[anyio.CancelScope] = set()
+        self._report_by = math.inf
+
+    def calling_turn(self) -> Letter | None:
+        """The letter of this supervisor that the caller works for, directly or by being asked."""
+        letter = HANDLING.get()
+        while letter is not None and letter.supervisor is not self:
+            letter = letter.asker
+        return letter
 
     async def post(self, letter: Letter) -> None:
         """Put a letter into its mailbox, once there is room."""
+        letter.supervisor = self
         await checkpoint()
         name = letter.thread_id
         actor = self.actors.get(name)
@@ -102,28 +115,28 @@ class Supervisor:
             letter.done = anyio.Event()
             actor.mailbox.append(letter)
             self._pending += 1
+            running = actor.current
+            if running and running is not HANDLING.get() and letter.interrupts(running):
+                self.stop(running, "a newer message interrupted it")
         finally:
             actor.senders -= 1
             self._advance(actor)
 
     def _admit(self, actor: Actor, letter: Letter) -> None:
-        if self._closed or (self.closing and HANDLING.get() is None):
+        if self._closed or (self.closing and self.calling_turn() is None):
             raise ActorsClosedError("The actors are shutting down, and take no new message.")
         if letter.on_busy == "reject" and actor.busy:
             raise ThreadBusyError(
                 f"Thread {actor.thread_id!r} is busy with another message. Send this one later, "
                 'or with on_busy="queue".'
             )
-        if letter.on_busy == "interrupt" and actor.current not in (None, HANDLING.get()):
-            assert actor.current is not None
-            self.stop(actor.current, "a newer message interrupted it")
 
     async def _take(self, room: anyio.Semaphore, problem: str, setting: str) -> None:
         try:
             room.acquire_nowait()
         except anyio.WouldBlock:
             # A turn that waited here might be the very one that has to end to make room.
-            if not self._settings.wait_for_room or HANDLING.get() is not None:
+            if not self._settings.wait_for_room or HANDLING.get() is not self._opener:
                 raise MailboxFullError(f"{problem}. Try again later, or raise {setting}.") from None
             await room.acquire()
 
@@ -135,27 +148,48 @@ class Supervisor:
             if not actor.senders:
                 self.actors.pop(actor.thread_id, None)
         elif letter is None or letter.scope is None:
-            if any(waiting.asker for waiting in actor.mailbox):
+            # Turns that wait for this actor may hold every slot, so each lends it its own.
+            lenders = (waiting.lender for waiting in actor.mailbox)
+            if lender := next((one for one in lenders if one and one.slot and not one.lent), None):
                 self._line.pop(actor, None)
-                self._start(actor, slots=0)  # on the slot of the turn that is waiting for it
+                self._start(actor, lender)
             else:
                 self._line[actor] = None
         while self._line and self._running < self._settings.max_running:
-            self._start(self._line.popitem(last=False)[0], slots=1)
+            self._start(self._line.popitem(last=False)[0], None)
 
-    def _start(self, actor: Actor, slots: int) -> None:
+    def _start(self, actor: Actor, lender: Letter | None) -> None:
         if actor.current is None:
             actor.current = actor.mailbox.popleft()
             actor.room.release()
-        actor.current.scope = anyio.CancelScope()
-        self._running += slots
-        self._spawn(self._work, actor, actor.current, slots)
+        letter = actor.current
+        letter.scope = anyio.CancelScope()
+        if lender is not None and lender.slot is not None:
+            letter.slot, lender.lent = lender.slot, True
+        else:
+            letter.slot = Slot()
+            self._running += 1
+        letter.slot.holders += 1
+        self._spawn(self._work, actor, letter, lender)
+
+    def _vacate(self, letter: Letter, lender: Letter | None) -> None:
+        slot, letter.slot = letter.slot, None
+        if slot is None:
+            return
+        slot.holders -= 1
+        if not slot.holders:
+            self._running -= 1
+        if lender is not None:
+            lender.lent = False
+            for waiting in lender.borrowers:
+                if not lender.lent and (actor := self.actors.get(waiting.thread_id)):
+                    self._advance(actor)
 
     def _spawn(self, function: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
         # A task copies the context of its starter, which would be some sender or earlier turn.
         self._context.copy().run(self._tasks.start_soon, function, *args, name="enfold actor")
 
-    async def _work(self, actor: Actor, letter: Letter, slots: int) -> None:
+    async def _work(self, actor: Actor, letter: Letter, lender: Letter | None) -> None:
         assert letter.scope is not None
         HANDLING.set(letter)
         again = False
@@ -169,7 +203,8 @@ class Supervisor:
                     if not self._may_restart(letter, error):
                         return
                     self._settle_joined(letter)
-                    self._running, slots, letter.error = self._running - slots, 0, None
+                    letter.error = None
+                    self._vacate(letter, lender)
                     self._advance(actor)
                     await anyio.sleep(self._restart_delay(letter, error))
                     again = True
@@ -179,7 +214,7 @@ class Supervisor:
             await checkpoint_if_cancelled()
             letter.stopped = letter.stopped or "its task was cancelled"
         finally:
-            self._running -= slots
+            self._vacate(letter, lender)
             letter.scope = None
             if not again or letter.stopped:
                 actor.current = None
@@ -197,6 +232,7 @@ class Supervisor:
 
     def _steer(self, actor: Actor, running: Letter) -> list[Message]:
         messages: list[Message] = []
+        running.begun = True
         if not running.stopped:
             for letter in [one for one in actor.mailbox if one.can_join(running)]:
                 actor.mailbox.remove(letter)
@@ -235,6 +271,9 @@ class Supervisor:
 
     def close(self) -> None:
         self._closed = True
+        self._report_by = anyio.current_time() + REPORT_GRACE
+        for scope in self._reports:
+            scope.deadline = self._report_by
         for thread_id in [*self.actors]:
             self.stop_thread(thread_id, "the actors shut down")
 
@@ -260,17 +299,25 @@ class Supervisor:
 
     async def _report(self, letter: Letter, error: Exception) -> None:
         HANDLING.set(letter)
-        reported = False
+        failure, reported = (
+            Failure(letter.thread_id, error, letter.messages, letter.restarts),
+            False,
+        )
+        # Shields the callback, which may be saving the message, from the end of the block.
+        self._reports.add(scope := anyio.CancelScope(deadline=self._report_by, shield=True))
         try:
-            if (on_error := self._settings.on_error) is not None:
-                call = on_error(Failure(letter.thread_id, error, letter.messages, letter.restarts))
-                if inspect.isawaitable(call):
-                    await call
-                reported = True
+            with scope:
+                if (on_error := self._settings.on_error) is not None:
+                    if inspect.isawaitable(call := on_error(failure)):
+                        await call
+                    reported = True
         except Exception:
             log.exception("on_error failed for thread %r.", letter.thread_id)
         finally:
-            if not reported:
+            self._reports.remove(scope)
+            if not reported and isinstance(error, TurnCancelledError):
+                log.warning("%s", error)
+            elif not reported:
                 log.error("A message to thread %r failed.", letter.thread_id, exc_info=error)
             self._forget()
 
