@@ -5,8 +5,14 @@ from typing import Any
 
 _GROUPS = {
     "approval": "Approve AutoApprove Edit HumanInTheLoop Reject Respond ToolPermission",
+    "budgets": "Budget LimitError ModelCallLimit ToolCallLimit cost_of",
+    "caching": "Cache",
     "context": "estimate_tokens",
+    "files": "FileSearch Filesystem",
+    "observe": "Logging Profiler Sampled Tracing UsageTracker When switched_by_env",
     "providers": "PromptCaching ProviderToolSearch",
+    "shell": "Shell ShellError",
+    "subagents": "SubAgent SubAgents",
 }
 _HOMES = {name: group for group, names in _GROUPS.items() for name in names.split()}
 

@@ -1,0 +1,215 @@
+"""`ls`, `read_file`, `write_file` and `edit_file`, and moving large tool results to files."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Collection, Mapping
+from hashlib import sha256
+from typing import Annotated
+
+from anyio.to_thread import run_sync
+from msgspec import Meta
+
+from enfold import (
+    AssistantMessage,
+    Middleware,
+    ModelFlow,
+    ModelRequest,
+    Run,
+    State,
+    Tool,
+    ToolMessage,
+    Update,
+    run_to_end,
+)
+
+from ..context import estimate_tokens
+from ._deadline import Deadline, OutOfTime
+from ._paths import Refused, capped, printable
+from ._root import Root
+from ._storage import FilesState, InState, OnDisk
+from ._text import page, replaced
+
+logger = logging.getLogger("enfold.files")
+
+_MOVED = "[This result was too large to show."
+_CHANGING = threading.Lock()  # two runs that edit one file must not undo each other's edits
+
+
+class Filesystem(Middleware):
+    """Give the model files: those under `root_path`, or else those in the state key "files".
+
+    `tools` names the tools to offer. Another tool's result of over
+    `tool_token_limit_before_evict` tokens is moved to a file, and the model sees its two ends.
+    """
+
+    def __init__(
+        self,
+        root_path: str | os.PathLike[str] | None = None,
+        *,
+        tools: Collection[str] = ("ls", "read_file", "write_file", "edit_file"),
+        tool_token_limit_before_evict: int | None = 20_000,
+        max_file_size_mb: float = 10,
+        max_output_chars: int = 20_000,
+        timeout: float = 30,
+        system_prompt: str | None = None,
+        custom_tool_descriptions: Mapping[str, str] | None = None,
+    ) -> None:
+        limits = (tool_token_limit_before_evict, max_file_size_mb, max_output_chars, timeout)
+        if not all(limit is None or limit > 0 for limit in limits):
+            raise ValueError("Filesystem's limits and timeout must be above 0.")
+        self._storage = (
+            InState() if root_path is None else OnDisk(Root(root_path, max_file_size_mb))
+        )
+        self._max_bytes = int(max_file_size_mb * 2**20)
+        self.state_schema = FilesState if root_path is None else None
+        self.tool_token_limit_before_evict = tool_token_limit_before_evict
+        self.max_output_chars = max_output_chars
+        self.timeout = timeout
+        self.system_prompt = system_prompt
+        known = {
+            "ls": Tool(self._ls, idempotent=True),
+            "read_file": Tool(self._read, idempotent=True),
+            "write_file": Tool(self._write, run_alone=True),
+            "edit_file": Tool(self._edit, run_alone=True),
+        }
+        described = custom_tool_descriptions or {}
+        if unknown := {*tools, *described} - known.keys():
+            raise ValueError(f"No file tool is named {sorted(unknown)}. Choose from {[*known]}.")
+        if tool_token_limit_before_evict is not None and "read_file" not in tools:
+            raise ValueError(
+                "Without read_file, the model cannot read a result that was moved to a file. "
+                "Add it, or pass tool_token_limit_before_evict=None."
+            )
+        self.tools = [known[n].replace(name=n, description=described.get(n)) for n in tools]
+
+    def uses(self, hook: str) -> bool:
+        if hook == "before_model":
+            return self.tool_token_limit_before_evict is not None
+        return bool(self.system_prompt)
+
+    async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
+        parts = filter(None, (request.system_prompt, self.system_prompt))
+        yield request.replace(system_prompt="\n\n".join(parts))
+
+    # Not in `wrap_tool_call`: a guard outside that hook would see a result only once it is filed.
+    async def before_model(self, state: State, run: Run) -> Update:
+        messages, limit = state["messages"], self.tool_token_limit_before_evict
+        assert limit is not None
+        moved = {}
+        for index in reversed(range(len(messages))):
+            if isinstance(message := messages[index], AssistantMessage):
+                break
+            if not isinstance(message, ToolMessage) or message.name == "read_file":
+                continue
+            if estimate_tokens(message.text) > limit and not message.text.startswith(_MOVED):
+                try:
+                    # The thread changes the state, so it must not outlive a cancelled run.
+                    moved[index] = await run_to_end(run_sync, self._evict, run, message, limit)
+                except Refused as error:
+                    logger.warning("A result of %s stays in the history: %s", message.name, error)
+        return {"messages": [moved.get(n, m) for n, m in enumerate(messages)]} if moved else None
+
+    def _evict(self, run: Run, result: ToolMessage, limit: int) -> ToolMessage:
+        text = result.text
+        data = self._encoded(text)
+        path = f"large_tool_results/{sha256(data).hexdigest()[:16]}.txt"
+        self._storage.write(run, path, data)
+        size = min(1000, limit // 4 + 1)
+        preview = (
+            f"{_MOVED} All {len(text):,} characters are in the file {path}: use read_file. "
+            f"Its start and its end follow.]\n{text[:size]}\n[...]\n{text[-size:]}"
+        )
+        images = [] if isinstance(result.content, str) else result.content
+        images = [part for part in images if not isinstance(part, str)]
+        return result.replace(content=[preview, *images] if images else preview)
+
+    def _encoded(self, text: str) -> bytes:
+        data = printable(text).encode()
+        if len(data) > self._max_bytes:
+            raise Refused(f"The file would be over the limit of {self._max_bytes:,} bytes.")
+        return data
+
+    async def _ls(self, run: Run, path: str = "/") -> str | ToolMessage:
+        """List the files and folders in a folder.
+
+        Args:
+            path: The folder. "/" is the root.
+        """
+        deadline, notes = Deadline(self.timeout), []
+        names: set[str] = set()
+        entries = self._storage.entries(run, path, deadline.tick)
+        try:
+            await deadline.in_thread(lambda: names.update(entries))
+        except Refused as error:
+            return _failed(error)
+        except OutOfTime:
+            notes.append(f"[Partial: the listing was stopped after {self.timeout:g} s.]")
+        text = capped(sorted(names), self.max_output_chars, "Search by name instead.")
+        return "\n".join(filter(None, [text, *notes])) or "[The folder is empty.]"
+
+    def _read(
+        self,
+        run: Run,
+        file_path: str,
+        offset: Annotated[int, Meta(ge=0)] = 0,
+        limit: Annotated[int, Meta(ge=1)] = 500,
+        column: Annotated[int, Meta(ge=0)] = 0,
+    ) -> str | ToolMessage:
+        """Read a text file. Each line is shown after its number and a tab.
+
+        Args:
+            file_path: The file, from the root.
+            offset: How many lines to skip.
+            limit: How many lines to show at most.
+            column: How many characters of the first line to skip, if it is very long.
+        """
+        try:
+            if b"\0" in (data := self._storage.read(run, file_path)):
+                raise Refused(f"{file_path!r} is a binary file, of {len(data):,} bytes.")
+            return page(data.decode(errors="replace"), offset, limit, column, self.max_output_chars)
+        except Refused as error:
+            return _failed(error)
+
+    def _write(self, run: Run, file_path: str, content: str) -> str | ToolMessage:
+        """Create a file, with its folders, or replace all that it holds.
+
+        Args:
+            file_path: The file, from the root.
+            content: All of its text.
+        """
+        try:
+            data = self._encoded(content)
+            with _CHANGING:
+                self._storage.write(run, file_path, data)
+        except Refused as error:
+            return _failed(error)
+        return f"Wrote {len(data):,} bytes to {file_path}."
+
+    def _edit(
+        self, run: Run, file_path: str, old_string: str, new_string: str, replace_all: bool = False
+    ) -> str | ToolMessage:
+        """Replace a piece of text in a file.
+
+        Args:
+            file_path: The file, from the root.
+            old_string: The exact text to replace, without line numbers. It must occur once.
+            new_string: What to put in its place.
+            replace_all: Replace it wherever it occurs.
+        """
+        try:
+            with _CHANGING:
+                text = self._storage.read(run, file_path).decode()
+                text, count = replaced(text, old_string, new_string, replace_all, self._max_bytes)
+                self._storage.write(run, file_path, self._encoded(text))
+        except UnicodeDecodeError:
+            return _failed(Refused(f"{file_path!r} is not UTF-8, so an edit would damage it."))
+        except Refused as error:
+            return _failed(error)
+        return f"Replaced {count} occurrence(s) in {file_path}."
+
+
+def _failed(error: Refused) -> ToolMessage:
+    return ToolMessage(printable(str(error)), is_error=True)

@@ -1,0 +1,203 @@
+"""`glob_search` and `grep_search`."""
+
+from __future__ import annotations
+
+import io
+import os
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Collection, Generator
+from contextlib import closing, suppress
+from functools import partial
+from typing import Literal
+
+import anyio
+
+from enfold import Middleware, Tool, ToolMessage
+
+from ._deadline import Deadline, OutOfTime
+from ._globs import Glob
+from ._matcher import Matcher
+from ._paths import Refused, capped, printable
+from ._root import Found, Root
+
+_BATCH_BYTES = 4 * 2**20
+_LONGEST_LINE = 500
+_NARROW = "Narrow the path or the pattern."
+
+_Mode = Literal["files_with_matches", "content", "count"]
+
+
+class FileSearch(Middleware):
+    """Give the model `glob_search` and `grep_search`, over the files under `root_path`.
+
+    A search does not follow links, nor enter folders named in `exclude` unless it starts in one.
+    At `timeout` or `max_output_chars` it returns what it has, marked as partial.
+    """
+
+    def __init__(
+        self,
+        root_path: str | os.PathLike[str],
+        *,
+        use_ripgrep: bool = True,
+        max_file_size_mb: float = 10,
+        max_output_chars: int = 20_000,
+        timeout: float = 30,
+        exclude: Collection[str] = (".git", ".venv", "node_modules", "__pycache__"),
+    ) -> None:
+        if min(max_file_size_mb, max_output_chars, timeout) <= 0:
+            raise ValueError("max_file_size_mb, max_output_chars and timeout must be above 0.")
+        self._root = Root(root_path, max_file_size_mb)
+        self.use_ripgrep = use_ripgrep
+        self.max_output_chars = max_output_chars
+        self.timeout = timeout
+        self.exclude = frozenset([exclude] if isinstance(exclude, str) else exclude)
+        self.tools = [
+            Tool(self._glob, name="glob_search", idempotent=True),
+            Tool(self._grep, name="grep_search", idempotent=True),
+        ]
+
+    async def _glob(self, pattern: str, path: str = "/") -> ToolMessage:
+        """Find files by name. The most recently changed come first.
+
+        Args:
+            pattern: Such as "*.md" for one folder, or "**/*.{js,ts}" for all below it.
+            path: The folder to look in.
+        """
+        deadline, notes = Deadline(self.timeout), []
+        dated: list[tuple[int, str]] = []
+
+        def collect() -> None:
+            try:
+                for found in self._files(path, Glob(pattern), deadline):
+                    dated.append((-found.info.st_mtime_ns, _shown(found)))
+            finally:
+                dated.sort()
+
+        try:
+            await deadline.in_thread(collect)
+        except Refused as error:
+            return ToolMessage(str(error), is_error=True)
+        except OutOfTime:
+            notes.append(self._out_of_time())
+        return self._result([name for _, name in dated[: self.max_output_chars]], notes)
+
+    async def _grep(
+        self,
+        pattern: str,
+        path: str = "/",
+        include: str | None = None,
+        output_mode: _Mode = "files_with_matches",
+    ) -> ToolMessage:
+        """Search the lines of text files with a regular expression.
+
+        Args:
+            pattern: A Python regular expression. Start it with (?i) to ignore case.
+            path: The folder or file to search.
+            include: Search only files that match this glob, such as "*.{py,pyi}".
+            output_mode: Show the files' names, the lines with their numbers, or counts.
+        """
+        deadline, notes = Deadline(self.timeout), []
+        scan = _Scan(self._root, deadline, output_mode, self.max_output_chars)
+        try:
+            matcher = Matcher(pattern, use_ripgrep=self.use_ripgrep)
+            glob = Glob(include or "**", any_depth=True)
+            with closing(self._files(path, glob, deadline)) as files:
+                while scan.goes_on:
+                    await deadline.in_thread(partial(scan.load, files))
+                    with anyio.fail_after(deadline.left):
+                        matches = await matcher.matching(scan.text)
+                    await deadline.in_thread(partial(scan.record, matches))
+        except Refused as error:
+            return ToolMessage(str(error), is_error=True)
+        except (OutOfTime, TimeoutError):
+            notes.append(self._out_of_time())
+        if scan.skipped:
+            notes.append(f"[Not searched: {scan.skipped} file(s) too large or unreadable.]")
+        return self._result(scan.lines, notes)
+
+    def _files(self, path: str, glob: Glob, deadline: Deadline) -> Generator[Found]:
+        start = self._root.names(path)
+
+        def enter(names: tuple[str, ...]) -> bool:
+            return names[-1] not in self.exclude and glob.may_match_under(names[len(start) :])
+
+        with closing(self._root.walk(start, enter, deadline.tick)) as walk:
+            for found in walk:
+                if glob.matches(found.names[len(start) :] or found.names[-1:]):
+                    yield found
+
+    def _out_of_time(self) -> str:
+        return f"[Partial: the search was stopped after {self.timeout:g} s. {_NARROW}]"
+
+    def _result(self, lines: list[str], notes: list[str]) -> ToolMessage:
+        text = capped(lines, self.max_output_chars, _NARROW) or "No matches."
+        return ToolMessage("\n".join([text, *notes]))
+
+
+class _Scan:
+    """Files go to the matcher in batches, joined end to end; line numbers tell them apart."""
+
+    def __init__(self, root: Root, deadline: Deadline, mode: _Mode, max_chars: int) -> None:
+        self._root, self._deadline, self._mode, self._room = root, deadline, mode, max_chars
+        self._paths: list[str] = []
+        self._ends = [0]  # the number of the batch's last line before, and then in, each file
+        self._more = True
+        self.text = b""
+        self.lines: list[str] = []
+        self.skipped = 0
+
+    @property
+    def goes_on(self) -> bool:
+        return self._more and self._room >= 0
+
+    def load(self, files: Generator[Found]) -> None:
+        self._paths, self._ends, batch = [], [0], bytearray()
+        # Half of the time at most, so that a slow disk still gives partial results.
+        reserve = self._deadline.left / 2
+        for found in files:
+            if text := self._read(found):
+                batch += text
+                self._paths.append(_shown(found))
+                self._ends.append(self._ends[-1] + text.count(b"\n"))
+            if batch and (len(batch) >= _BATCH_BYTES or self._deadline.left < reserve):
+                break
+        else:
+            self._more = False
+        self.text = bytes(batch)
+
+    def _read(self, found: Found) -> bytes:
+        with suppress(OSError, Refused):
+            data = self._root.read_at(found.folder, found.names[-1])
+            if not data or b"\0" in data:
+                return b""
+            text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+            return text.removesuffix("\n").encode() + b"\n"
+        self.skipped += 1
+        return b""
+
+    def record(self, matches: bytes) -> None:
+        counts: Counter[str] = Counter()
+        for match in io.BytesIO(matches):
+            self._deadline.tick()
+            number, _, line = match.partition(b":")
+            index = bisect_left(self._ends, int(number)) - 1
+            path = self._paths[index]
+            counts[path] += 1
+            if self._mode == "content":
+                text = line[:-1].decode()
+                text = text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]} [cut]"
+                self._add(f"{path}:{int(number) - self._ends[index]}:{text}")
+                if self._room < 0:
+                    return
+        if self._mode != "content":
+            for path, count in counts.items():
+                self._add(f"{path}:{count}" if self._mode == "count" else path)
+
+    def _add(self, line: str) -> None:
+        self.lines.append(line)
+        self._room -= len(line) + 1
+
+
+def _shown(found: Found) -> str:
+    return printable("/".join(found.names))
