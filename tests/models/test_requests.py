@@ -127,6 +127,29 @@ async def test_turns_alternate_with_results_first_and_nothing_blank(api, server)
     assert '"text": ""' not in json.dumps(turns) and '"text": " "' not in json.dumps(turns)
 
 
+def call_ids(value, keys=("id", "call_id", "tool_call_id", "tool_use_id", "toolUseId")):
+    if isinstance(value, dict):
+        return [i for k, v in value.items() for i in ([v] if k in keys else call_ids(v))]
+    return [i for item in value for i in call_ids(item)] if isinstance(value, list) else []
+
+
+@pytest.mark.parametrize("name", [None, "mistral-large", "kimi"])
+async def test_repeated_call_ids_become_unique_and_stay_put(api, server, name):
+    history = [UserMessage("Hi"), *called("a"), *called("a", "a"), *called("", "b")]
+    ids = call_ids(await sent(api, server, history, name))
+    asked = [ids[0], *ids[2:4], *ids[6:8]]
+    assert asked == [ids[1], *ids[4:6], *ids[8:]]
+    assert len(set(asked)) == 5 and all(asked)
+    longer = await sent(api, server, [*history, *called("b", asked[1])], name)
+    assert call_ids(longer)[:10] == ids  # or the provider's cache would miss
+    assert len(set(call_ids(longer))) == 7
+
+
+async def test_a_compatible_server_gets_its_own_form_of_id_back(server):
+    history = [UserMessage("Hi"), *called("functions.weather:0")]
+    assert call_ids(await sent("openai-chat", server, history, "kimi"))[0] == "functions.weather:0"
+
+
 async def test_bedrock_gets_old_calls_as_text_when_no_tools_are_offered(server):
     body = await sent("bedrock", server, [UserMessage("Hi"), *called("a")], tools=())
     text = json.dumps(body)

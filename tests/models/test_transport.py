@@ -6,6 +6,7 @@ import gzip
 import socket
 import ssl
 import threading
+import time
 from contextlib import aclosing
 
 import anyio
@@ -150,6 +151,24 @@ async def test_silence_times_out(server, answer):
     server.answer(answer)
     with pytest.raises(TransportError, match="timed out"):
         await fetch_once(server.url, timeout=0.05)
+
+
+@pytest.mark.slow
+async def test_the_timeout_counts_only_the_servers_silences(server):
+    read_on = threading.Event()
+    steady = (b"b", lambda: time.sleep(0.25)) * 10
+    server.answer(Answer((b"a", lambda: read_on.wait(20), *steady, HANG)))
+    async with (
+        aclosing(open_transport(server.url)) as transport,
+        aclosing(await transport.post(server.url, {}, b"{}", 2, 20)) as response,
+    ):
+        data = await response.receive()
+        await anyio.sleep(2.1)
+        read_on.set()
+        with pytest.raises(TransportError, match="timed out"):
+            while True:
+                data += await response.receive()
+    assert data == b"a" + b"b" * 10
 
 
 async def test_a_server_that_does_not_read_times_out():

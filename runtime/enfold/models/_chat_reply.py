@@ -129,7 +129,13 @@ class ChatDecoder(Decoder):
             self.done = True
             return ()
         choice = self._choice(data)
-        return () if choice is None or choice.delta is None else self._add(choice.delta)
+        if choice is None or (part := choice.delta) is None:
+            return ()
+        text = part.content
+        if type(text) is str and text and self._tags.state == "text" and part == _Part(text):
+            self._text.append(text)  # nearly every event
+            return (TextDelta(text),)
+        return self._add(part)
 
     def feed_whole(self, data: bytes) -> None:
         choice = self._choice(data)

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
+from msgspec import Struct
+
 from ..messages import AssistantMessage, Content, Image, Message, ToolMessage, UserMessage
 from ._schema import schema_name, strict_schema
 from ._wire import (
@@ -15,9 +17,9 @@ from ._wire import (
     Json,
     cached_encoding,
     encode,
-    hashed_id,
     merged_settings,
     private_data,
+    with_unique_ids,
 )
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 # Google's stand-in for the signature of a call that Gemini did not make.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}").fullmatch
+_OPENAI_ID = re.compile(r".{1,40}").fullmatch
 BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 
 
@@ -50,10 +53,41 @@ class Dialect:
         self.deepseek = provider == "deepseek" or (unknown and lower.startswith("deepseek-"))
         self.claude = "claude" in lower
 
-    def call_id(self, call_id: str) -> str:
-        if self.mistral and not _MISTRAL_ID(call_id):
-            return hashed_id(call_id, 9)
-        return hashed_id(call_id) if self.openai and len(call_id) > 40 else call_id
+    def with_call_ids(self, messages: list[Message]) -> list[Message]:
+        if self.mistral:
+            return with_unique_ids(messages, _MISTRAL_ID, 9)
+        # Elsewhere an id keeps its form, because some models read the tool's name from it.
+        return with_unique_ids(messages, _OPENAI_ID if self.openai else bool)
+
+
+# A long history is mostly these, which are built and encoded in half the time of dicts.
+class _Said(Struct, gc=False):
+    role: str
+    content: str | list[Json]
+
+
+class _Result(Struct, gc=False, tag_field="role", tag="tool"):
+    tool_call_id: str
+    content: str
+
+
+class _Function(Struct, gc=False):
+    name: str
+    arguments: str
+
+
+class _Call(Struct, gc=False, omit_defaults=True, tag="function"):
+    id: str
+    function: _Function
+    extra_content: Any = None
+
+
+class _Reply(Struct, gc=False, omit_defaults=True, tag_field="role", tag="assistant"):
+    content: str | None
+    tool_calls: list[_Call] | None = None
+    reasoning_content: str | None = None
+    reasoning_details: list[Json] | None = None
+    extra_content: Any = None
 
 
 @cached_encoding
@@ -84,7 +118,9 @@ def chat_request(
             body.setdefault("stream_options", {"include_usage": True})
     messages, prefix = _messages(request, dialect, tools)
     if cache_options(body, request, dialect) and request.system_prompt:
-        messages[0]["content"] = [{"type": "text", "text": request.system_prompt, **BREAKPOINT}]
+        messages[0] = _Said(
+            "system", [{"type": "text", "text": request.system_prompt, **BREAKPOINT}]
+        )
     return {"model": dialect.name, "messages": messages, **body}, prefix
 
 
@@ -107,48 +143,50 @@ def cache_options(body: Json, request: ModelRequest, dialect: Dialect) -> bool:
     return dialect.gpt >= (5, 6)
 
 
-def _messages(request: ModelRequest, dialect: Dialect, tools: list[Any]) -> tuple[list[Json], int]:
-    wire: list[Json] = []
-    if request.system_prompt:
-        wire.append({"role": "system", "content": request.system_prompt})
+def _messages(request: ModelRequest, dialect: Dialect, tools: list[Any]) -> tuple[list[Any], int]:
+    wire: list[Any] = [_Said("system", request.system_prompt)] if request.system_prompt else []
+    messages = dialect.with_call_ids(request.messages)
+    if any(not isinstance(message.content, str) for message in messages):
+        messages = _with_images_moved(messages)
+    if dialect.mistral:
+        messages = _padded(messages)
     # Behind a gateway too, Claude binds its signatures to everything before them.
     prefix = crc32(encode(tools)) if dialect.claude else 0
     summed = 0
-    for message in _in_order(request.messages, dialect):
-        if isinstance(message, ToolMessage):
-            call_id = dialect.call_id(message.tool_call_id)
-            wire.append({"role": "tool", "tool_call_id": call_id, "content": message.text})
-        elif isinstance(message, AssistantMessage):
+    for message in messages:
+        if isinstance(message, AssistantMessage):
             if dialect.claude:
                 prefix, summed = crc32(encode(wire[summed:]), prefix), len(wire)
             if message.content or message.tool_calls:
-                wire.append(_assistant(message, dialect, prefix))
+                wire.append(_reply(message, dialect, prefix))
+        elif isinstance(message, ToolMessage):
+            wire.append(_Result(message.tool_call_id, message.text))
         else:
-            wire.append({"role": message.role, "content": _content(message.content)})
+            wire.append(_Said(message.role, _content(message.content)))
     return wire, crc32(encode(wire[summed:]), prefix) if dialect.claude else 0
 
 
-def _in_order(messages: list[Message], dialect: Dialect) -> list[Message]:
-    """The history with the turns that the API needs added."""
+def _with_images_moved(messages: list[Message]) -> list[Message]:
+    """A tool's message can hold only text, so its images follow the batch, as the user's."""
     ordered: list[Message] = []
-    images: list[str | Image] = []  # a tool's message can hold only text, so these follow it
+    images: list[str | Image] = []
     for message in messages:
         if isinstance(message, ToolMessage):
             if not isinstance(message.content, str) and (
                 found := [part for part in message.content if isinstance(part, Image)]
             ):
-                images += [f"Images from the call {dialect.call_id(message.tool_call_id)}:", *found]
+                images += [f"Images from the call {message.tool_call_id}:", *found]
         elif images:
             ordered.append(UserMessage(images))
             images = []
         ordered.append(message)
-    if images:
-        ordered.append(UserMessage(images))
-    if not dialect.mistral:
-        return ordered
-    # Mistral wants the assistant to speak after a tool, and never last.
+    return [*ordered, UserMessage(images)] if images else ordered
+
+
+def _padded(messages: list[Message]) -> list[Message]:
+    """Mistral wants the assistant to speak after a tool, and never last."""
     padded: list[Message] = []
-    for message in ordered:
+    for message in messages:
         if isinstance(message, AssistantMessage) and not (message.content or message.tool_calls):
             continue
         if padded and padded[-1].role == "tool" and message.role in ("user", "system"):
@@ -170,41 +208,35 @@ def _content(content: Content) -> str | list[Json]:
     ]
 
 
-def _assistant(message: AssistantMessage, dialect: Dialect, prefix: int) -> Json:
-    wire: Json = {"role": "assistant", "content": message.content or None}
+def _reply(message: AssistantMessage, dialect: Dialect, prefix: int) -> _Reply:
+    reply = _Reply(message.content or None)
     if message.tool_calls:
         # Broken arguments go back as {}, because many servers parse the calls in the history.
-        wire["tool_calls"] = [
-            {
-                "id": dialect.call_id(call.id),
-                "type": "function",
-                "function": {"name": call.name, "arguments": encode(call.args).decode()},
-            }
+        reply.tool_calls = [
+            _Call(call.id, _Function(call.name, encode(call.args).decode()))
             for call in message.tool_calls
         ]
     if message.private is not None and message.private.provider == dialect.issuer:
         if message.private.data.get("reasoning_content"):
-            wire["reasoning_content"] = message.reasoning
+            reply.reasoning_content = message.reasoning
         data = private_data(message, dialect.issuer)
         if data is not None and data["prefix"] == prefix:
-            _restore(wire, message, data)
-    if message.tool_calls:
-        if dialect.deepseek:
-            wire.setdefault("reasoning_content", "")
-        if dialect.gemini and "extra_content" not in wire:
-            wire["tool_calls"][0].setdefault("extra_content", _UNSIGNED)
-    return wire
+            _restore(reply, message, data)
+    if reply.tool_calls:
+        if dialect.deepseek and reply.reasoning_content is None:
+            reply.reasoning_content = ""
+        if dialect.gemini and not (reply.extra_content or reply.tool_calls[0].extra_content):
+            reply.tool_calls[0].extra_content = _UNSIGNED
+    return reply
 
 
-def _restore(wire: Json, message: AssistantMessage, data: Json) -> None:
-    if "extra_content" in data:
-        wire["extra_content"] = data["extra_content"]
-    for call, extra in zip(wire.get("tool_calls", ()), data.get("calls", ()), strict=False):
-        if extra:
-            call["extra_content"] = extra
+def _restore(reply: _Reply, message: AssistantMessage, data: Json) -> None:
+    reply.extra_content = data.get("extra_content")
+    for call, extra in zip(reply.tool_calls or (), data.get("calls", ()), strict=False):
+        call.extra_content = extra or None
     if "details" in data:
         reasoning = Cutter(message.reasoning)
-        wire["reasoning_details"] = [
+        reply.reasoning_details = [
             detail | {k: reasoning.take(detail[k]) for k in ("text", "summary") if k in detail}
             for detail in data["details"]
         ]

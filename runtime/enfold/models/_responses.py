@@ -24,7 +24,7 @@ from ._wire import (
     merged_settings,
     private_data,
     tool_call,
-    with_plain_ids,
+    with_unique_ids,
 )
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def responses_request(
         items.append({"role": "developer", "content": [part]})
     elif request.system_prompt:
         body["instructions"] = request.system_prompt
-    for message in with_plain_ids(request.messages):
+    for message in with_unique_ids(request.messages):
         if isinstance(message, AssistantMessage):
             data = private_data(message, dialect.issuer)
             items += _restored(message, data["items"], deferred) if data else _plain(message)

@@ -39,6 +39,9 @@ class SSEParser:
                 if data:
                     yield data
                 continue
+            if self._data is None and line[:6] == b"data: ":  # nearly every line
+                self._data = line[6:]
+                continue
             field, _, value = line.partition(b":")
             if field == b"data" or field == b"\xef\xbb\xbfdata":  # the first may follow a BOM
                 value = value.removeprefix(b" ")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -21,7 +21,6 @@ from ..messages import (
     Message,
     ProviderData,
     ToolCall,
-    ToolMessage,
     Usage,
 )
 
@@ -158,30 +157,32 @@ def tool_call(call_id: str | None, name: str | None, arguments: Any) -> ToolCall
     return ToolCall(call_id, name or "", {}, text)
 
 
-def hashed_id(call_id: str, length: int = 32) -> str:
-    return sha256(call_id.encode()).hexdigest()[:length]
+def with_unique_ids(
+    messages: list[Message], accepts: Callable[[str], object] = _PLAIN_ID, length: int = 32
+) -> list[Message]:
+    """A valid history, with a new id for each call whose own is repeated or not accepted.
 
-
-def with_plain_ids(messages: Sequence[Message]) -> Iterator[Message]:
-    """The history with call ids that the strict APIs accept: plain, and never repeated."""
+    A new id depends only on what precedes it, so a growing history keeps its prefix.
+    """
+    ids = [call.id for m in messages if isinstance(m, AssistantMessage) for call in m.tool_calls]
+    if len(set(ids)) == len(ids) and all(map(accepts, ids)):
+        return messages
+    renamed = list(messages)
     seen: set[str] = set()
-    renamed: dict[str, str] = {}
-    for message in messages:
-        if isinstance(message, AssistantMessage) and message.tool_calls:
-            renamed = {}
-            for call in message.tool_calls:
-                call_id = call.id
-                if call_id in seen or not _PLAIN_ID(call_id):
-                    call_id = renamed[call.id] = hashed_id(f"{len(seen)} {call_id}")
-                seen.add(call_id)
-            if renamed:
-                calls = [
-                    call.replace(id=renamed.get(call.id, call.id)) for call in message.tool_calls
-                ]
-                message = message.replace(tool_calls=calls)
-        elif isinstance(message, ToolMessage) and message.tool_call_id in renamed:
-            message = message.replace(tool_call_id=renamed[message.tool_call_id])
-        yield message
+    for at, message in enumerate(messages):
+        if not isinstance(message, AssistantMessage):
+            continue
+        calls = list(message.tool_calls)
+        for n, call in enumerate(message.tool_calls):
+            call_id = call.id
+            while call_id in seen or not accepts(call_id):
+                call_id = sha256(f"{len(seen)} {call_id}".encode()).hexdigest()[:length]
+            seen.add(call_id)
+            if call_id != call.id:
+                calls[n] = call.replace(id=call_id)
+                renamed[at] = message.replace(tool_calls=calls)
+                renamed[at + 1 + n] = messages[at + 1 + n].replace(tool_call_id=call_id)
+    return renamed
 
 
 def cached_encoding(describe: Callable[[Tool], Json]) -> Callable[[Tool], msgspec.Raw]:

@@ -30,19 +30,20 @@ class AiohttpTransport:
         self, url: str, headers: dict[str, str], body: bytes, timeout: float, connect_timeout: float
     ) -> _Response:
         try:
-            # aiohttp's own timeouts do not cover a server that stops reading the request.
-            async with asyncio.timeout(connect_timeout + timeout):
+            # aiohttp's read timeout does not cover a server that stops reading the request, and
+            # it sets a new timer for every packet.
+            async with asyncio.timeout(timeout):
                 response = await self._session.post(
                     _url(url),
                     headers=headers,
                     data=_Body(body),
-                    timeout=_timeouts(timeout, connect_timeout),
+                    timeout=_connect_within(connect_timeout),
                     allow_redirects=False,
                 )
         except _FAILURES as error:
             failure = _failure(error)
         else:
-            return _Response(response)
+            return _Response(response, timeout)
         raise failure
 
     async def aclose(self) -> None:
@@ -50,21 +51,44 @@ class AiohttpTransport:
 
 
 class _Response:
-    __slots__ = ("_response", "headers", "status")
+    """One timer watches all reads, and a body that came with the head needs none."""
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
+    __slots__ = ("_deadline", "_loop", "_response", "_timeout", "_timer", "headers", "status")
+
+    def __init__(self, response: aiohttp.ClientResponse, timeout: float) -> None:
         self._response = response
+        self._timeout = timeout
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._deadline: float | None = None  # of the read under way
         self.status = response.status
         self.headers: Mapping[str, str] = response.headers
 
     async def receive(self) -> bytes:
+        content = self._response.content
+        self._deadline = self._loop.time() + self._timeout
+        if self._timer is None and not content.is_eof():
+            self._timer = self._loop.call_at(self._deadline, self._check)
         try:
-            return await self._response.content.readany()
+            return await content.readany()
         except _FAILURES as error:
             failure = _failure(error)
+        finally:
+            self._deadline = None
         raise failure
 
+    def _check(self) -> None:
+        self._timer = None
+        if self._deadline is None:  # the silence is the reader's own
+            return
+        if self._deadline > self._loop.time():
+            self._timer = self._loop.call_at(self._deadline, self._check)
+        else:
+            self._response.content.set_exception(TimeoutError())
+
     async def aclose(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
         self._response.release()
 
 
@@ -104,8 +128,8 @@ def _url(url: str) -> URL:
 
 
 @lru_cache(maxsize=32)
-def _timeouts(timeout: float, connect_timeout: float) -> aiohttp.ClientTimeout:
-    return aiohttp.ClientTimeout(total=None, sock_connect=connect_timeout, sock_read=timeout)
+def _connect_within(seconds: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=None, sock_connect=seconds)
 
 
 def _failure(error: Exception) -> TransportError:
