@@ -46,6 +46,7 @@ class CallRecord(Struct, frozen=True, omit_defaults=True):
     invalid: bool = False
     waiting: tuple[Interrupt, ...] = ()
     asked_by_hook: bool = False
+    children: dict[str, Raw] = {}  # noqa: RUF012 - the base entry of each nested run that waits
 
     def outcome(self, call: ToolCall) -> ToolMessage:
         """What to tell the model if the call goes no further."""

@@ -58,10 +58,13 @@ def with_middleware(
         async def body(**arguments: Any) -> Any:
             bound = inspect.BoundArguments(signature, arguments)
             value = await function(*bound.args, **bound.kwargs)
-            result = to_result(value, ToolCall("call", tool.name))
+            shown = _unambiguous(value, return_type())
+            result = to_result(shown, ToolCall("call", tool.name))
             _RETURNED.get().append((result.content, value))
             return result
 
+        for part in ("__module__", "__qualname__"):  # a cache tells functions apart by these
+            setattr(body, part, getattr(function, part, repr(function)))
         name = getattr(function, "__name__", "")
         named = name if name.isascii() and name.isidentifier() else "function"
         tool = Tool(body, name=named[:64], description=function.__doc__ or "", parameters={})
@@ -97,9 +100,22 @@ def with_middleware(
     return decorate
 
 
+def _unambiguous(value: Any, kind: Any) -> Any:
+    """Unless text is what the function declares, quote text that would read back as JSON."""
+    if kind is str or not isinstance(value, str):
+        return value
+    try:
+        msgspec.json.decode(value)
+    except ValueError:
+        return value
+    return msgspec.json.encode(value).decode()
+
+
 def _read(text: str, kind: Any, returned: list[tuple[Any, Any]], name: str) -> Any:
-    if kind is Any and returned:
+    if kind is Any and returned and not isinstance(returned[-1][1], str):
         kind = type(returned[-1][1])
+    elif kind is Any and returned:
+        kind = str if returned[-1][0] == returned[-1][1] else kind
     if kind is str:
         return text
     try:

@@ -13,7 +13,7 @@ from .errors import MiddlewareError
 from .events import Interrupt, Progress
 
 if TYPE_CHECKING:
-    from ._hooks import Middleware
+    from ._hooks import Hook, Middleware
     from ._state import State
     from ._turn import Turn
     from .agent import Agent
@@ -69,6 +69,16 @@ class Run:
         return MappingProxyType(self._turn.tools)
 
     @property
+    def middleware(self) -> Sequence[Middleware]:
+        """All of this run's middleware: scoped, the agent's and per-call."""
+        return self._turn.plan.middleware
+
+    @property
+    def hooks(self) -> Mapping[str, Sequence[Hook]]:
+        """This run's hooks of each kind, in the order in which they run."""
+        return MappingProxyType(self._turn.plan.hooks)
+
+    @property
     def usage(self) -> Usage:
         """Tokens so far, with those of side calls and nested runs."""
         return self._turn.usage
@@ -113,7 +123,8 @@ class Run:
         """Change the state, with the keys that a node hook may return.
 
         A tool call sees its own changes at once. The rest of the run sees them when all calls
-        of the reply are done, merged in call order.
+        of the reply are done, merged in call order. Around a `run_alone` call, where calls take
+        turns, each also sees the changes of those before it.
         """
         self._update({**(changes or {}), **more})
 

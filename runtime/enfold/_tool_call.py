@@ -35,7 +35,6 @@ class ToolRun(Run):
     """The run as one call sees it. Its updates wait in `_updates` until the round ends."""
 
     _updates: tuple[dict[str, Any], ...] = ()
-    _state: State | None = None
     _attempts = 0
     _invalid = False
     _in_body = False
@@ -43,11 +42,13 @@ class ToolRun(Run):
     _kept: tuple[ToolCall, ToolMessage] | None = None  # a result that the hooks have not returned
     _undelivered = False
 
-    def __init__(self, turn: Turn, position: int, call: ToolCall) -> None:
+    def __init__(self, turn: Turn, position: int, call: ToolCall, state: State | None) -> None:
         self._turn = turn
         self._position = position
         self._call = call
         self._before = turn.calls.get(position, UNTOUCHED)
+        self._children = self._before.children
+        self._state = state
 
     @property
     def state(self) -> State:
@@ -102,17 +103,20 @@ class ToolRun(Run):
         return result
 
 
-async def run_call(turn: Turn, position: int, call: ToolCall, tool: Tool | None) -> None:
+async def run_call(
+    turn: Turn, position: int, call: ToolCall, tool: Tool | None, state: State | None = None
+) -> None:
     """Take a call through the hooks, and leave its result or its pause in `turn.calls`."""
     __tracebackhide__ = True
-    run = ToolRun(turn, position, call)
+    run = ToolRun(turn, position, call, state)
     token = CURRENT.set(run)
     try:
         if turn.narrator is not None:
             await turn.narrator.send(ToolStart(call))
         result = run._record_result(await turn.plan.call_tool(ToolRequest(run, call, tool)))
     except Pause as pause:
-        run._record(CallRecord(waiting=pause.interrupts, asked_by_hook=run._body_asker is None))
+        by_hook, children = run._body_asker is None, run._children
+        run._record(CallRecord(waiting=pause.interrupts, asked_by_hook=by_hook, children=children))
         return
     except anyio.get_cancelled_exc_class():
         # The function finished, so keep its result, unless a guard has yet to see it.

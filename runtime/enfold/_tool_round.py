@@ -14,6 +14,7 @@ from ._history import error_result
 from ._output import ANSWER_TOOL, OutputSchema
 from ._pauses import Pause
 from ._schema import convert
+from ._state import State
 from ._tool_call import run_call
 from ._turn import Turn
 from .events import ToolEnd
@@ -75,15 +76,26 @@ def _batches(jobs: list[_Job]) -> Iterator[list[_Job]]:
         yield batch
 
 
+def _seen_after(turn: Turn, position: int) -> State | None:
+    """The state with the updates of the finished calls before `position`, if they made any."""
+    state = None
+    for earlier in sorted(n for n in turn.calls if n < position):
+        for changes in turn.calls[earlier].updates:
+            values, _ = turn.reduce(state or turn.state, _revived(turn, changes))
+            state = State(state or turn.state, **values)
+    return state
+
+
 async def _side_by_side(turn: Turn, jobs: list[_Job], limit: int) -> None:
     errors: list[BaseException] = []
     slots = anyio.Semaphore(limit) if len(jobs) > limit else nullcontext()
+    state = _seen_after(turn, jobs[0][0])
 
     async def work(job: _Job) -> None:
         async with slots:
             try:
                 if not errors:
-                    await run_call(turn, *job)
+                    await run_call(turn, *job, state)
             except Exception as error:
                 errors.append(unwrap(error))
                 group.cancel_scope.cancel()
@@ -121,10 +133,12 @@ def close_calls(turn: Turn, calls: Mapping[int, ToolCall]) -> None:
     turn.append([records.get(n, UNTOUCHED).outcome(call) for n, call in calls.items()])
     for position in calls:
         for changes in records.get(position, UNTOUCHED).updates:
-            turn.update(changes if turn.journal is None else _revived(turn, changes))
+            turn.update(_revived(turn, changes))
 
 
-def _revived(turn: Turn, changes: Mapping[str, Any]) -> dict[str, Any]:
+def _revived(turn: Turn, changes: Mapping[str, Any]) -> Mapping[str, Any]:
+    if turn.journal is None:
+        return changes
     load = turn.plan.state_schema.load
     return {
         key: convert(data, list[Message]) if key == "append" else load(key, data, change=True)
