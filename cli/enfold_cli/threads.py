@@ -142,10 +142,10 @@ def _describe(thread: Thread) -> Iterator[str]:
         yield f"waiting  {one_line(f'{interrupt.id}: {as_text(interrupt.payload)}')}"
     for message in thread.messages:
         yield ""
-        yield from _describe_message(message)
+        yield from describe_message(message)
 
 
-def _describe_message(message: Message) -> Iterator[str]:
+def describe_message(message: Message) -> Iterator[str]:
     heading = message.role
     if isinstance(message, ToolMessage):
         heading += f" {message.name}{' (error)' if message.is_error else ''}"
