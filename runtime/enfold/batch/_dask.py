@@ -30,7 +30,7 @@ class Dask:
             raise BatchError(f"The Dask scheduler does not answer: {error}") from error
 
     async def call(self, worker: str, function: Callable[..., Any], *args: Any) -> Any:
-        """Call a function on one worker. If that is gone, this raises `OSError` or never returns."""
+        """Call a function on one worker. If that is gone, this raises `OSError` or hangs."""
         call = self._client.run(function, *args, workers=[worker], asynchronous=True)
         return (await self._wait(call))[worker]
 

@@ -1,0 +1,81 @@
+"""The agent that the options describe. A Dask worker makes its own from the same options."""
+
+from __future__ import annotations
+
+import argparse
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import enfold_middleware
+from enfold import Agent, Middleware, MissingExtraError, Model, Usage
+from enfold.batch import BatchOptions
+from enfold.stores import open_store
+
+from .._errors import UsageError
+from .._loading import load_agent
+
+MODEL_RETRIES = 3
+
+
+def build_agent(args: argparse.Namespace) -> Agent[Any]:
+    if (args.agent is None) == (args.model is None):
+        raise UsageError(
+            "Name an agent or a model, and then the input: `enfold batch app:agent in.jsonl`, or "
+            "`enfold batch --model openai:gpt-5.5 in.jsonl`."
+        )
+    agent = None if args.agent is None else load_agent(args.agent)
+    try:
+        agent = (agent or Agent(args.model)).with_middleware(*_middleware(args))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if args.system is not None:
+        agent = agent.replace(system_prompt=args.system)
+    if args.store is not None:
+        agent = agent.replace(store=open_store(args.store))
+    return agent
+
+
+def _middleware(args: argparse.Namespace) -> list[Middleware]:
+    middleware: list[Middleware] = []
+    retries = MODEL_RETRIES if args.retries is None and args.model else args.retries
+    if retries:
+        middleware.append(enfold_middleware.ModelRetry(max_retries=retries))
+    if args.requests_per_minute or args.tokens_per_minute:
+        middleware.append(
+            enfold_middleware.RateLimit(
+                requests_per_minute=args.requests_per_minute,
+                tokens_per_minute=args.tokens_per_minute,
+            )
+        )
+    elif args.redis:
+        raise UsageError("--redis shares --requests-per-minute or --tokens-per-minute. Give one.")
+    return middleware
+
+
+def batch_options(args: argparse.Namespace, agent: Agent[Any]) -> BatchOptions:
+    options = BatchOptions(
+        concurrency=args.concurrency,
+        ordered=args.ordered,
+        timeout=args.timeout,
+        max_failure_rate=None if args.keep_going else 0.5,
+    )
+    if args.workers or args.scheduler:
+        options["workers"], options["scheduler"] = args.workers, args.scheduler
+        options["build"] = partial(build_agent, args)
+    prices = args.price and {agent.model.id: args.price}
+    price = partial(_price, prices)
+    with suppress(*() if args.max_cost else (MissingExtraError,)):
+        if price(agent.model, Usage()) is not None:  # which also loads the list, off the loop
+            options["price"] = price
+    if args.max_cost and "price" not in options:
+        raise UsageError(
+            f"--max-cost needs the price of {agent.model.id}, which is unknown. Give it with "
+            "--price, or use --token-budget."
+        )
+    return options
+
+
+def _price(prices: dict[str, dict[str, float]] | None, model: Model, usage: Usage) -> float | None:
+    cost: float | None = enfold_middleware.cost_of(usage, model, prices=prices)
+    return cost

@@ -1,0 +1,44 @@
+"""The spending cap: whether one more row may start."""
+
+from __future__ import annotations
+
+from ._results import Result, Tally
+
+
+class Cap:
+    """A row's cost is known only once it has run, so rows are held back, never cut short.
+
+    Each row in flight is counted as the dearest so far, and no more are in flight than have
+    succeeded. So a job ends past its cap by at most one row, unless rows get dearer as it ends.
+    """
+
+    def __init__(self, tally: Tally, cost: float | None, tokens: int | None) -> None:
+        self._tally = tally
+        self._cost, self._tokens = cost, tokens
+        self._most_cost, self._most_tokens = 0.0, 0
+        self._succeeded = 0
+        self._unpriced = tally.unpriced
+
+    def note(self, result: Result) -> None:
+        self._most_cost = max(self._most_cost, result.cost or 0)
+        self._most_tokens = max(self._most_tokens, result.tokens)
+        self._succeeded += result.error is None
+
+    def reached(self) -> str | None:
+        """Why no further row may start."""
+        tally = self._tally
+        if self._cost is not None and tally.unpriced > self._unpriced:
+            return "A row called a model whose price is unknown, so --max-cost cannot be kept."
+        if self._cost is not None and tally.cost >= self._cost:
+            return f"Stopped at the cap of ${self._cost:g}. To go on, raise --max-cost."
+        if self._tokens is not None and tally.tokens >= self._tokens:
+            return f"Stopped at the cap of {self._tokens:,} tokens. To go on, raise --token-budget."
+        return None
+
+    def has_room(self, in_flight: int) -> bool:
+        tally, rows = self._tally, in_flight + 1
+        return not in_flight or (
+            in_flight < self._succeeded
+            and (self._cost is None or tally.cost + rows * self._most_cost <= self._cost)
+            and (self._tokens is None or tally.tokens + rows * self._most_tokens <= self._tokens)
+        )

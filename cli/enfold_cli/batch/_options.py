@@ -1,0 +1,90 @@
+"""The options of `enfold batch`."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from .._loading import TARGET_HELP
+from .._loops import add_loop_option
+from ._agent import MODEL_RETRIES
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count, amount = _number(int), _number(float)
+    add = parser.add_argument
+    add("agent", nargs="?", help=f"{TARGET_HELP}; leave it out with --model")
+    add("input", help="a file of JSON Lines, CSV or text lines; - is stdin")
+    add("-o", "--output", default="-", metavar="FILE", help="results (default: stdout, no resume)")
+
+    add = parser.add_argument_group("what to ask").add_argument
+    add("--model", help="a model in place of an agent, such as openai:gpt-5.5")
+    add("--prompt", metavar="TEMPLATE", help='the input, from fields: "Summarize: {title}"')
+    add("--system", metavar="TEXT", help="the system prompt")
+    add("--context", type=_json, metavar="JSON", help="the context of rows that have none")
+
+    add = parser.add_argument_group("reading the input").add_argument
+    add("--format", choices=["jsonl", "csv", "text"], help="default: by the file's name, or jsonl")
+    add("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 (default: utf-8)")
+    add("--max-row-size", type=count, default=1_000_000, metavar="N", help="default: 1,000,000")
+
+    add = parser.add_argument_group("limits").add_argument
+    add("--concurrency", type=count, default=16, metavar="N", help="rows in flight (default: 16)")
+    add("--requests-per-minute", "--rpm", type=amount, metavar="N", help="for the whole job")
+    add("--tokens-per-minute", "--tpm", type=amount, metavar="N", help="for the whole job")
+    add("--max-cost", type=amount, metavar="DOLLARS", help="start no row once this is spent")
+    add("--token-budget", type=count, metavar="N", help="the same, in tokens")
+    add("--price", type=_price, metavar="IN,OUT", help="the model's dollars per million tokens")
+    add("--timeout", type=amount, metavar="SECONDS", help="for each row")
+
+    add = parser.add_argument_group("failures and pauses").add_argument
+    add(
+        "--retries",
+        type=_number(int, zero=True),
+        metavar="N",
+        help=f"of each model call (default: {MODEL_RETRIES} with --model, none added to an agent)",
+    )
+    add("--retry-failed", action="store_true", help="run the output's failed rows again")
+    add("--keep-going", action="store_true", help="do not stop when most rows fail")
+    add("--store", help="keep the rows' threads in this SQLite file or postgresql:// DSN")
+    add("--no-threads", action="store_true", help="give rows no thread, so they cannot pause")
+
+    add = parser.add_argument_group("scaling out, with enfold[dask]").add_argument
+    add("--workers", type=count, metavar="N", help="processes to run the rows in")
+    add("--scheduler", metavar="ADDRESS", help="use this Dask cluster's workers")
+    add("--redis", metavar="URL", help="share the rate limits here, rather than divide them")
+
+    parser.add_argument("--ordered", action="store_true", help="write results in the input's order")
+    add_loop_option(parser)
+
+
+def _number(kind: Callable[[str], float], *, zero: bool = False) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            number = kind(text)
+        except ValueError:
+            number = math.nan
+        if 0 < number < math.inf or (zero and number == 0):
+            return number
+        what = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what} {'from' if zero else 'above'} 0")
+
+    return parse
+
+
+def _price(text: str) -> dict[str, float]:
+    rates = text.split(",")
+    if len(rates) != 2:
+        raise argparse.ArgumentTypeError("give the input's and the output's, as in 0.25,2")
+    return dict(zip(("input", "output"), map(_number(float, zero=True), rates), strict=True))
+
+
+def _json(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -1,0 +1,87 @@
+"""What the user sees on stderr: a bar or plain lines while the job runs, then a summary."""
+
+from __future__ import annotations
+
+import sys
+import time
+
+from tqdm import tqdm
+
+from ._results import Tally
+
+_LINE_EVERY = 10.0  # seconds, when stderr is no terminal
+_WORDS = "{n}/{total} rows, {rate_noinv_fmt}, {remaining} left{postfix}"
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class Progress:
+    def __init__(self, tally: Tally, total: int) -> None:
+        self._tally, self._total, self._before = tally, total, tally.rows
+        self._began = self._said = time.monotonic()
+        self._bar = None
+        if self._before:
+            say(f"Resuming: {self._before:,} of {total:,} rows have a result.")
+        if sys.stderr.isatty():
+            self._bar = tqdm(
+                total=total,
+                initial=self._before,
+                unit="",
+                bar_format="{percentage:3.0f}%|{bar}| " + _WORDS,
+                postfix=self._figures(),
+                dynamic_ncols=True,
+                miniters=0,
+                smoothing=0,
+                leave=False,
+            )
+        else:
+            self._say_line()
+
+    def show(self) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(self._figures(), refresh=False)
+            self._bar.update(self._tally.rows - self._bar.n)
+        elif time.monotonic() - self._said >= _LINE_EVERY:
+            self._say_line()
+
+    def _say_line(self) -> None:
+        self._said = time.monotonic()
+        say(
+            tqdm.format_meter(
+                self._tally.rows,
+                self._total,
+                self._said - self._began,
+                unit="",
+                bar_format=_WORDS,
+                postfix=self._figures(),
+                initial=self._before,
+            )
+        )
+
+    def _figures(self) -> str:
+        return f"{self._spent()}, {self._tally.statuses['failed']:,} errors"
+
+    def _spent(self) -> str:
+        tally = self._tally
+        cost = f", ${tally.cost:,.{4 if tally.cost < 1 else 2}f}" if tally.cost else ""
+        return f"{tally.tokens:,} tokens{cost}{' or more' if cost and tally.unpriced else ''}"
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        tally, seconds = self._tally, time.monotonic() - self._began
+        counts = {status: tally.statuses[status] for status in ("done", "failed", "paused")}
+        counts["not run"] = self._total - tally.rows
+        parts = [f"{n:,} {word}" for word, n in counts.items() if n or word in ("done", "failed")]
+        say(
+            f"{self._total:,} rows: {', '.join(parts)}; {self._spent()}. "
+            f"Ran {tally.rows - self._before:,} in {tqdm.format_interval(seconds)}."
+        )
+        for kind, count in tally.errors.most_common():
+            say(f"  {count:,} {kind}, first at {tally.first_errors[kind]}")
+        for pause in tally.first_pauses:
+            say(f"  paused at {pause}")
+        if more := counts["paused"] - len(tally.first_pauses):
+            say(f"  and {more:,} more paused, whose threads are in the output")
