@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable
 
 from enfold import AssistantMessage, Message
@@ -42,3 +43,9 @@ def _message_tokens(message: Message) -> int:
             args = call.broken_args or repr(call.args)
             tokens += _PER_MESSAGE + _text_tokens(call.name) + _text_tokens(args)
     return tokens + _PER_MESSAGE
+
+
+def fitting(text: str, tokens: int) -> int:
+    """How many characters from the start of the text fit in so many tokens."""
+    lengths = range(1, min(len(text), 4 * tokens) + 1)
+    return bisect_right(lengths, tokens, key=lambda length: _text_tokens(text[:length]))

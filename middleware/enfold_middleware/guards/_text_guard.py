@@ -1,0 +1,105 @@
+"""Guards that find values in text and replace them."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
+from typing import Any, cast
+
+from enfold import AssistantMessage, Delta, Message, Run, ToolCall, ToolFlow, ToolRequest
+
+from ._guard import BlockedError, Guard, M, Source
+from ._scanning import Detector, Rewriter
+
+
+class TextGuard(Guard):
+    _detectors: Sequence[Detector]
+
+    @abstractmethod
+    def _replace(self, value: str, source: Source) -> str:
+        """What stands in for a value. To block, raise."""
+
+    def _rewriter(self, source: Source) -> Rewriter:
+        return Rewriter(self._detectors, lambda value: self._replace(value, source))
+
+    async def _screen(self, message: M, source: Source, run: Run) -> M:
+        return await rewrite_message(message, self._rewriter(source))
+
+    async def transform_stream(
+        self, deltas: AsyncIterator[Delta], run: Run
+    ) -> AsyncIterator[Delta]:
+        async with aclosing(self._stream_rewriter(run).stream(deltas)) as rewritten:
+            async for delta in rewritten:
+                yield delta
+
+    def _stream_rewriter(self, run: Run) -> Rewriter:
+        return self._rewriter("output")
+
+    async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
+        """As for any guard. An exception's text may become a result too, so it is screened."""
+        try:
+            result = yield request
+        except Exception as error:
+            if self._tool_results:
+                await self._screen_error(error, request.run)
+            raise
+        if source := self._source_of(request):
+            result = await self._screen(result, source, request.run)
+            request.run.locals[self._key_of(request)] = result
+            yield result
+
+    async def _screen_error(self, error: Exception, run: Run) -> None:
+        said = AssistantMessage(str(error))
+        try:
+            screened = await self._screen(said, "tool result", run)
+        except BlockedError as blocked:
+            raise blocked from None
+        if screened is said:
+            return
+        error.args = (screened.content,)
+        if str(error) not in (screened.content, repr(screened.content)):  # it has its own __str__
+            raise RuntimeError(f"{type(error).__name__}: {screened.content}") from None
+        error.__cause__, error.__suppress_context__ = None, True
+
+
+async def rewrite_message(message: M, rewriter: Rewriter) -> M:
+    old: Message = message
+    changes: dict[str, Any] = {}
+    if (content := await rewrite_data(old.content, rewriter)) != old.content:
+        changes["content"] = content
+    if isinstance(old, AssistantMessage):
+        if (reasoning := await rewriter.whole(old.reasoning)) != old.reasoning:
+            changes["reasoning"] = reasoning
+        calls = tuple([await rewrite_call(call, rewriter) for call in old.tool_calls])
+        if calls != old.tool_calls:
+            changes["tool_calls"] = calls
+    return cast(M, old.replace(**changes)) if changes else message
+
+
+async def rewrite_call(call: ToolCall, rewriter: Rewriter) -> ToolCall:
+    args, broken = await rewrite_data([call.args, call.broken_args], rewriter)
+    if (args, broken) == (call.args, call.broken_args):
+        return call
+    return call.replace(args=args, broken_args=broken)
+
+
+async def rewrite_data(data: Any, rewriter: Rewriter) -> Any:
+    """JSON data of the same shape. An integer that is a value, as a card's may be, turns text."""
+    if isinstance(data, str):
+        return await rewriter.whole(data)
+    if type(data) is int:
+        text = await rewriter.whole(str(data))
+        return data if text == str(data) else text
+    if isinstance(data, list | tuple):
+        items = [await rewrite_data(item, rewriter) for item in data]
+        return items if isinstance(data, list) else tuple(items)
+    if isinstance(data, dict):
+        rewritten: dict[Any, Any] = {}
+        for key, value in data.items():
+            key = await rewrite_data(key, rewriter)
+            if key in rewritten:  # two keys got the same replacement
+                key = f"{key} ({len(rewritten) + 1})"
+            rewritten[key] = await rewrite_data(value, rewriter)
+        return rewritten
+    return data
