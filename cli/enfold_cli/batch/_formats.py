@@ -16,7 +16,7 @@ Record = tuple[int, dict[str, Any]]
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # lines
-_NOT_TEXT = re.compile("[\x00\udc80-\udcff]")  # NULs, and the bytes that did not decode
+_UNDECODED = re.compile("[\udc80-\udcff]")  # what errors="surrogateescape" makes of bad bytes
 
 
 class BadRow(Exception):
@@ -35,8 +35,14 @@ def read_lines(file: TextIO, limit: int) -> Iterator[str]:
             raise _not_text(number, file) from None
         if not line:
             return
-        if _NOT_TEXT.search(line):
+        if _UNDECODED.search(line):
             raise _not_text(number, file)
+        if "\0" in line:
+            raise BadRow(
+                number,
+                "there is a NUL character. Remove it, or name the encoding, as in "
+                "--encoding utf-16-le. Save a workbook as CSV first.",
+            )
         line = line.removeprefix("\ufeff")  # on any line, since files get joined
         if len(line) - line.endswith("\n") > limit:
             raise BadRow(number, f"the row has over {limit:,} characters. See --max-row-size.")
@@ -108,7 +114,9 @@ def csv_records(
                 f"around a cell that has a {delimiter!r} or a line break, and remove any note "
                 "below the table.",
             )
-        yield number, {name: cell.strip() for name, cell in zip(names, cells, strict=False)}
+        # Space around a value is padding, but in a text of several lines it is indentation.
+        values = (cell if "\n" in cell else cell.strip() for cell in cells)
+        yield number, dict(zip(names, values, strict=False))
 
 
 def _find_header(head: Sequence[str], required: Sequence[str]) -> tuple[int, str]:

@@ -70,6 +70,7 @@ class ClusterRunner:
         self._waiting: deque[_Input] = deque()
         self._lanes: dict[str, _Lane] = {}
         self._vacant: list[int] = []  # the concurrency of each part that has no worker
+        self._false_starts = 0  # workers lost in a row before they took any input
         self.capacity = concurrency
 
     @asynccontextmanager
@@ -78,7 +79,7 @@ class ClusterRunner:
         job = structs.replace(self._job, scoped=SCOPED.get(), backend=backend)
         _pickled(job)  # fail before any process starts
         async with connect(self._scheduler, self._workers) as self._dask:
-            parts = await self._count_workers()
+            parts = self._parts = await self._count_workers()
             self._setup = _pickled(structs.replace(job, parts=parts))
             self._vacant = [len(range(n, self._concurrency, parts)) for n in range(parts)]
             self._tick = max(0.1, 0.01 * parts)  # all exchanges pass through one scheduler
@@ -132,6 +133,7 @@ class ClusterRunner:
             await anyio.sleep(0.5)
 
     async def _serve(self, lane: _Lane) -> None:
+        stage: _worker.Stage = "opening"
         with lane.scope, suppress(OSError):  # either way, the worker is lost
             own = self._scheduler is None
             try:
@@ -142,10 +144,17 @@ class ClusterRunner:
                 raise BatchError(
                     f"The worker {lane.address} lacks {error.name}. Install enfold[dask] there."
                 ) from error
-            stage: _worker.Stage = "opening"
             while stage != "closed":
                 await anyio.sleep(self._tick)
                 stage = await self._exchange(lane, self._take(lane) if stage == "open" else [])
+                if stage == "open":
+                    self._false_starts = 0
+        self._false_starts += stage == "opening"
+        if self._false_starts >= _LOSSES * self._parts:
+            raise BatchError("Workers keep dying while they open the agent. See their logs.")
+        self._lose(lane)
+
+    def _lose(self, lane: _Lane) -> None:
         del self._lanes[lane.address]
         self._vacant.append(lane.concurrency)
         for lost in reversed(lane.held.values()):
