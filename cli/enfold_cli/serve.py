@@ -1,0 +1,196 @@
+"""`enfold serve`: an agent behind HTTP routes and a playground."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable
+from ipaddress import ip_address
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from enfold import Agent, needs_extra
+
+from ._errors import CommandError, UsageError
+from ._loading import TARGET_HELP, load_object
+from ._loops import add_loop_option, run_on
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+TOKEN_VARIABLE = "ENFOLD_SERVE_TOKEN"
+BACKLOG = 2048
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", nargs="?", help=f"{TARGET_HELP}, or an async function (default: the demo agent)")
+    add("--model", help="the demo agent's model, such as openai:gpt-5.5 (default: local)")
+    add("--host", default="127.0.0.1", help="an IP address to listen on (default: 127.0.0.1)")
+    add("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
+    add("--token", help=f"a bearer token that callers must send; safer in ${TOKEN_VARIABLE}")
+    add("--no-auth", action="store_true", help="listen beyond loopback without a token")
+    add(
+        "--allow",
+        action="append",
+        default=[],
+        choices=["system_messages", "tool_calls", "image_urls", "state", "context"],
+        help="let clients send these too (repeatable)",
+    )
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    add("--allow-host", metavar="NAME", help="a Host to answer to, behind a proxy", **repeated)
+    add("--allow-origin", metavar="URL", help="a web page's origin that may call", **repeated)
+    add("--max-runs", type=int, default=1024, help="runs at once, then 429 (default: 1024)")
+    add(
+        "--drain",
+        type=int,
+        default=30,
+        metavar="SECONDS",
+        help="how long runs get to finish after SIGTERM or Ctrl+C (default: 30)",
+    )
+    add("--no-playground", action="store_true", help="leave out the playground and the profiler")
+    add_loop_option(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    token = os.environ.get(TOKEN_VARIABLE) if args.token is None else args.token
+    host = _checked_host(args.host, guarded=token is not None or args.no_auth)
+    if not 0 <= args.port <= 65535 or args.drain < 0:
+        raise UsageError("--port is from 0 to 65535, and --drain starts at 0.")
+    app = _build_app(args, token)
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    with _listen(host, args.port) as listener:
+        shown = "localhost" if ip_address(host).is_unspecified else host
+        url = f"http://{f'[{shown}]' if ':' in shown else shown}:{listener.getsockname()[1]}"
+
+        def announce() -> None:
+            print(f"Serving at {url}")
+            if not args.no_playground:
+                print(f"  playground   {url}/playground/")
+            print(f"  routes       {url}/docs", flush=True)
+
+        run_on(args.loop, _serve, app, listener, args, announce)
+    return 0
+
+
+def _checked_host(host: str, *, guarded: bool) -> str:
+    try:
+        address = ip_address("127.0.0.1" if host == "localhost" else host)
+    except ValueError:
+        raise UsageError(f"--host is an IP address or localhost, not {host!r}.") from None
+    if not (address.is_loopback or guarded):
+        raise UsageError(
+            f"On {host}, anyone who can reach this machine could run the agent and its tools. "
+            f"Set {TOKEN_VARIABLE}, or pass --no-auth if something else keeps them out."
+        )
+    return str(address)
+
+
+def _build_app(args: argparse.Namespace, token: str | None) -> FastAPI:
+    from enfold.serve import Limits, create_app
+
+    if args.target and args.model:
+        raise UsageError("--model is for the demo agent. Your own agent names its model.")
+    served = load_object(args.target) if args.target else None
+    try:
+        if not args.target:
+            from .demo import build_agent
+
+            served = build_agent(args.model or "local")
+        if isinstance(served, Agent) and not args.no_playground:
+            served = _profiled(served)
+        # With --no-auth the callers are strangers to each other, and only its id guards a thread.
+        listing: Any = [] if args.no_auth and token is None else ["list_threads"]
+        return create_app(
+            served,  # type: ignore[arg-type]
+            token=token,
+            allow=[*args.allow, *listing],
+            limits=Limits(max_runs=args.max_runs),
+            allowed_hosts=args.allow_host,
+            allowed_origins=args.allow_origin,
+            playground=not args.no_playground,
+        )
+    except (TypeError, ValueError) as error:
+        raise UsageError(str(error)) from None
+
+
+def _profiled(agent: Agent[Any]) -> Agent[Any]:
+    from enfold_middleware import Profiler
+
+    if any(isinstance(one, Profiler) for one in agent.middleware):
+        return agent
+    return agent.replace(middleware=[Profiler(), *agent.middleware])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise CommandError(
+            f"Cannot listen on {host}:{port}: {reason}. Try another --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+async def _serve(
+    app: FastAPI, listener: socket.socket, args: argparse.Namespace, announce: Callable[[], None]
+) -> None:
+    # The lifespan begins here, not in the server, so that an agent that cannot open fails with
+    # its own error.
+    async with app.router.lifespan_context(app):
+        await (_hypercorn if args.loop == "trio" else _uvicorn)(app, listener, args.drain, announce)
+
+
+async def _uvicorn(
+    app: FastAPI, listener: socket.socket, drain: int, announce: Callable[[], None]
+) -> None:
+    with needs_extra("serve"):
+        import uvicorn
+
+    config = uvicorn.Config(
+        app, lifespan="off", log_config=None, backlog=BACKLOG, timeout_graceful_shutdown=drain
+    )
+    server = uvicorn.Server(config)
+    # It says how many requests outlasted the drain, and would add a traceback for each.
+    cancelled = anyio.get_cancelled_exc_class()
+    logging.getLogger("uvicorn.error").addFilter(
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], cancelled))
+    )
+    # uvicorn raises the signal again when it has drained, which would end the process before
+    # the agent has closed.
+    before = {number: signal.signal(number, server.handle_exit) for number in STOP_SIGNALS}
+    try:
+        announce()
+        await server.serve([listener])
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if server.force_exit:  # a second Ctrl+C
+            for task in server.server_state.tasks:
+                task.cancel()
+
+
+async def _hypercorn(
+    app: Any, listener: socket.socket, drain: int, announce: Callable[[], None]
+) -> None:
+    with needs_extra("serve"):
+        from hypercorn.config import Config
+        from hypercorn.trio import serve
+
+    async def until_signal() -> None:
+        with anyio.open_signal_receiver(*STOP_SIGNALS) as signals:
+            announce()
+            await anext(signals)
+
+    config = Config()
+    config.bind, config.backlog = [f"fd://{listener.detach()}"], BACKLOG
+    config.graceful_timeout, config.errorlog = drain, logging.getLogger("hypercorn.error")
+    await serve(app, config, shutdown_trigger=until_signal)

@@ -1,0 +1,12 @@
+"""An agent, or a typed async function, behind HTTP routes. Needs the extra `serve`."""
+
+from .._extras import needs_extra
+
+with needs_extra("serve"):
+    import fastapi as _fastapi  # noqa: F401
+
+from ._app import add_routes, create_app
+from ._events import EventResponse
+from ._policy import Limits
+
+__all__ = ["EventResponse", "Limits", "add_routes", "create_app"]

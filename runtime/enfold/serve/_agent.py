@@ -1,0 +1,150 @@
+"""An agent as the target of the routes: whose thread is whose, and how a run is made."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Hashable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from hashlib import sha256
+from typing import Any
+from urllib.parse import quote
+
+from msgspec import Struct
+
+from .._context import checked_context
+from .._event_stream import EventStream
+from .._requests import RunResult
+from ..actors import Actors
+from ..agent import Agent
+from ..errors import ContextError, StateError
+from ..messages import Message
+from ._admission import Admission
+from ._errors import Refusal
+from ._incoming import input_schema, read_input
+from ._langserve import MAX_THREAD_ID, Chunks, Configurable, Target, Watcher
+from ._outgoing import Answer, Transcript, answer, answer_schema, chunk, last_chunk
+from ._policy import Policy
+from ._routing import Caller
+
+
+class Job(Struct):
+    """A checked request. With no `messages`, it resumes its thread with `answers`."""
+
+    thread_id: str | None  # the caller's name for the thread
+    key: str | None  # the store's
+    context: Any
+    messages: list[Message] | None = None
+    state: Mapping[str, Any] | None = None
+    answers: Mapping[str, Any] | None = None
+
+
+def prefix_of(caller: Caller) -> str:
+    """How the store's ids of a caller's threads begin. No client can put a "/" into an id."""
+    if caller.identity is None:
+        return ""
+    name = quote(caller.identity, safe="@")
+    return f"{name if len(name) <= 256 else '#' + sha256(name.encode()).hexdigest()}/"
+
+
+def key_of(caller: Caller, thread_id: str) -> str:
+    unfit = "/" in thread_id or thread_id in (".", "..") or not thread_id.isprintable()
+    if unfit or not 0 < len(thread_id) <= MAX_THREAD_ID:
+        raise Refusal(
+            422,
+            f'A thread id has 1 to {MAX_THREAD_ID} printable characters, none of them "/", '
+            'and is not "." or "..".',
+        )
+    return prefix_of(caller) + thread_id
+
+
+class AgentTarget(Target[Job]):
+    def __init__(
+        self, served: Agent[Any] | Actors[Any], policy: Policy, admission: Admission
+    ) -> None:
+        if isinstance(served, Agent):
+            served = Actors(served, on_full="reject", max_running=policy.limits.max_runs)
+        self._actors, self.agent = served, served.agent
+        self.policy, self.admission = policy, admission
+        self.name = self.agent.name
+        self.structured = self.agent.output_type is not None
+        self.input_schema = input_schema()
+        self.output_schema = answer_schema(self.agent.output_type)
+        self.configurable = ("thread_id", *sorted(policy.allow & {"state", "context"}))
+
+    @property
+    def actors(self) -> Actors[Any] | None:
+        """None where the app's lifespan does not run, as in a mounted app."""
+        return self._actors if self._actors._supervisor is not None else None
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            if self.actors is None:
+                await stack.enter_async_context(self._actors)
+            yield
+
+    def prepare(self, caller: Caller, input: Any, config: Configurable) -> Job:
+        return self.job(caller, read_input(input, self.policy), config)
+
+    def job(self, caller: Caller, messages: list[Message] | None, config: Configurable) -> Job:
+        thread_id = None if config.thread_id is None else str(config.thread_id)
+        key = None if thread_id is None else key_of(caller, thread_id)
+        job = Job(thread_id, key, caller.context, messages)
+        if config.state:
+            self.policy.require("state", "state")
+            job.state = self._checked_state(config.state)
+        if config.context is not None:
+            self.policy.require("context", "a context")
+            job.context = config.context
+        if "context" in self.policy.allow:
+            try:
+                checked_context(job.context, self.agent._plans.plain.context_schemas)
+            except ContextError:
+                raise Refusal(422, "The context does not fit the agent's schema.") from None
+        return job
+
+    def _checked_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        if not state.keys().isdisjoint(("messages", "append", "jump_to")):
+            raise Refusal(422, "The state sets ordinary keys only. Send messages as the input.")
+        schema = self.agent._plans.plain.state_schema
+        try:
+            return {key: schema.load(key, value) for key, value in state.items()}
+        except StateError:
+            raise Refusal(422, "The state does not fit the agent's schema.") from None
+
+    def line(self, job: Job) -> Hashable:
+        return job.key or object()
+
+    async def run(self, job: Job) -> RunResult[Any]:
+        actors, key = self.actors, job.key
+        if job.messages is None:
+            assert key is not None
+            return await (actors or self.agent).resume(key, job.answers, context=job.context)
+        if actors is not None and key is not None:
+            return await actors.ask(key, job.messages, context=job.context, state=job.state)
+        return await self.agent.run(
+            job.messages, thread_id=key, context=job.context, state=job.state
+        )
+
+    def events(self, job: Job) -> EventStream[Any]:
+        actors, key = self.actors, job.key
+        if job.messages is None:
+            assert key is not None
+            return (actors or self.agent).stream_resume(key, job.answers, context=job.context)
+        if actors is not None and key is not None:
+            return actors.stream(key, job.messages, context=job.context, state=job.state)
+        return self.agent.stream(job.messages, thread_id=key, context=job.context, state=job.state)
+
+    async def invoke(self, job: Job) -> Answer[Any]:
+        return answer(await self.run(job), job.thread_id)
+
+    async def stream(self, job: Job, give: Chunks, watch: Watcher | None = None) -> Answer[Any]:
+        transcript = Transcript(self.structured)
+        async with self.events(job) as events:
+            async for event in events:
+                if watch is not None:
+                    await watch(event)
+                if text := transcript.add(event):
+                    await give(chunk(text))
+        end = answer(events.result, job.thread_id)
+        await give(last_chunk(transcript.rest(end), end))
+        return end

@@ -1,0 +1,167 @@
+"""Putting the routes on an app, and making an app for them."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from secrets import compare_digest
+from typing import Any, TypedDict, Unpack
+
+import anyio
+from fastapi import APIRouter, Depends, FastAPI, HTTPException
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import RedirectResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ..actors import Actors
+from ..agent import Agent
+from ._admission import Admission
+from ._agent import AgentTarget
+from ._errors import Refusal
+from ._function import FunctionTarget
+from ._langserve import LangServeRoutes, Target
+from ._openai import OpenAIRoutes
+from ._playground import PlaygroundRoutes
+from ._policy import Gate, Limits, Permission, Policy
+from ._responses import PLAIN
+from ._routing import Dependency, Routes
+from ._threads import ThreadRoutes
+
+Served = Agent[Any] | Actors[Any] | Callable[..., Awaitable[Any]]
+
+CLOSING_SECONDS = 30.0  # for runs that outlast the server's own draining
+
+
+def add_routes(
+    app: FastAPI | APIRouter,
+    agent: Served,
+    path: str = "",
+    *,
+    dependencies: Sequence[Dependency] = (),
+    identity: Dependency | None = None,
+    context: Dependency | None = None,
+    allow: Collection[Permission] = (),
+    limits: Limits | None = None,
+    allowed_hosts: Collection[str] = (),
+    allowed_origins: Collection[str] = (),
+    playground: bool = True,
+) -> None:
+    """Serve an agent, its `Actors`, or a typed async function under `path`.
+
+    `identity` is a FastAPI dependency that returns the caller's id; each id has threads of its
+    own. `context` is one that returns the run's context. `allow` names what else a client may
+    send or do. The agent opens after the app's own lifespan has begun, and closes before it ends.
+    """
+    path = path.rstrip("/")
+    if (path and not path.startswith("/")) or "{thread_id" in path:
+        raise ValueError(f'path begins with "/" and has no {{thread_id}}; got {path!r}.')
+    router = app.router if isinstance(app, FastAPI) else app
+    if any(getattr(one, "path", "") == f"{router.prefix}{path}/invoke" for one in router.routes):
+        raise ValueError(f"Something is served at {path or '/'} already. Choose another path.")
+    policy = Policy(limits or Limits(), allow)
+    if context is not None and "context" in policy.allow:
+        raise ValueError("The context comes from the server or from the client. Choose one.")
+    admission = Admission(policy.limits.max_runs)
+    gate = Gate(allowed_hosts, allowed_origins)
+    routes = Routes(router, path, gate, dependencies, identity, context)
+    listing = identity is not None or "list_threads" in policy.allow
+    target: Target[Any]
+    if isinstance(agent, Agent | Actors):
+        target = AgentTarget(agent, policy, admission)
+    else:
+        target = FunctionTarget(agent, takes_context=context is not None)
+    LangServeRoutes(target, policy, admission).add_to(routes)
+    if isinstance(target, AgentTarget):
+        ThreadRoutes(target).add_to(routes, listing=listing)
+        OpenAIRoutes(target).add_to(routes)
+    if playground:
+        chat = isinstance(target, AgentTarget)
+        PlaygroundRoutes(target.name, chat=chat, listing=listing).add_to(routes)
+    opened = target.opened if isinstance(target, AgentTarget) else nullcontext
+    _extend_lifespan(router, opened, admission)
+
+
+def _extend_lifespan(
+    router: APIRouter, opened: Callable[[], AbstractAsyncContextManager[None]], admission: Admission
+) -> None:
+    outer = router.lifespan_context
+
+    @asynccontextmanager
+    async def lifespan(app: Any) -> AsyncIterator[Any]:
+        async with outer(app) as state, opened():
+            yield state
+            with anyio.move_on_after(CLOSING_SECONDS):
+                await admission.wait_until_idle()
+
+    router.lifespan_context = lifespan
+
+
+class RouteOptions(TypedDict, total=False):
+    dependencies: Sequence[Dependency]
+    identity: Dependency | None
+    context: Dependency | None
+    allow: Collection[Permission]
+    limits: Limits | None
+    allowed_hosts: Collection[str]
+    allowed_origins: Collection[str]
+    playground: bool
+
+
+def create_app(
+    agent: Served, *, token: str | None = None, **options: Unpack[RouteOptions]
+) -> FastAPI:
+    """An app with the routes of `add_routes` at its root, and `/health`.
+
+    With `token`, a caller must send it as `Authorization: Bearer ...`.
+    """
+    app = FastAPI(title="enfold", redoc_url=None)
+    if token is not None:
+        options["dependencies"] = [_requires(token), *options.get("dependencies", ())]
+    add_routes(app, agent, **options)
+    gate = Gate(options.get("allowed_hosts", ()), options.get("allowed_origins", ()))
+    app.add_middleware(_gate_schema, gate=gate)
+    if gate.origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=[*gate.origins], allow_methods=["*"], allow_headers=["*"]
+        )
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        """Answers once the agent is open. It needs no token."""
+        return {"status": "ok"}
+
+    @app.get("/", include_in_schema=False)
+    async def home() -> RedirectResponse:
+        return RedirectResponse("playground/" if options.get("playground", True) else "docs")
+
+    return app
+
+
+def _gate_schema(app: ASGIApp, gate: Gate) -> ASGIApp:
+    """FastAPI serves the OpenAPI document itself, past the routes' own check."""
+
+    async def gated(scope: Scope, receive: Receive, send: Send) -> None:
+        answer = app
+        if scope["type"] == "http" and scope["path"].endswith("/openapi.json"):
+            try:
+                gate.check(scope)
+            except Refusal as refusal:
+                answer = PLAIN.response(refusal)
+        await answer(scope, receive, send)
+
+    return gated
+
+
+def _requires(token: str) -> Dependency:
+    if not (token and token.isascii() and token.isprintable()) or " " in token:
+        raise ValueError("A token is one or more printable ASCII characters, with no space.")
+    bearer = Depends(HTTPBearer(auto_error=False))
+
+    async def check(given: HTTPAuthorizationCredentials | None = bearer) -> None:
+        if given is None or not compare_digest(given.credentials.encode(), token.encode()):
+            raise HTTPException(
+                401, "The token is missing or wrong.", {"www-authenticate": "Bearer"}
+            )
+
+    return check

@@ -1,0 +1,85 @@
+"""What a client is told when its request fails. It is never the exception's own text."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+from starlette.exceptions import HTTPException
+
+from .. import errors
+from ..actors import ActorsClosedError, MailboxFullError, TurnCancelledError
+
+logger = logging.getLogger("enfold.serve")
+
+
+class Problem(Struct):
+    """A failure. As in FastAPI, `detail` is a list when the status is 422."""
+
+    detail: Any
+    message: str | None = None
+
+
+class Refusal(Exception):
+    """A failure whose message was written for the client."""
+
+    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.headers = status, message, headers
+
+    def body(self) -> Problem:
+        if self.status != 422:
+            return Problem(self.message, self.message)
+        return Problem(
+            [{"type": "value_error", "loc": ["body"], "msg": self.message}], self.message
+        )
+
+    def event(self) -> dict[str, Any]:
+        return {"status_code": self.status, "message": self.message}
+
+
+def too_busy(what: str) -> Refusal:
+    return Refusal(429, f"{what} Try again shortly.", {"retry-after": "1"})
+
+
+def no_thread() -> Refusal:
+    return Refusal(404, "There is no such thread.")
+
+
+# The first match counts, so a class comes before its base.
+_MEANINGS: list[tuple[type[Exception], int, str]] = [
+    (TurnCancelledError, 409, "The run was cancelled."),
+    (ActorsClosedError, 503, "The server is shutting down."),
+    (errors.ThreadPausedError, 409, "The thread is waiting for an answer. Resume it first."),
+    (errors.ThreadBusyError, 409, "Another run holds the thread. Try again when it has ended."),
+    (errors.StaleWriterError, 409, "Another run took the thread over. Read it before you go on."),
+    (errors.ResumeError, 409, "The thread cannot be resumed like this. Read it again."),
+    (errors.ContextOverflowError, 413, "The conversation is too long for the model. Shorten it."),
+    (errors.RefusalError, 422, "The model declined to answer."),
+    (errors.RateLimitError, 503, "The model is overloaded. Try again shortly."),
+    (errors.ModelError, 502, "The model call failed."),
+    (errors.StoreError, 503, "Threads cannot be read or written at the moment."),
+]
+
+
+def as_refusal(error: Exception) -> Refusal:
+    """The client's version of an error. One that is the server's fault is logged in full."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, HTTPException):
+        return Refusal(error.status_code, str(error.detail), error.headers)
+    if isinstance(error, errors.ThreadNotFoundError):
+        return no_thread()
+    if isinstance(error, MailboxFullError):
+        return too_busy("Too many messages are waiting.")
+    if type(error) is errors.ThreadError:
+        return Refusal(409, "The run had to pause, and has no thread to wait in. Give a thread id.")
+    meanings = (meaning[1:] for meaning in _MEANINGS if isinstance(error, meaning[0]))
+    status, message = next(meanings, (500, "Internal Server Error"))
+    if status >= 500:
+        logger.error("A request failed with status %d.", status, exc_info=error)
+    wait = error.retry_after if isinstance(error, errors.RateLimitError) else None
+    return Refusal(status, message, {"retry-after": str(math.ceil(wait))} if wait else None)

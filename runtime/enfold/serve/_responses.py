@@ -1,0 +1,165 @@
+"""Sending JSON and server-sent events, and noticing that the client has left."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from typing import Any, TypeVar
+
+import anyio
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from .._concurrency import task_group
+from .._schema import to_json
+from ._errors import Refusal, as_refusal
+
+T = TypeVar("T")
+Write = Callable[[bytes], Awaitable[None]]
+
+PING_SECONDS = 15.0
+STALL_SECONDS = 60.0
+WAITING_FRAMES = 16
+
+
+def json_response(
+    data: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(to_json(data), status, headers, "application/json")
+
+
+def frame(name: str | None, data: Any) -> bytes:
+    """One server-sent event."""
+    text = to_json(data)
+    if not text.isascii():  # JSON allows these raw, but httpx takes them for line ends
+        for mark in "\u2028\u2029\x85":
+            text = text.replace(mark.encode(), b"\\u%04x" % ord(mark))
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), text) if name else b"data: %b\n\n" % text
+
+
+class ErrorStyle:
+    """How a family of routes words a failure, before its stream has begun and after."""
+
+    def response(self, refusal: Refusal) -> Response:
+        return json_response(refusal.body(), refusal.status, refusal.headers)
+
+    def frame(self, refusal: Refusal) -> bytes:
+        return frame("error", refusal.event())
+
+
+PLAIN = ErrorStyle()
+
+
+async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    scope.cancel()
+
+
+async def while_connected(receive: Receive, work: Callable[..., Awaitable[T]], *args: Any) -> T:
+    """Await `work`, and cancel it if the client leaves."""
+    async with task_group() as group:
+        group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
+        result = await work(*args)
+        group.cancel_scope.cancel()
+        return result
+    raise ClientDisconnect
+
+
+class SSEResponse(Response):
+    """Runs `produce(write)` in the request's own task, inside `admission`.
+
+    `StreamingResponse` would pull from a generator, which must not hold a cancel scope across a
+    `yield`. Here the producer is a plain coroutine, so it may own any `async with`.
+    """
+
+    media_type = "text/event-stream"
+
+    def __init__(
+        self,
+        produce: Callable[[Write], Awaitable[None]],
+        admission: AbstractContextManager[Any] | None = None,
+        style: ErrorStyle = PLAIN,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        self._produce, self._style = produce, style
+        self._admission = admission or nullcontext()
+        self.status_code, self.background = 200, None
+        self.init_headers(
+            {"cache-control": "no-cache", "x-accel-buffering": "no", **(headers or {})}
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self._admission)
+            except Refusal as refusal:
+                await self._style.response(refusal)(scope, receive, send)
+                return
+            start = {"status": self.status_code, "headers": self.raw_headers}
+            await send({"type": "http.response.start", **start})
+            async with task_group() as group:
+                outbox = _Outbox(send, group.cancel_scope)
+                group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
+                group.start_soon(outbox.deliver)
+                group.start_soon(outbox.ping)
+                with stack:  # the run's place is free as soon as it ends
+                    try:
+                        await self._produce(outbox.write)
+                    except Exception as error:
+                        await outbox.write(self._style.frame(as_refusal(error)))
+                outbox.close()
+        if outbox.delivered:
+            await send({"type": "http.response.body", "body": b""})
+        if self.background is not None:
+            await self.background()
+
+
+class _Outbox:
+    """A few frames between the producer and the socket.
+
+    Another task sends them, because hypercorn shields its writes: a run that wrote for itself
+    could not be stopped while its client reads nothing. Frames that are ready go out together.
+    """
+
+    def __init__(self, send: Send, response: anyio.CancelScope) -> None:
+        self._send, self._response = send, response
+        self._frames: list[bytes] = []
+        self._filled, self._emptied = anyio.Event(), anyio.Event()
+        self._closed = self.delivered = False
+
+    def close(self) -> None:
+        self._closed = True
+        self._filled.set()
+        self._response.deadline = anyio.current_time() + STALL_SECONDS
+
+    async def write(self, data: bytes) -> None:
+        self._frames.append(data)
+        self._filled.set()
+        if len(self._frames) >= WAITING_FRAMES:
+            self._emptied = anyio.Event()
+            self._response.deadline = anyio.current_time() + STALL_SECONDS
+            await self._emptied.wait()
+            self._response.deadline = math.inf
+
+    async def ping(self) -> None:
+        """Keep proxies from closing a quiet stream."""
+        while True:
+            await anyio.sleep(PING_SECONDS)
+            if not self._frames:
+                await self.write(b": ping\n\n")
+
+    async def deliver(self) -> None:
+        with suppress(OSError):  # how some servers say that the client has left
+            while self._frames or not self._closed:
+                if not self._frames:
+                    self._filled = anyio.Event()
+                    await self._filled.wait()
+                    continue
+                body, self._frames = b"".join(self._frames), []
+                self._emptied.set()
+                await self._send({"type": "http.response.body", "body": body, "more_body": True})
+            self.delivered = not self._response.cancel_called
+        self._response.cancel()

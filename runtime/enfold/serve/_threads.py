@@ -1,0 +1,189 @@
+"""A caller's threads: reading, messaging, resuming, cancelling and deleting them."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from fastapi import Path, Query, Response
+from msgspec import Struct
+
+from .._pauses import checked_answers
+from .._schema import json_schema
+from ..errors import ResumeError
+from ..events import Interrupt
+from ..messages import SystemMessage
+from ..stores import Status
+from ..threads import Thread
+from ._agent import AgentTarget, Job, key_of, prefix_of
+from ._errors import Refusal, no_thread
+from ._events import write_events
+from ._langserve import MAX_THREAD_ID, Configurable
+from ._outgoing import Tokens, message, tokens
+from ._responses import SSEResponse, json_response, while_connected
+from ._routing import Caller, Routes, Schema, with_fields
+
+
+class NewMessage(Struct):
+    input: Any
+    stream: bool = False
+    state: dict[str, Any] | None = None
+    context: Any = None
+
+
+class Answers(Struct):
+    """Answers go by interrupt id. With none, a run that was cancelled or failed goes on."""
+
+    answers: dict[str, Any] | None = None
+    stream: bool = False
+    context: Any = None
+
+
+class ThreadView(Struct):
+    """`interrupts` are the pending approvals and questions. `usage` is that of the last run."""
+
+    id: str
+    status: Status
+    messages: list[dict[str, Any]]
+    interrupts: list[Interrupt]
+    turns: int
+    usage: Tokens
+    updated_at: float
+
+
+class ThreadSummary(Struct):
+    id: str
+    status: Status
+    updated_at: float
+
+
+class ThreadPage(Struct):
+    """If `next` is not null, pass it as `after` for more."""
+
+    threads: list[ThreadSummary]
+    next: str | None
+
+
+class Cancelled(Struct):
+    cancelled: bool
+
+
+class Deleted(Struct):
+    deleted: bool
+
+
+_EVENTS = "The answer; with `stream`, the run's events and then `end` or `error`."
+
+
+class ThreadRoutes:
+    def __init__(self, target: AgentTarget) -> None:
+        self._target, self._policy, self._threads = target, target.policy, target.agent.threads
+
+    def add_to(self, routes: Routes, *, listing: bool) -> None:
+        target = self._target
+        if listing:
+            filters = [
+                ("status", Status, Query(None)),
+                ("after", str, Query("", max_length=MAX_THREAD_ID)),
+                ("limit", int, Query(100, ge=1, le=1000)),
+            ]
+            page = json_schema(ThreadPage)
+            routes.add("GET", "/threads", self.list_threads, returns=page, parameters=filters)
+        one = "/threads/{thread_id}"
+        add = partial(routes.add, parameters=[("thread_id", str, Path(max_length=MAX_THREAD_ID))])
+        run = partial(add, "POST", returns=target.output_schema, streams=_EVENTS)
+        new = with_fields(NewMessage, input=target.input_schema)
+        add("GET", one, self.read_thread, returns=json_schema(ThreadView))
+        run(f"{one}/messages", self.send_message, body=self._as_allowed(new))
+        run(f"{one}/resume", self.resume, body=self._as_allowed(json_schema(Answers)))
+        add("POST", f"{one}/cancel", self.cancel, returns=json_schema(Cancelled))
+        add("DELETE", one, self.delete_thread, returns=json_schema(Deleted))
+
+    def _as_allowed(self, schema: Schema) -> Schema:
+        for name in {"state", "context"} - self._policy.allow:
+            schema["properties"].pop(name, None)
+        return schema
+
+    async def list_threads(
+        self, caller: Caller, status: Status | None, after: str, limit: int
+    ) -> Response:
+        """List the caller's threads, in the order of their ids."""
+        if not after.isprintable():
+            raise Refusal(422, "`after` is the `next` of the page before.")
+        prefix = prefix_of(caller)
+        page: list[ThreadSummary] = []
+        cursor = prefix + after
+        while len(page) <= limit:
+            found = await self._threads.list(status=status, prefix=prefix, after=cursor, limit=1000)
+            for one in found:
+                if "/" not in (name := one.id.removeprefix(prefix)):  # else another caller's
+                    page.append(ThreadSummary(name, one.status, one.updated_at))
+            if len(found) < 1000:
+                break
+            cursor = found[-1].id
+        more = page[limit - 1].id if len(page) > limit else None
+        return json_response(ThreadPage(page[:limit], more))
+
+    async def _thread(self, caller: Caller, thread_id: str) -> Thread:
+        if (thread := await self._threads.get(key_of(caller, thread_id))) is None:
+            raise no_thread()
+        return thread
+
+    async def read_thread(self, caller: Caller, thread_id: str) -> Response:
+        """Read a thread's history and what it is waiting on."""
+        thread = await self._thread(caller, thread_id)
+        shown = "system_messages" in self._policy.allow
+        messages = [
+            message(one) for one in thread.messages if shown or not isinstance(one, SystemMessage)
+        ]
+        usage = tokens(thread.usage)
+        waiting, turns = thread.interrupts, thread.turns
+        return json_response(
+            ThreadView(thread_id, thread.status, messages, waiting, turns, usage, thread.updated_at)
+        )
+
+    async def send_message(self, caller: Caller, thread_id: str) -> Response:
+        """Send a message to a thread, which is made if it is new."""
+        body = await self._policy.read(caller.request, NewMessage)
+        config = Configurable(thread_id, body.state, body.context)
+        return await self._run(
+            caller, self._target.prepare(caller, body.input, config), body.stream
+        )
+
+    async def resume(self, caller: Caller, thread_id: str) -> Response:
+        """Answer what a thread is waiting on, and go on."""
+        body = await self._policy.read(caller.request, Answers)
+        job = self._target.job(caller, None, Configurable(thread_id, context=body.context))
+        thread = await self._thread(caller, thread_id)
+        try:
+            job.answers = checked_answers(body.answers or {}, thread.interrupts) or None
+        except ResumeError as error:
+            known = {one.id for one in thread.interrupts}.issuperset(body.answers or ())
+            raise Refusal(422 if known else 409, str(error)[:1000]) from None
+        return await self._run(caller, job, body.stream)
+
+    async def _run(self, caller: Caller, job: Job, stream: bool) -> Response:
+        target = self._target
+        if stream:
+            return SSEResponse(
+                lambda write: write_events(target.events(job), job.thread_id, write),
+                target.admission.of(1),
+            )
+        with target.admission.of(1):
+            return json_response(await while_connected(caller.request.receive, target.invoke, job))
+
+    async def cancel(self, caller: Caller, thread_id: str) -> Response:
+        """Stop a thread's run, and drop the messages that wait behind it."""
+        key = key_of(caller, thread_id)
+        if (actors := self._target.actors) is None:
+            raise Refusal(501, "Cancelling needs the app's lifespan, which has not been run.")
+        return json_response(Cancelled(await actors.cancel(key)))
+
+    async def delete_thread(self, caller: Caller, thread_id: str) -> Response:
+        """Stop a thread's run, and erase the thread."""
+        key = key_of(caller, thread_id)
+        actors = self._target.actors
+        stopped = actors is not None and await actors.cancel(key)
+        if not await self._threads.delete(key) and not stopped:
+            raise no_thread()
+        return json_response(Deleted(True))
