@@ -143,6 +143,7 @@ async def test_a_cancelled_block_leaves_no_process(anyio_backend_name):
     await until(lambda: is_gone(pids[1]))
 
 
+@pytest.mark.slow
 async def test_a_program_that_never_answers_is_killed(tmp_path):
     tools = MCPTools("sh", ["-c", "echo $$ > pid; exec sleep 100"], cwd=tmp_path, connect_timeout=1)
     with pytest.raises(MCPServerError, match="no answer in 1 s"):

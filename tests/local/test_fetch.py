@@ -27,6 +27,7 @@ def fetch_in_a_process():
     return subprocess.Popen(command)
 
 
+@pytest.mark.slow
 async def test_concurrent_first_uses_download_once(hub, tiny_gguf, capfd):
     with fetch_in_a_process() as other:
         async with task_group() as group:
@@ -39,6 +40,7 @@ async def test_concurrent_first_uses_download_once(hub, tiny_gguf, capfd):
     assert (out, err.count("This happens once")) == ("", 1)
 
 
+@pytest.mark.slow
 async def test_cancelling_kills_the_download_and_the_next_use_recovers(hub):
     hub.stall = True
     async with task_group() as group:

@@ -1,6 +1,7 @@
 """llama.cpp itself, on a tiny model that writes nonsense."""
 
 import asyncio
+import json
 import pickle
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from enfold import (
     TextDelta,
     UserMessage,
     task_group,
+    tool,
     transform_stream,
 )
 from enfold.models import LocalModel
@@ -130,6 +132,19 @@ async def test_a_stream_hook_can_ask_the_same_model(model):
         async for _ in events:
             pass
     assert len(asides) > 1
+
+
+async def test_an_answer_beside_tools_is_held_to_its_schema(tiny_gguf, calls):
+    @tool
+    async def unused() -> str:
+        return ""
+
+    model = LocalModel(tiny_gguf, max_tokens=300, temperature=0)
+    agent = Agent(model, tools=[unused], output_type=bool)
+    async with agent.stream("hi") as events:
+        text = "".join([event.text async for event in events if isinstance(event, TextDelta)])
+    assert json.loads(text) == {"value": events.result.output}
+    assert len(calls) == 2
 
 
 async def test_a_prompt_past_the_window_is_an_overflow(tiny_gguf):

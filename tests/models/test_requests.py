@@ -145,6 +145,12 @@ async def test_repeated_call_ids_become_unique_and_stay_put(api, server, name):
     assert len(set(call_ids(longer))) == 7
 
 
+async def test_mistral_on_bedrock_gets_its_form_of_id(server):
+    history = [UserMessage("Hi"), *called("tooluse_abcdefgh1", "tooluse_abcdefgh2")]
+    ids = call_ids(await sent("bedrock", server, history, "mistral.mistral-large-2407-v1:0"))
+    assert len(set(ids)) == 2 and all(len(i) == 9 and i.isalnum() for i in ids)
+
+
 async def test_a_compatible_server_gets_its_own_form_of_id_back(server):
     history = [UserMessage("Hi"), *called("functions.weather:0")]
     assert call_ids(await sent("openai-chat", server, history, "kimi"))[0] == "functions.weather:0"

@@ -189,3 +189,26 @@ async def test_a_bedrock_streams_reasoning_goes_back(server):
         {"text": "Tromsø it is."},
     ]
     assert sdk_complaints("bedrock", server.sent) is None
+
+
+async def test_a_message_that_starts_again_keeps_nothing_of_the_first(server):
+    def attempt(arguments):
+        block = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+        delta = {"type": "input_json_delta", "partial_json": arguments}
+        return (
+            {"type": "message_start", "message": {"content": []}},
+            {"type": "content_block_start", "index": 0, "content_block": block},
+            {"type": "content_block_delta", "index": 0, "delta": delta},
+        )
+
+    server.answer(sse(*attempt('{"x": "a'), *attempt('{"x": "b"}'), {"type": "message_stop"}))
+    message = await model_for("anthropic", server.url).ask("Hi")
+    assert [call.args for call in message.tool_calls] == [{"x": "b"}]
+
+
+async def test_output_tokens_include_the_reasoning_at_xai(server):
+    usage = {"prompt_tokens": 12, "completion_tokens": 2, "total_tokens": 44}
+    usage["completion_tokens_details"] = {"reasoning_tokens": 30}
+    server.answer(sse({"choices": [{"delta": {"content": "Hi"}}], "usage": usage}, "[DONE]"))
+    message = await model_for("openai-chat", server.url, "grok", provider="xai").ask("Hi")
+    assert (message.usage.output_tokens, message.usage.total_tokens) == (32, 44)

@@ -86,6 +86,7 @@ class AnthropicDecoder(Decoder):
 
     def _take(self, reply: Json) -> None:
         self._blocks = dict(enumerate(reply.get("content") or ()))
+        self._pieces.clear()  # a gateway that retries starts the message again
         self._usage = reply.get("usage") or {}
         self._stop = reply
 

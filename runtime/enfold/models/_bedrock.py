@@ -26,6 +26,7 @@ from ._wire import (
     encode,
     merged_settings,
     private_data,
+    with_mistral_ids,
 )
 
 if TYPE_CHECKING:
@@ -121,6 +122,8 @@ class Bedrock(RemoteModel):
         if request.tool_choice == "none":  # Converse has no such choice
             tools = []
         texts, messages = split_system(request)
+        if "mistral." in self.name:
+            messages = with_mistral_ids(messages)
         render = partial(self._blocks, has_tools=bool(tools))
         turns, prefix = alternate(messages, render, (texts, tools))
         system: list[Json] = [{"text": text} for text in texts]

@@ -255,7 +255,7 @@ class ChatDecoder(Decoder):
             "".join(self._text),
             reasoning,
             [tool_call(call.id, call.name, "".join(call.arguments)) for call in calls],
-            _usage(self._usage) if self._usage else NO_USAGE,
+            _usage(self._usage, self.model) if self._usage else NO_USAGE,
             self._reason,
             private,
         )
@@ -267,7 +267,7 @@ def _text_of(parts: Sequence[Json] | str) -> str:
     return "".join(part.get("text") or "" for part in parts if part.get("type", "text") == "text")
 
 
-def _usage(usage: Json) -> Usage:
+def _usage(usage: Json, model: str) -> Usage:
     prompt = usage.get("prompt_tokens_details") or {}
     cached = (
         prompt.get("cached_tokens")
@@ -275,10 +275,10 @@ def _usage(usage: Json) -> Usage:
         or usage.get("num_cached_tokens")  # Mistral
         or usage.get("cached_tokens")  # Together
     )
+    read, written = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
+    thought = int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0)
+    if model.startswith("xai:") and usage.get("total_tokens") == read + written + thought:
+        written += thought  # xAI counts the reasoning apart
     return Usage(
-        int(usage.get("prompt_tokens") or 0),
-        int(usage.get("completion_tokens") or 0),
-        int(cached or 0),
-        int(prompt.get("cache_write_tokens") or 0),
-        int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0),
+        read, written, int(cached or 0), int(prompt.get("cache_write_tokens") or 0), thought
     )

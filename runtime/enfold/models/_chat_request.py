@@ -19,6 +19,7 @@ from ._wire import (
     encode,
     merged_settings,
     private_data,
+    with_mistral_ids,
     with_unique_ids,
 )
 
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 
 # Google's stand-in for the signature of a call that Gemini did not make.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}").fullmatch
 _OPENAI_ID = re.compile(r".{1,40}").fullmatch
 BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 
@@ -55,7 +55,7 @@ class Dialect:
 
     def with_call_ids(self, messages: list[Message]) -> list[Message]:
         if self.mistral:
-            return with_unique_ids(messages, _MISTRAL_ID, 9)
+            return with_mistral_ids(messages)
         # Elsewhere an id keeps its form, because some models read the tool's name from it.
         return with_unique_ids(messages, _OPENAI_ID if self.openai else bool)
 

@@ -44,6 +44,7 @@ _LENGTHS = {"length", "max_tokens", "max_output_tokens", "model_length"}
 _ABNORMAL = re.compile(r"error|malformed|failed|abort|cancelled")
 _REFUSED = re.compile(r"refusal|content_filter|guardrail|safety|sensitive|prohibited|recitation")
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}").fullmatch
 
 
 class Decoder(ABC):
@@ -183,6 +184,10 @@ def with_unique_ids(
                 renamed[at] = message.replace(tool_calls=calls)
                 renamed[at + 1 + n] = messages[at + 1 + n].replace(tool_call_id=call_id)
     return renamed
+
+
+def with_mistral_ids(messages: list[Message]) -> list[Message]:
+    return with_unique_ids(messages, _MISTRAL_ID, 9)
 
 
 def cached_encoding(describe: Callable[[Tool], Json]) -> Callable[[Tool], msgspec.Raw]:

@@ -14,6 +14,7 @@ from anyio.streams.memory import MemoryObjectSendStream
 
 from ..._concurrency import task_group
 from ...errors import BadReplyError, BadRequestError, ModelError
+from ...events import Delta, Emit, TextDelta
 from .._base import Model
 from .._chat_reply import ChatDecoder
 from .._chat_request import Dialect, chat_request
@@ -22,7 +23,6 @@ from . import _cache, _engine
 
 if TYPE_CHECKING:
     from ..._requests import ModelRequest
-    from ...events import Emit
     from ...messages import AssistantMessage
 
 _turns: RunVar[defaultdict[Path, anyio.Lock]] = RunVar("enfold_local_turns")
@@ -50,19 +50,38 @@ class LocalModel(Model):
         self.path = None if path is None else Path(path).expanduser().absolute()
         self.name = self.path.stem if self.path else _cache.NAME
         self.context_window = context_window
-        # A model this small follows instructions best when it does not sample.
-        defaults = {} if self.path else {"temperature": 0}
+        # A model this small does best when it does not sample, and then may repeat itself for ever.
+        defaults = {} if self.path else {"temperature": 0, "max_tokens": 1024}
         self.settings = {**defaults, **(settings or {}), **more_settings}
 
     def supports_output_schema(self, request: ModelRequest) -> bool:
-        return not request.tools  # a schema is a grammar for the whole reply
+        return True
 
     async def generate(self, request: ModelRequest, emit: Emit | None) -> AssistantMessage:
         try:
+            if request.output is not None and request.tools:
+                return await self._call_or_answer(request, emit)
             return await self._generate(self._encode(request), emit)
         except ModelError as error:
             error.model = self.id
             raise
+
+    async def _call_or_answer(self, request: ModelRequest, emit: Emit | None) -> AssistantMessage:
+        """Offer the tools, and if none is called, ask again under the output's schema.
+
+        A schema is a grammar for the whole reply, so it leaves no way to call a tool. And a small
+        model that is made to answer through a tool writes prose instead, which it may not end.
+        """
+
+        async def unseen(delta: Delta) -> None:
+            if emit is not None:
+                await emit(TextDelta(""))
+
+        draft = await self._generate(self._encode(request.replace(output=None)), unseen)
+        if draft.tool_calls:
+            return draft
+        answer = await self._generate(self._encode(request.replace(tools=[])), emit)
+        return answer.replace(usage=draft.usage + answer.usage)
 
     def _encode(self, request: ModelRequest) -> bytes:
         if forced := [tool for tool in request.tools if tool.name == request.tool_choice]:
