@@ -12,6 +12,11 @@ _GROUPS = {
     "files": "FileSearch Filesystem",
     "observe": "Logging Profiler Sampled Tracing UsageTracker When switched_by_env",
     "providers": "PromptCaching ProviderToolSearch",
+    "rate_limits": "LimiterUnavailableError RateLimit RateLimitWaitError RedisBackend",
+    "resilience": (
+        "CircuitBreaker CircuitOpenError Hedge ModelFallback ModelRetry ModelTimeoutError "
+        "RetryBudget RunTimeoutError Timeout ToolError ToolRetry ToolTimeoutError"
+    ),
     "shell": "Shell ShellError",
     "subagents": "SubAgent SubAgents",
 }

@@ -1,0 +1,54 @@
+"""What the parts of a rate limit pass among themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+import anyio
+
+if TYPE_CHECKING:
+    from ._lane import Lane
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Rates are per second, and zero stands for no limit."""
+
+    request_rate: float
+    burst: float
+    token_rate: float
+    token_burst: float
+    max_concurrent: int
+
+
+@dataclass(eq=False, slots=True)
+class Permit:
+    """One call, from joining the queue to its end."""
+
+    lane: Lane
+    target: Hashable  # the model or the tool, which a 429 holds back
+    target_name: str  # the same in every process
+    tokens: float
+    parent: Permit | None  # the call of this lane inside which this one is made
+    ticket: int = 0
+    woken: anyio.Event | None = None
+    has_alarm: bool = False
+    slot: list[Permit] = field(default_factory=list)  # its owner, then those who borrow it
+    paid_to: Meter | None = None
+    lease: str = ""  # the slot's name at a shared back end
+    started: float = 0.0
+
+
+class Meter(Protocol):
+    """Counts one key's requests and tokens. Its lane lets one caller at a time `take`."""
+
+    async def take(self, permit: Permit) -> None:
+        """Wait until the request and its tokens fit, take them, and set `paid_to`.
+
+        If cancelled, take nothing. To have the permit stand aside, set a hold and return.
+        """
+
+    async def settle(self, permit: Permit, tokens: float, hold: float) -> None:
+        """The call is over, and used `tokens`; `hold` is the wait that a 429 asked for."""

@@ -1,0 +1,69 @@
+"""The errors of this package, and how its middleware sort the errors of others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from inspect import iscoroutinefunction
+from typing import Any
+
+from enfold import EnfoldError, ModelError, TransportError
+
+Errors = type[Exception] | Iterable[type[Exception]]
+Matcher = Errors | Callable[[Exception], bool]
+
+LONGEST_ADVICE = 300.0
+"""Seconds. A provider that asks for a longer wait is, for now, down."""
+
+_BUGS = (AssertionError, AttributeError, ImportError, NameError, NotImplementedError, TypeError)
+
+
+class ModelTimeoutError(TransportError, TimeoutError):
+    """An attempt on a model took too long, or its stream fell silent."""
+
+
+class ToolTimeoutError(EnfoldError, TimeoutError):
+    """An attempt on a tool took too long. What it had done by then is unknown."""
+
+    retryable = True
+
+
+class RunTimeoutError(EnfoldError, TimeoutError):
+    """A run took too long."""
+
+
+class CircuitOpenError(ModelError):
+    """The model has been failing, so it was not called. `retry_after` says for how long."""
+
+
+def is_failure(error: Exception) -> bool:
+    """Whether the call itself failed. A bug, a spent budget or a guard's veto is something else."""
+    return isinstance(error, ModelError) or not isinstance(error, (EnfoldError, *_BUGS))
+
+
+def is_transient(error: Exception) -> bool:
+    """Whether the same call may succeed later. An error can say so itself, with `retryable`."""
+    return bool(getattr(error, "retryable", is_failure(error)))
+
+
+def advised_delay(error: Exception) -> float:
+    delay = getattr(error, "retry_after", None)
+    return delay if isinstance(delay, int | float) and delay > 0 else 0.0
+
+
+def error_types(option: str, given: Any) -> tuple[type[Exception], ...] | None:
+    """The exception classes that an option names, or None if it is a function."""
+    if callable(given) and not isinstance(given, type):
+        return None
+    types = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(one, type) and issubclass(one, Exception) for one in types):
+        raise TypeError(f"{option} is {given!r}. Give subclasses of Exception, or a function.")
+    return types
+
+
+def matcher(option: str, given: Any) -> Callable[[Exception], bool]:
+    if (types := error_types(option, given)) is not None:
+        return lambda error: isinstance(error, types)
+    if iscoroutinefunction(given):
+        raise TypeError(f"{option} is async, so its answer would always be true. Use a plain def.")
+    test: Callable[[Exception], bool] = given
+    return test

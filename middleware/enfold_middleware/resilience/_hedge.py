@@ -1,0 +1,63 @@
+"""Racing a slow call against a second one. Two calls at once need the handler form of a hook."""
+
+from __future__ import annotations
+
+import anyio
+
+from enfold import AssistantMessage, Middleware, Model, ModelHandler, ModelRequest, task_group
+from enfold.models import resolve_model
+
+from ._budget import RetryBudget
+from ._clock import Countdown
+from ._fallback import addressed, most_hopeful
+from ._options import check_numbers
+
+
+class Hedge(Middleware):
+    """If a model call has not ended after `delay` seconds, make it again, and take the first reply.
+
+    The other is cancelled. The second call goes to `model`, if given, and only if `budget` has
+    room. Time in a `RateLimit`'s queue is not part of the delay.
+    """
+
+    def __init__(
+        self, delay: float, *, model: Model | str | None = None, budget: RetryBudget | None = None
+    ) -> None:
+        check_numbers(delay=delay, zero=True)
+        self.models = [] if model is None else [resolve_model(model)]
+        self._delay, self._budget = delay, budget
+
+    async def wrap_model_call(
+        self, request: ModelRequest, handler: ModelHandler
+    ) -> AssistantMessage:
+        replies: list[AssistantMessage] = []
+        failures: list[Exception] = []
+        countdown = Countdown(request, self._delay, is_limit=False)
+        racing = 0
+
+        async def attempt(request: ModelRequest) -> None:
+            nonlocal racing
+            racing += 1
+            try:
+                replies.append(await handler(request))
+            except Exception as error:
+                failures.append(error)
+            racing -= 1
+            if replies or not racing:
+                group.cancel_scope.cancel()
+
+        async def second() -> None:
+            with countdown.scope:
+                await anyio.sleep_forever()
+            if racing and not replies and (self._budget is None or self._budget.withdraw()):
+                await attempt(addressed(request, self.models[0]) if self.models else request)
+
+        if self._budget is not None:
+            self._budget.deposit()
+        async with task_group() as group:
+            group.start_soon(second)
+            with countdown:
+                await attempt(request)
+        if replies:
+            return replies[0]
+        raise most_hopeful(failures)

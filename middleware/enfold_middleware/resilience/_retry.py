@@ -1,0 +1,148 @@
+"""Trying a failed call again. A retry is a `yield` in a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from itertools import count
+from typing import Literal
+
+import anyio
+
+from enfold import (
+    AssistantMessage,
+    Middleware,
+    ModelFlow,
+    ModelRequest,
+    ToolFlow,
+    ToolMessage,
+    ToolRequest,
+)
+
+from ..approval._rules import settled
+from ._backoff import Backoff, read_retry_on
+from ._budget import RetryBudget
+from ._errors import LONGEST_ADVICE, Matcher, ToolTimeoutError
+from ._options import ForTools, Tools
+from ._tool_error import describe
+
+ToText = Callable[[Exception], str | Awaitable[str]]
+
+
+class ModelRetry(Middleware):
+    """Call the model again after an error that may pass.
+
+    The wait grows from `initial_delay` by `backoff_factor` (0 keeps it constant) up to
+    `max_delay`, and is never less than the provider advised. The last error is raised when the
+    retries or the `budget` are spent, the advice is over `max_retry_after`, or the wait would
+    end past the caller's deadline. If `on_failure` is a function, its text is the reply instead.
+    """
+
+    def __init__(
+        self,
+        max_retries: int = 2,
+        *,
+        retry_on: Matcher | None = None,
+        on_failure: Literal["error"] | ToText = "error",
+        initial_delay: float = 1.0,
+        backoff_factor: float = 2.0,
+        max_delay: float = 60.0,
+        jitter: bool = True,
+        max_retry_after: float = LONGEST_ADVICE,
+        budget: RetryBudget | None = None,
+    ) -> None:
+        if on_failure != "error" and not callable(on_failure):
+            raise ValueError(
+                f"on_failure is {on_failure!r}, but a model's error is never passed off as its "
+                'answer. Use "error", or a function from the error to a reply of your own.'
+            )
+        self._backoff = Backoff(
+            max_retries, initial_delay, backoff_factor, max_delay, jitter, max_retry_after, budget
+        )
+        self._retry_on = read_retry_on(retry_on)
+        self._on_failure = on_failure
+
+    async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
+        self._backoff.count_call()
+        for attempts in count(1):
+            try:
+                yield request
+                return
+            except Exception as error:  # a pause or a cancellation is not an Exception
+                if not self._retry_on(error):
+                    raise
+                if (delay := self._backoff.delay(attempts, error)) is None:
+                    # A stand-in reply is for the user; it must not become, say, a summary.
+                    if not callable(self._on_failure) or request.purpose != "reply":
+                        raise
+                    yield AssistantMessage(await _text(self._on_failure, error))
+                    return
+            await anyio.sleep(delay)
+
+
+class ToolRetry(ForTools):
+    """Call a tool again after it raised, with the options and the waits of `ModelRetry`.
+
+    When it gives up, `on_failure` decides: "continue" tells the model of the error, "error"
+    raises it, and a function gives the text for the model. A call that `Timeout` cut short may
+    have had its effect, so it is repeated only if the tool is `idempotent`.
+    """
+
+    def __init__(
+        self,
+        max_retries: int = 2,
+        *,
+        tools: Tools | None = None,
+        retry_on: Matcher | None = None,
+        on_failure: Literal["continue", "error"] | ToText = "continue",
+        initial_delay: float = 1.0,
+        backoff_factor: float = 2.0,
+        max_delay: float = 60.0,
+        jitter: bool = True,
+        max_retry_after: float = LONGEST_ADVICE,
+        budget: RetryBudget | None = None,
+        check_names: bool = True,
+    ) -> None:
+        if on_failure not in ("continue", "error") and not callable(on_failure):
+            raise ValueError(
+                f'on_failure is {on_failure!r}. Use "continue", "error", or a function from the '
+                "error to text for the model."
+            )
+        super().__init__(tools, check_names)
+        self._backoff = Backoff(
+            max_retries, initial_delay, backoff_factor, max_delay, jitter, max_retry_after, budget
+        )
+        self._retry_on = read_retry_on(retry_on)
+        self._on_failure = on_failure
+
+    async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
+        if not self._covers(request):
+            yield request
+            return
+        self._backoff.count_call()
+        idempotent = request.tool is not None and request.tool.idempotent
+        for attempts in count(1):
+            try:
+                yield request
+                return
+            except Exception as error:
+                if not self._retry_on(error):
+                    raise
+                unsafe = isinstance(error, ToolTimeoutError) and not idempotent
+                if unsafe or (delay := self._backoff.delay(attempts, error)) is None:
+                    if callable(self._on_failure):
+                        text = await _text(self._on_failure, error)
+                    elif self._on_failure == "continue" and request.run.agent is not None:
+                        name = request.tool_call.name
+                        text = f"{name} failed after {attempts} attempt(s). {describe(error)}"
+                    else:  # around a plain function, too, where there is no model to tell
+                        raise
+                    yield ToolMessage(text, is_error=True)
+                    return
+            await anyio.sleep(delay)
+
+
+async def _text(on_failure: ToText, error: Exception) -> str:
+    text = await settled(on_failure(error))
+    if not isinstance(text, str):
+        raise TypeError(f"on_failure returned {type(text).__name__}. Return text, or raise.")
+    return text

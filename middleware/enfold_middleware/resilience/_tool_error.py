@@ -1,0 +1,51 @@
+"""Telling the model of a tool's exception, so that the run goes on."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import cast
+
+from enfold import Image, ToolFlow, ToolMessage, ToolRequest
+
+from ..approval._rules import settled
+from ._errors import Errors, error_types
+from ._options import ForTools, Tools
+
+Told = str | Sequence[str | Image] | None
+Handler = Callable[[Exception, ToolRequest], Told | Awaitable[Told]]
+
+_MAX_DETAIL = 2000
+
+
+class ToolError(ForTools):
+    """Turn chosen exceptions into error results. Any other still ends the run.
+
+    `on_error` is exception classes, whose name and text the model then sees; or a function
+    `(error, request)` that returns what the model is to see, or None to let the error rise.
+    """
+
+    def __init__(
+        self, on_error: Errors | Handler, *, tools: Tools | None = None, check_names: bool = True
+    ) -> None:
+        super().__init__(tools, check_names)
+        self._on_error = _as_handler(on_error)
+
+    async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
+        try:
+            yield request
+        except Exception as error:
+            told = await settled(self._on_error(error, request)) if self._covers(request) else None
+            if told is None:
+                raise
+            yield ToolMessage(told, is_error=True)
+
+
+def _as_handler(given: Errors | Handler) -> Handler:
+    if (types := error_types("on_error", given)) is not None:
+        return lambda error, request: describe(error) if isinstance(error, types) else None
+    return cast(Handler, given)
+
+
+def describe(error: Exception) -> str:
+    detail = str(error)[:_MAX_DETAIL].encode(errors="replace").decode()
+    return f"{type(error).__name__}: {detail}" if detail else type(error).__name__
