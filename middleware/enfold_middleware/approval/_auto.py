@@ -56,6 +56,8 @@ class AutoApprove(HumanInTheLoop):
         self._output = OutputSchema(Rating)
 
     async def _decide(self, request: ToolRequest, question: dict[str, Any], rule: Rule) -> Decision:
+        if "approve" not in rule.allowed:  # what a person may not do, a model may not either
+            return ask(request, question, rule)
         # On resuming, the person's answer stands: a second rating must not overrule it.
         answers: list[Decision] = []
         try:

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated, Any, TypedDict
 
 import msgspec
 
 from enfold import (
     AssistantMessage,
+    Hook,
     Middleware,
+    MiddlewareError,
     Run,
     State,
     Tool,
     ToolCall,
     ToolFlow,
+    ToolHandler,
     ToolMessage,
     ToolRequest,
     Update,
 )
 
 from ._decisions import Approve, Decision, Edit, Reject, Respond
+from ._rehook import rehook
 from ._rules import InterruptOn, Rule, read_rules, refuse_unknown, settled
 
 _Declined = list[list[Any]]  # the run's id, the round, and the call's fingerprint
@@ -43,6 +47,7 @@ class HumanInTheLoop(Middleware):
     """
 
     state_schema = _Remembered
+    approves = True  # so it cannot be switched off from the environment
 
     def __init__(
         self,
@@ -62,6 +67,33 @@ class HumanInTheLoop(Middleware):
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
         if self.check_names:
             refuse_unknown(self.name, self._rules, tools)
+
+    def reviews(self, tool_name: str) -> bool:
+        """Whether some calls to that tool may need a decision."""
+        return self._rules.get(tool_name, self._rules.get("*")) is not None
+
+    def instrument(self, hook: Hook) -> Hook:
+        """Hold the hooks further in to the call that was approved."""
+        if hook.name != "wrap_tool_attempt" or getattr(hook.owner, "approves", False):
+            return hook
+        around = hook.as_handler()
+
+        async def checked(request: ToolRequest, handler: ToolHandler) -> ToolMessage:
+            def inner(passed: ToolRequest) -> Awaitable[ToolMessage]:
+                changed = (passed.tool_call, passed.tool) != (request.tool_call, request.tool)
+                if changed and self.reviews(passed.tool_call.name):
+                    owners = [one.owner for one in request.run.hooks[hook.name]]
+                    if owners.index(self) < owners.index(hook.owner):
+                        raise MiddlewareError(
+                            f"{hook} changed a call to {passed.tool_call.name} after {self.name} "
+                            "had seen it, so it was not run. List it first, or use wrap_tool_call."
+                        )
+                return handler(passed)
+
+            result: ToolMessage = await around(request, inner)
+            return result
+
+        return rehook(hook, checked)
 
     def before_model(self, state: State, run: Run) -> Update:
         rounds = {step for id, step, _ in state.get("declined_calls", ()) if id == run.id}
@@ -149,7 +181,9 @@ def _tool_of(request: ToolRequest) -> Tool | None:
 def _cannot_run(request: ToolRequest) -> bool:
     """Nobody need review a call that the loop is about to send back for correction."""
     call, tool = request.tool_call, request.tool
-    if tool is None or tool.name != call.name:
+    if tool is None:  # unless a hook has renamed the call, there is no such tool
+        return request.run.tool_call == call
+    if tool.name != call.name:
         return False
     try:
         tool.validate(call.args)
@@ -166,7 +200,7 @@ def _fingerprint(call: ToolCall) -> str:
 
 def _with_notice(result: ToolMessage, args: dict[str, Any]) -> ToolMessage:
     notice = (
-        f"A person edited this call, and it ran with {msgspec.json.encode(args).decode()}. "
+        f"A person edited this call. Its arguments became {msgspec.json.encode(args).decode()}. "
         "That replaces your request: do not make the original call. The result:"
     )
     content = result.content

@@ -17,6 +17,7 @@ from enfold import (
     ToolRequest,
 )
 
+from ._rehook import rehook
 from ._rules import Named, names_of, refuse_unknown, settled
 
 Names = Iterable[Named] | Callable[[Run], Iterable[Named] | Awaitable[Iterable[Named]]]
@@ -28,6 +29,8 @@ class ToolPermission(Middleware):
     `allow` and `deny` are lists of tools, or functions from the run (see `run.context`) to such a
     list. `check(request)` judges a single call, with its arguments. A call must pass all three.
     """
+
+    approves = True  # so it cannot be switched off from the environment
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class ToolPermission(Middleware):
             result: ToolMessage = await around(request, inner)
             return result
 
-        return hook.replace(checked)
+        return rehook(hook, checked)
 
     async def _permits(self, run: Run) -> Callable[[str], bool]:
         allow, deny = [
