@@ -1,0 +1,213 @@
+"""The `Cache` middleware."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import sqlite3
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Mapping
+from contextlib import aclosing, suppress
+from functools import partial
+from time import time
+from typing import Any
+
+import anyio.abc
+
+from enfold import (
+    AssistantMessage,
+    Middleware,
+    MiddlewareError,
+    ModelHandler,
+    ModelRequest,
+    Run,
+    Tool,
+    ToolHandler,
+    ToolMessage,
+    ToolRequest,
+    task_group,
+)
+
+from ..approval._rules import Named, names_of, refuse_unknown, settled
+from ._entries import Answer, model_key, pack, tool_key, unpack
+from ._flights import Fetch, Flight
+from ._privacy import output_is_guarded
+from ._shelves import MemoryShelf, SQLiteShelf
+
+logger = logging.getLogger("enfold.cache")
+
+MAX_ENTRY_BYTES = 2**20
+Request = ModelRequest | ToolRequest
+Handler = Callable[[Any], Awaitable[Any]]
+
+
+class Cache(Middleware):
+    """Answer a repeated call from memory, or from the SQLite file at `path`.
+
+    It covers model calls, the tools named in `tools` ("*" for all), and, unless `tools` is given,
+    functions under `with_middleware`. An entry lasts `ttl` seconds. `scope(run)` returns who may
+    share entries, such as a tenant's id. Identical calls in flight share one request.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        ttl: float | None = None,
+        max_entries: int = 10_000,
+        scope: Callable[[Run], Any] | None = None,
+        tools: Named | Iterable[Named] | None = None,
+        model_calls: bool = True,
+        check_names: bool = True,
+    ) -> None:
+        if max_entries < 1 or not (ttl is None or ttl > 0):
+            raise ValueError("max_entries starts at 1, and ttl is None or seconds above zero.")
+        if scope is not None and not callable(scope):
+            raise TypeError("scope is a function of the run, as in lambda run: run.context.user.")
+        self._path = None if path is None else os.path.abspath(path)
+        if self._path and not os.path.isdir(folder := os.path.dirname(self._path)):
+            raise FileNotFoundError(f"The cache's folder {folder} does not exist. Create it.")
+        self._ttl = math.inf if ttl is None else ttl
+        self._max_entries = max_entries
+        self._scope = scope
+        self._tools = None if tools is None else frozenset(names_of(tools))
+        self._model_calls = model_calls
+        self._check_names = check_names
+        self._memory = MemoryShelf(max_entries)
+        self._flights: dict[Hashable, Flight] = {}
+
+    async def clear(self) -> None:
+        """Forget every entry."""
+        await self._memory.clear()
+        if self._path is not None:
+            async with aclosing(SQLiteShelf(self._path, self._max_entries)) as shelf:
+                await shelf.clear()
+
+    def uses(self, hook: str) -> bool:
+        return self._model_calls or hook == "wrap_tool_attempt"
+
+    def check_tools(self, tools: Mapping[str, Tool]) -> None:
+        if self._check_names and self._tools and tools:
+            refuse_unknown(self.name, self._tools, tools)
+
+    async def lifespan(self) -> AsyncIterator[anyio.abc.TaskGroup]:
+        async with task_group() as tasks:  # where a request can outlast the run that started it
+            yield tasks
+
+    # Attempt hooks see a call as it is sent, and guards and permissions are outside them.
+    async def wrap_model_attempt(self, request: ModelRequest, handler: ModelHandler) -> Any:
+        key = model_key(request, await self._scope_of(request.run))
+        return await self._answer(key, request, handler)
+
+    async def wrap_tool_attempt(self, request: ToolRequest, handler: ToolHandler) -> Any:
+        if not self._covers(request):
+            return await handler(request)
+        key = tool_key(request, await self._scope_of(request.run))
+        return await self._answer(key, request, handler)
+
+    async def _scope_of(self, run: Run) -> Any:
+        return None if self._scope is None else await settled(self._scope(run))
+
+    def _covers(self, request: ToolRequest) -> bool:
+        if self._tools is None:
+            return request.run.agent is None
+        if self._tools.isdisjoint(("*", request.tool_call.name)):
+            return False
+        # In front of an approval, a hit would skip it and a reviewer's words would be kept.
+        for hook in reversed(request.run.hooks["wrap_tool_attempt"]):
+            if hook.owner is self:
+                break
+            reviews = getattr(hook.owner, "reviews", None)
+            if reviews is not None and reviews(request.tool_call.name):
+                return False
+        return True
+
+    async def _answer(self, key: bytes, request: Request, handler: Handler) -> Answer:
+        run = request.run
+        if isinstance(request, ModelRequest) and request.purpose != "reply":
+            return await self._shared(key, request, handler)
+        # A hook that repeats a call that has not failed, to hedge or because it disliked the
+        # answer, wants a new one.
+        asked = run.locals.setdefault(self, set())
+        if (mark := (run.idempotency_key, key)) in asked:
+            answer, data = await self._fetch(key, request, handler)
+            if data is not None and (flight := self._flights.get(_on_this_loop(key))):
+                flight.settle(data)
+            return answer
+        asked.add(mark)
+        try:
+            return await self._shared(key, request, handler)
+        except Exception:
+            asked.discard(mark)
+            raise
+
+    async def _shared(self, key: bytes, request: Request, handler: Handler) -> Answer:
+        async def look_or_fetch() -> tuple[Answer, bytes | None]:
+            if (data := await self._get(key, request.run)) is not None:
+                return unpack(data), data
+            return await self._fetch(key, request, handler)
+
+        if self._path is None and (data := await self._get(key, request.run)) is not None:
+            await anyio.lowlevel.checkpoint()  # a run of hits must still let the loop turn
+            return unpack(data)
+        while (flight := self._flights.get(_on_this_loop(key))) is not None:
+            await flight.follow()
+            if flight.data is not None:
+                return unpack(flight.data)
+            if flight.answer is not None or flight.error is not None:  # not one to share
+                return (await self._fetch(key, request, handler))[0]
+        return await self._lead(key, request, look_or_fetch)
+
+    async def _lead(self, key: bytes, request: Request, fetch: Fetch) -> Answer:
+        run, start = request.run, partial(Flight, self._flights, _on_this_loop(key))
+        if run.streaming:  # it feeds this caller's stream, so it cannot go on without the caller
+            return await start().lead_in_place(fetch)
+        tasks = None
+        if isinstance(request, ModelRequest):
+            with suppress(MiddlewareError):  # bound to a model that no open agent knows of
+                tasks = run.resource(self)
+        if tasks is not None:
+            return await start().lead(fetch, tasks)
+        async with task_group() as tasks:  # a tool needs its run, so the run waits for it
+            return await start().lead(fetch, tasks)
+
+    async def _fetch(
+        self, key: bytes, request: Request, handler: Handler
+    ) -> tuple[Answer, bytes | None]:
+        state = request.state
+        answer = await handler(request)
+        if isinstance(answer, ToolMessage):  # a hit could not repeat a change to the state
+            keep = not answer.is_error and request.state is state
+        else:
+            keep = _is_whole(answer)
+        if not keep:
+            return answer, None
+        if len(data := pack(answer)) <= MAX_ENTRY_BYTES:
+            try:
+                await self._shelf(request.run).put(key, data, time())
+            except (sqlite3.Error, OSError) as error:
+                logger.warning("%s cannot write to %s: %s", self.name, self._path, error)
+        return answer, data
+
+    async def _get(self, key: bytes, run: Run) -> bytes | None:
+        now = time()
+        try:
+            return await self._shelf(run).get(key, now, now - self._ttl)
+        except (sqlite3.Error, OSError) as error:
+            logger.warning("%s cannot read %s: %s", self.name, self._path, error)
+            return None
+
+    def _shelf(self, run: Run) -> MemoryShelf | SQLiteShelf:
+        if self._path is None or output_is_guarded(run):  # no guard has seen these answers yet
+            return self._memory
+        return run.connection(self, partial(SQLiteShelf, self._path, self._max_entries))
+
+
+def _is_whole(reply: AssistantMessage) -> bool:
+    broken = any(call.broken_args is not None for call in reply.tool_calls)
+    return bool(reply.content or reply.tool_calls) and not broken
+
+
+def _on_this_loop(key: bytes) -> Hashable:
+    return threading.get_ident(), key

@@ -1,0 +1,99 @@
+"""One request for all who want the same answer at the same time."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Hashable
+
+import anyio
+import anyio.abc
+
+from enfold import EnfoldError, ModelError, run_to_end
+
+from ._entries import Answer
+
+Fetch = Callable[[], Awaitable[tuple[Answer, bytes | None]]]
+
+
+class Flight:
+    """A request under way. It leaves `table` as soon as nobody new should join it."""
+
+    answer: Answer | None = None  # for the caller that started it
+    data: bytes | None = None  # for the others, if the answer may be shared
+    error: BaseException | None = None
+
+    def __init__(self, table: dict[Hashable, Flight], key: Hashable) -> None:
+        self._table, self._key = table, key
+        self._scope = anyio.CancelScope()
+        self._settled, self._ended = anyio.Event(), anyio.Event()
+        self._waiting = 1
+        table[key] = self
+
+    async def lead(self, fetch: Fetch, tasks: anyio.abc.TaskGroup) -> Answer:
+        """Fetch in a task of `tasks`, which goes on for the others if this caller is cancelled."""
+        self._scope.shield = True  # protects the request; `_leave` cancels it when nobody waits
+        tasks.start_soon(self._fly, fetch)
+        try:
+            await self._ended.wait()
+        finally:
+            self._close()  # a stalled request must not collect new callers for ever
+            await self._leave()
+        if self.error is not None:
+            raise self.error
+        if self.answer is None:
+            raise RuntimeError("The request was cancelled. Did its `async with agent` block end?")
+        return self.answer
+
+    async def lead_in_place(self, fetch: Fetch) -> Answer:
+        """Fetch in this task. If it is cancelled, one of the others starts again."""
+        try:
+            answer, self.data = await fetch()
+            self.answer = answer
+            return answer
+        except Exception as error:
+            self.error = error
+            raise
+        finally:
+            self._end()
+
+    async def follow(self) -> None:
+        self._waiting += 1
+        try:
+            await self._settled.wait()
+        finally:
+            await self._leave()
+        # The rest of enfold's errors, such as a spent budget, are the first caller's own affair.
+        error = self.error
+        private = isinstance(error, EnfoldError) and not isinstance(error, ModelError)
+        if self.data is None and isinstance(error, Exception) and not private:
+            raise error
+
+    def settle(self, data: bytes) -> None:
+        """Give the others an answer that came by another way, such as a hedge."""
+        self.data = data
+        self._settled.set()
+
+    async def _fly(self, fetch: Fetch) -> None:
+        try:
+            with self._scope:
+                self.answer, self.data = await fetch()
+        except (anyio.get_cancelled_exc_class(), KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a pause too, which the first caller raises again
+            self.error = error
+        finally:
+            self._end()
+
+    async def _leave(self) -> None:
+        self._waiting -= 1
+        if not self._waiting and not self._ended.is_set():
+            self._scope.cancel()
+            await run_to_end(self._ended.wait)  # the request must not outlive its last caller
+
+    def _end(self) -> None:
+        self._close()
+        self._settled.set()
+        self._ended.set()
+
+    def _close(self) -> None:
+        if self._table.get(self._key) is self:
+            del self._table[self._key]

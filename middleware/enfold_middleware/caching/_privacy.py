@@ -1,0 +1,36 @@
+"""Which content may be recorded. Observers sit inside the guards, so they see it too early."""
+
+from __future__ import annotations
+
+from enfold import ModelRequest, Run
+
+_ON_INPUT = ("transform_input", "before_agent", "before_model", "lifespan")
+
+
+def output_is_guarded(run: Run | None) -> bool:
+    """Whether a guard, here or in an outer run, has yet to see replies and tool results."""
+    while run is not None:
+        for kind, hooks in run.hooks.items():
+            if kind not in _ON_INPUT and any(hook.owner.guard for hook in hooks):
+                return True
+        run = run.parent
+    return False
+
+
+def input_is_guarded(run: Run | None) -> bool:
+    while run is not None:
+        if any(hook.owner.guard for hooks in run.hooks.values() for hook in hooks):
+            return True
+        run = run.parent
+    return False
+
+
+def may_record_request(request: ModelRequest) -> bool:
+    # A side call may be a guard's own question, and a child's history is its parent's output.
+    if request.purpose != "reply":
+        return not input_is_guarded(request.run)
+    return not output_is_guarded(request.run.parent)
+
+
+def may_record_reply(request: ModelRequest) -> bool:
+    return may_record_request(request) and not output_is_guarded(request.run)
