@@ -1,0 +1,114 @@
+"""A cap in tokens or money."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+from enfold import MiddlewareError, ModelFlow, ModelRequest, Usage
+
+from ..caching._entries import from_cache
+from ..context import estimate_tokens
+from ._cost import Prices, checked_prices, cost_of, price_list
+from ._ledger import Ledger, Per, one_of
+from ._model_calls import ModelLimit
+
+
+class Budget(ModelLimit):
+    """Cap the tokens or US dollars of each run, or with `per="thread"` of each thread.
+
+    Retries, side calls and child runs draw on the same budget. A request is not sent if its
+    input, by estimate, does not fit in what is left; the last reply may overshoot. The run then
+    ends with a notice, or with `LimitError` if `exit_behavior` is "error". `prices` are as for
+    `cost_of`.
+    """
+
+    def __init__(
+        self,
+        *,
+        tokens: int | None = None,
+        input_tokens: int | None = None,
+        output_tokens: int | None = None,
+        cost: float | None = None,
+        per: Literal["run", "thread"] = "run",
+        exit_behavior: Literal["end", "error"] = "end",
+        prices: Prices | None = None,
+    ) -> None:
+        one_of("per", per, "run", "thread")
+        one_of("exit_behavior", exit_behavior, "end", "error")
+        given = {
+            "tokens": tokens,
+            "input_tokens": input_tokens,
+            "output_tokens": output_tokens,
+            "cost": cost,
+        }
+        self._limits = {unit: limit for unit, limit in given.items() if limit is not None}
+        if not self._limits:
+            raise ValueError(f"Give a Budget at least one of: {', '.join(given)}.")
+        for unit, limit in self._limits.items():
+            if not isinstance(limit, int | float) or not limit >= 0:
+                raise ValueError(f"{unit} is {limit!r}. Give a number, from 0.")
+        self._per: Per = per
+        self._key = "used_tokens" if cost is None else "used_money"
+        self._prices = checked_prices(prices)
+        self.exit_behavior = exit_behavior
+        if cost is not None and not prices:
+            price_list()
+
+    async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
+        ledger = self._ledger(request.run)
+        size = estimate_tokens(request.messages) + estimate_tokens(request.system_prompt or "")
+        expected = self._amounts(Usage(size), request)
+        self._refuse(request, self._exhausted(ledger) or self._too_large(ledger, expected))
+        _reserve(ledger, expected, 1)  # or parallel children would all fit in the same room
+        try:
+            reply = yield request
+        except Exception as failure:
+            self._note_failure(request, failure)
+            raise
+        finally:
+            _reserve(ledger, expected, -1)
+        if not from_cache(reply):
+            # Some servers report no usage, which must not make them free.
+            usage = reply.usage if reply.usage.total_tokens else None
+            ledger.add(self._amounts(usage or Usage(size, estimate_tokens([reply])), request))
+
+    def _amounts(self, usage: Usage, request: ModelRequest) -> dict[str, float]:
+        amounts: dict[str, float] = {
+            "tokens": usage.total_tokens,
+            "input_tokens": usage.input_tokens,
+            "output_tokens": usage.output_tokens,
+        }
+        if "cost" in self._limits:
+            cost = cost_of(usage, request.model, prices=self._prices)
+            if cost is None:
+                raise MiddlewareError(
+                    f"{self.name} has no price for {request.model.id}, so it was not called. Pass "
+                    f'prices={{"{request.model.id}": {{"input": ..., "output": ...}}}}, in dollars '
+                    "per million tokens."
+                )
+            amounts["cost"] = cost
+        return amounts
+
+    def _exhausted(self, ledger: Ledger) -> str | None:
+        for unit, limit in self._limits.items():
+            if ledger.used[self._per].get(unit, 0) >= limit:
+                return f"this {self._per} has used its budget of {_amount(limit, unit)}"
+        return None
+
+    def _too_large(self, ledger: Ledger, expected: Mapping[str, float]) -> str | None:
+        for unit, limit in self._limits.items():
+            taken = ledger.used[self._per].get(unit, 0) + ledger.reserved.get(unit, 0)
+            if taken + expected[unit] > limit:
+                budget = _amount(limit, unit)
+                return f"the next request would take this {self._per} past its budget of {budget}"
+        return None
+
+
+def _reserve(ledger: Ledger, amounts: Mapping[str, float], sign: int) -> None:
+    for unit, amount in amounts.items():
+        ledger.reserved[unit] = ledger.reserved.get(unit, 0) + sign * amount
+
+
+def _amount(limit: float, unit: str) -> str:
+    return f"${limit:g}" if unit == "cost" else f"{limit:,} {unit.replace('_', ' ')}"

@@ -1,0 +1,75 @@
+"""What tokens cost, from the price list that ships inside genai-prices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from enfold import Model, Usage, needs_extra
+
+Prices = Mapping[str, Mapping[str, float]]
+
+_RATES = {"input", "output", "cache_read", "cache_write"}
+_FREE = ("local", "ollama")
+
+
+def cost_of(usage: Usage, model: Model | str, *, prices: Prices | None = None) -> float | None:
+    """The US dollars that one request cost, or None if the model's price is unknown.
+
+    Some prices rise with the size of a request, so add up costs, not usages. `prices` go before
+    the list: `{"openai:my-model": {"input": 0.5, "output": 2}}`, in dollars per million tokens,
+    optionally with "cache_read" and "cache_write". Nothing is fetched from the network.
+    """
+    id = model if isinstance(model, str) else model.id
+    if prices and id in prices:
+        return _at_rates(usage, checked_prices({id: prices[id]})[id])
+    provider, _, name = id.partition(":")
+    if provider in _FREE and not name.endswith("cloud"):  # Ollama also relays to a paid service
+        return 0.0
+    library = price_list()
+    cached = usage.cache_read_tokens + usage.cache_write_tokens
+    tokens = library.Usage(
+        input_tokens=max(usage.input_tokens, cached),
+        output_tokens=usage.output_tokens,
+        cache_read_tokens=usage.cache_read_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+    )
+    try:
+        found = library.calc_price(tokens, name or id, provider_id=provider if name else None)
+    except LookupError:
+        return None
+    return float(found.total_price)
+
+
+@cache
+def price_list() -> Any:
+    """Loading takes a while, so middleware call this when they are made, not during a run."""
+    with needs_extra("cost"):
+        import genai_prices
+    genai_prices.data_snapshot.get_snapshot()
+    return genai_prices
+
+
+def checked_prices(prices: Prices | None) -> Prices:
+    for id, rates in (prices or {}).items():
+        if not (
+            isinstance(rates, Mapping)
+            and {"input", "output"} <= rates.keys() <= _RATES
+            and all(isinstance(rate, int | float) and rate >= 0 for rate in rates.values())
+        ):
+            raise ValueError(
+                f'The price of {id} is {rates!r}. Give {{"input": ..., "output": ...}} in dollars '
+                'per million tokens, optionally with "cache_read" and "cache_write".'
+            )
+    return prices or {}
+
+
+def _at_rates(usage: Usage, rates: Mapping[str, float]) -> float:
+    fresh = max(0, usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens)
+    return (
+        fresh * rates["input"]
+        + usage.cache_read_tokens * rates.get("cache_read", rates["input"])
+        + usage.cache_write_tokens * rates.get("cache_write", rates["input"])
+        + usage.output_tokens * rates["output"]
+    ) / 1e6

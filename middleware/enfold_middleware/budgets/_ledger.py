@@ -1,0 +1,106 @@
+"""What the limits share: one count for a run and its children, kept with the thread."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any, Literal
+
+from enfold import (
+    AgentFlow,
+    AgentRequest,
+    AssistantMessage,
+    EnfoldError,
+    Middleware,
+    Run,
+    current_run,
+    middleware_scope,
+)
+
+Per = Literal["run", "thread"]
+
+
+class LimitError(EnfoldError):
+    """A run or a thread has reached a limit or a budget. `limit` is the middleware's name."""
+
+    def __init__(self, message: str, *, limit: str = "") -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
+class Ledger:
+    """What a run and its children have used. On a thread, the state has a copy."""
+
+    def __init__(self, run: Run, key: str) -> None:
+        self.run, self._key = run, key
+        saved = run.state.get(key, {})
+        resumed = saved.get("run_id") == run.id
+        self.used: dict[Per, dict[str, float]] = {
+            "run": dict(saved["run"]) if resumed else {},
+            "thread": dict(saved.get("thread", {})),
+        }
+        self.notes: dict[str, Any] = dict(saved["notes"]) if resumed else {}
+        self.reserved: dict[str, float] = {}  # by requests in flight
+
+    def add(self, amounts: Mapping[str, float]) -> None:
+        for used in self.used.values():
+            for unit, amount in amounts.items():
+                used[unit] = used.get(unit, 0) + amount
+        if self.run.thread_id is not None:
+            copy = {per: dict(used) for per, used in self.used.items()}
+            self.run.update({self._key: {"run_id": self.run.id, "notes": dict(self.notes), **copy}})
+
+
+class Limit(Middleware):
+    """The base of the limits. It takes its hooks, and one ledger, into every child run."""
+
+    _key: str  # the ledger's place in the state
+
+    async def wrap_agent(self, request: AgentRequest) -> AgentFlow:
+        run = request.run
+        is_top = self._ledger(run).run is run
+        with middleware_scope(self) if is_top else nullcontext():
+            yield request
+
+    def _ledger(self, run: Run) -> Ledger:
+        ledger: Ledger | None = run.locals.get(self)
+        if ledger is None:
+            ledger = run.locals[self] = self._found_in(run.parent) or Ledger(run, self._key)
+        return ledger
+
+    def _found_in(self, run: Run | None) -> Ledger | None:
+        while run is not None and self not in run.locals:
+            run = run.parent
+        return None if run is None else run.locals[self]
+
+    def _inherited(self) -> bool:
+        return self._found_in(current_run()) is not None
+
+    def _error(self, problem: str) -> LimitError:
+        return LimitError(f"{self.name}: {problem}. Raise the limit, or ask less.", limit=self.name)
+
+
+def can_end_in_words(run: Run) -> bool:
+    """Whether a notice can be this run's answer. It cannot stand in for a typed one."""
+    return run.agent is not None and run.agent.output_type is None
+
+
+def notice(problem: str) -> AssistantMessage:
+    return AssistantMessage(f"I stopped before I had finished, because {problem}.")
+
+
+def call_limits(run_limit: int | None, thread_limit: int | None) -> dict[Per, int]:
+    given: dict[Per, int | None] = {"run": run_limit, "thread": thread_limit}
+    limits = {per: limit for per, limit in given.items() if limit is not None}
+    if not limits:
+        raise ValueError("Give run_limit, thread_limit or both.")
+    if not all(type(limit) is int and limit >= 0 for limit in limits.values()):
+        raise ValueError("run_limit and thread_limit are whole numbers, from 0.")
+    if len(limits) == 2 and limits["run"] > limits["thread"]:
+        raise ValueError("run_limit is above thread_limit, so it would never apply. Lower it.")
+    return limits
+
+
+def one_of(option: str, value: str, *choices: str) -> None:
+    if value not in choices:
+        raise ValueError(f"{option} is {value!r}. Give one of: {', '.join(map(repr, choices))}.")

@@ -1,0 +1,120 @@
+"""A limit on tool calls."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal, TypedDict
+
+from enfold import (
+    AssistantMessage,
+    Run,
+    State,
+    Tool,
+    ToolCall,
+    ToolFlow,
+    ToolMessage,
+    ToolRequest,
+    Update,
+)
+
+from ..approval._rules import Named, name_of, refuse_unknown
+from ._ledger import Ledger, Limit, call_limits, can_end_in_words, notice, one_of
+
+
+class _Round(TypedDict):
+    """A run's latest round. It is stored, so that a call that pauses is not counted again."""
+
+    step: int
+    admitted: dict[str, bool]  # by the call's id
+    problem: str
+    refusals: int  # how many of the run's rounds had a call refused
+
+
+class ToolCallLimit(Limit):
+    """Cap the calls to one tool, or to all, in a run and in its thread, with child runs.
+
+    The calls of a reply are admitted in order. With `exit_behavior="continue"` the others get an
+    error result and the run goes on, until that has happened in `max_refusals` rounds. With "end"
+    or "error" no call of that reply runs, and the run ends with a notice or `LimitError`.
+    """
+
+    def __init__(
+        self,
+        *,
+        tool_name: Named | None = None,
+        run_limit: int | None = None,
+        thread_limit: int | None = None,
+        exit_behavior: Literal["continue", "end", "error"] = "continue",
+        max_refusals: int = 5,
+        check_names: bool = True,
+    ) -> None:
+        one_of("exit_behavior", exit_behavior, "continue", "end", "error")
+        if max_refusals < 1:
+            raise ValueError("max_refusals starts at 1.")
+        self._limits = call_limits(run_limit, thread_limit)
+        self.tool_name = None if tool_name is None else name_of(tool_name)
+        self.exit_behavior = exit_behavior
+        self._max_refusals = max_refusals if exit_behavior == "continue" else 1
+        self._check_names = check_names
+        self._key = "used_tool_calls" + (f":{self.tool_name}" if self.tool_name else "")
+
+    def check_tools(self, tools: Mapping[str, Tool]) -> None:
+        if self._check_names and self.tool_name and not self._inherited():
+            refuse_unknown(self.name, [self.tool_name], tools)
+
+    def before_model(self, state: State, run: Run) -> Update:
+        latest: _Round | None = self._ledger(run).notes.get(run.id)
+        if latest is None or latest["refusals"] < self._max_refusals:
+            return None
+        if self.exit_behavior == "error" or not can_end_in_words(run):
+            raise self._error(latest["problem"])
+        return {"append": [notice(latest["problem"])], "jump_to": "end"}
+
+    async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
+        run, call = request.run, request.tool_call
+        if run.agent is None:  # a wrapped function, which no model asked for
+            yield request
+            return
+        # The first call to get here decides for all of its reply, whichever task is first.
+        latest = self._admit(run, [*_open_calls(run), call])
+        stopping = latest["refusals"] and self.exit_behavior != "continue"
+        if latest["admitted"].get(call.id, True) and not stopping:
+            yield request
+        else:
+            text = f"{call.name} was not run, because {latest['problem']}. Do not call it again."
+            yield ToolMessage(text, is_error=True)
+
+    def _admit(self, run: Run, calls: list[ToolCall]) -> _Round:
+        ledger = self._ledger(run)
+        fresh = _Round(step=run.step, admitted={}, problem="", refusals=0)
+        latest: _Round = ledger.notes.get(run.id, fresh)
+        known = latest["admitted"] if latest["step"] == run.step else {}
+        counted = (call.id for call in calls if self.tool_name in (None, call.name))
+        new = [id for id in dict.fromkeys(counted) if id not in known]
+        if not new:
+            return latest | {"admitted": known}
+        room, problem = self._room(ledger)
+        if len(new) > room and self.exit_behavior != "continue":
+            room = 0
+        admitted = known | {id: n < room for n, id in enumerate(new)}
+        refusals = latest["refusals"] + (len(new) > room and all(known.values()))
+        latest = _Round(step=run.step, admitted=admitted, problem=problem, refusals=refusals)
+        ledger.notes[run.id] = latest
+        ledger.add({"calls": min(room, len(new))})
+        return latest
+
+    def _room(self, ledger: Ledger) -> tuple[int, str]:
+        left = {per: top - ledger.used[per].get("calls", 0) for per, top in self._limits.items()}
+        per = min(left, key=left.__getitem__)
+        what = f"call(s) to {self.tool_name}" if self.tool_name else "tool call(s)"
+        return max(0, int(left[per])), f"this {per} is limited to {self._limits[per]} {what}"
+
+
+def _open_calls(run: Run) -> list[ToolCall]:
+    answered = set()
+    for message in reversed(run.state["messages"]):
+        if isinstance(message, AssistantMessage):
+            return [c for c in message.tool_calls if c.id not in answered and c.name in run.tools]
+        if isinstance(message, ToolMessage):
+            answered.add(message.tool_call_id)
+    return []
