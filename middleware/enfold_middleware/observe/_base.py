@@ -1,0 +1,54 @@
+"""What the observers share: reaching child runs, sampling, and naming how a call ended."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
+from hashlib import sha256
+
+import anyio
+
+from enfold import Middleware, Run, middleware_scope
+
+
+class Observer(Middleware):
+    def _destination(self) -> Hashable:
+        return id(self)
+
+    def _in_children(self, run: Run) -> AbstractContextManager[None]:
+        """Hold this around a run, and the runs that it starts get this middleware too."""
+        run.locals[self, "scoped"] = True
+        outer = run.parent
+        while outer is not None and (self, "scoped") not in outer.locals:
+            outer = outer.parent
+        return middleware_scope(self) if outer is None else nullcontext()
+
+    def _gives_way(self, run: Run) -> bool:
+        """A child with its own observer for the same destination is not recorded twice."""
+        if run.parent is not None:
+            for hook in reversed(run.hooks["wrap_agent"]):
+                other = hook.owner
+                if type(other) is type(self) and other._destination() == self._destination():
+                    return other is not self
+        return False
+
+
+def checked_rate(rate: float) -> float:
+    if not isinstance(rate, int | float) or not 0 <= rate <= 1:
+        raise ValueError(f"A sampling rate is a number from 0 to 1, not {rate!r}.")
+    return rate
+
+
+def is_sampled(run: Run, rate: float) -> bool:
+    """By the top run's id: the same for its children, after a pause, and in any process."""
+    if rate == 1:
+        return True
+    while run.parent is not None:
+        run = run.parent
+    return int.from_bytes(sha256(run.id.encode()).digest()[:6]) < rate * 2**48
+
+
+def status_of(error: BaseException) -> str:
+    if isinstance(error, anyio.get_cancelled_exc_class() | KeyboardInterrupt | GeneratorExit):
+        return "cancelled"
+    return "error" if isinstance(error, Exception | SystemExit) else "paused"

@@ -1,0 +1,170 @@
+"""Running any middleware for some runs only."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+from enfold import (
+    Hook,
+    Middleware,
+    MiddlewareError,
+    ModelFlow,
+    ModelRequest,
+    Run,
+    Tool,
+    ToolFlow,
+    ToolMessage,
+    ToolRequest,
+    Toolset,
+    middleware_scope,
+)
+
+from ..approval._rehook import rehook
+from ..approval._rules import name_of, settled
+from ._base import checked_rate, is_sampled
+
+logger = logging.getLogger("enfold.switches")
+
+
+class When(Middleware):
+    """Apply `middleware`, with its tools, only to the runs for which `predicate(run)` is true.
+
+    The predicate may be async. It is asked once for a run, and again when the run is resumed.
+    """
+
+    def __init__(
+        self, predicate: Callable[[Run], bool | Awaitable[bool]], middleware: Middleware
+    ) -> None:
+        if not callable(predicate):
+            raise MiddlewareError("The predicate comes first: When(lambda run: ..., middleware).")
+        with middleware_scope(middleware):  # refuses a malformed one, as an agent would
+            pass
+        if isinstance(middleware, Toolset):
+            raise MiddlewareError("A toolset cannot be switched. Use ToolPermission for its tools.")
+        self._predicate = predicate
+        self.middleware = middleware
+        self.name = middleware.name
+        self.guard = middleware.guard
+        self.approves = getattr(middleware, "approves", False)
+        self.tools = middleware.tools
+        self.models = middleware.models
+        self.state_schema = middleware.state_schema
+        self.context_schema = middleware.context_schema
+        self._tool_names = {name_of(tool) for tool in middleware.tools}
+
+    def hooks(self) -> list[Hook]:
+        hooks = [self._gated(hook, None) for hook in self.middleware.hooks()]
+        if self._tool_names:
+            hiding = _HideTools(self)
+            hooks = hiding.hooks() + hooks
+        return hooks
+
+    def instrument(self, hook: Hook) -> Hook:
+        changed = self.middleware.instrument(hook)
+        return hook if changed is hook else self._gated(changed, hook)
+
+    def check_tools(self, tools: Mapping[str, Tool]) -> None:
+        self.middleware.check_tools(tools)
+
+    async def _is_on(self, run: Run) -> bool:
+        if self not in run.locals:
+            # A middleware that came down from the parent run is there already.
+            inherited = any(one is self.middleware for one in run.middleware)
+            run.locals[self] = not inherited and bool(await settled(self._predicate(run)))
+        on: bool = run.locals[self]
+        return on
+
+    def _gated(self, on: Hook, off: Hook | None) -> Hook:
+        """A hook that acts as `on`, or else as `off`, or else as if it were not there."""
+        if on.name == "lifespan":
+            return on
+
+        if on.name.startswith("wrap_"):
+            around, otherwise = on.as_handler(), off and off.as_handler()
+
+            async def wrap(request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+                chosen = around if await self._is_on(request.run) else otherwise
+                return await (chosen(request, handler) if chosen else handler(request))
+
+            return rehook(on, wrap)
+
+        async def node(given: Any, run: Run) -> Any:
+            chosen = on if await self._is_on(run) else off
+            return chosen and await settled(chosen.function(given, run))
+
+        async def stream(deltas: Any, run: Run) -> AsyncIterator[Any]:
+            chosen = on if await self._is_on(run) else off
+            async with aclosing(chosen.function(deltas, run) if chosen else deltas) as out:
+                async for delta in out:
+                    yield delta
+
+        return rehook(on, stream if on.name == "transform_stream" else node)
+
+
+class _HideTools(Middleware):
+    """While a switch is off, its middleware's tools are neither offered nor run."""
+
+    def __init__(self, switch: When) -> None:
+        self._switch = switch
+        self.name = f"When({switch.name})"
+
+    async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
+        hidden = await self._hidden(request.run)
+        yield request.replace(tools=[tool for tool in request.tools if tool.name not in hidden])
+
+    async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
+        if (name := request.tool_call.name) in await self._hidden(request.run):
+            yield ToolMessage(f"{name} is not available, so it was not run.", is_error=True)
+        else:
+            yield request
+
+    async def _hidden(self, run: Run) -> set[str]:
+        return set() if await self._switch._is_on(run) else self._switch._tool_names
+
+
+class Sampled(When):
+    """Apply `middleware` to a share of the runs, from 0 to 1. A pause does not change the draw."""
+
+    def __init__(self, rate: float, middleware: Middleware) -> None:
+        super().__init__(partial(is_sampled, rate=checked_rate(rate)), middleware)
+
+
+def switched_by_env(
+    middleware: Iterable[Middleware], *, variable: str = "ENFOLD_SWITCHES"
+) -> list[Middleware]:
+    """The list, as an environment variable such as `Tracing=off,Logging=0.1` changes it.
+
+    Each name is set to `on`, `off` or a sampling rate. Guards and approvals always stay on.
+    """
+    rates = _read_rates(variable)
+    given, kept = [*middleware], []
+    for one in given:
+        rate = rates.get(one.name, 1)
+        if rate < 1 and (one.guard or getattr(one, "approves", False)):
+            logger.warning("%s stays on: %s cannot switch a guard or approval.", one.name, variable)
+            rate = 1
+        if rate:
+            kept.append(one if rate == 1 else Sampled(rate, one))
+    names = [one.name for one in given]
+    for name in sorted(rates.keys() - names):
+        logger.warning("%s names %r, which is not among: %s.", variable, name, ", ".join(names))
+    return kept
+
+
+def _read_rates(variable: str) -> dict[str, float]:
+    rates = {}
+    for item in filter(str.strip, os.environ.get(variable, "").split(",")):
+        name, _, value = (part.strip() for part in item.partition("="))
+        try:
+            rates[name] = checked_rate(float({"on": 1, "off": 0}.get(value.lower(), value)))
+        except ValueError:
+            raise ValueError(
+                f"{variable} has {item.strip()!r}. Write NAME=on, NAME=off, or NAME=0.1 for a "
+                "share of the runs, with commas between."
+            ) from None
+    return rates

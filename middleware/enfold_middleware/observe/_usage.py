@@ -1,0 +1,106 @@
+"""Totals of tokens and cost."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from importlib.util import find_spec
+from typing import Any
+
+from msgspec import Struct
+
+from enfold import AgentFlow, AgentRequest, ModelFlow, ModelRequest, Run, Usage
+
+from ..budgets._cost import Prices, checked_prices, cost_of, price_list
+from ..caching._entries import from_cache
+from ._base import Observer
+
+MAX_KEYS = 10_000
+OTHER = "(other)"
+
+_lock = threading.Lock()  # event loops in several threads may share a tracker
+
+
+class Total(Struct, frozen=True):
+    """`cost` is in US dollars, and leaves out the `unpriced` calls."""
+
+    calls: int = 0
+    usage: Usage = Usage()
+    cost: float = 0.0
+    unpriced: int = 0
+
+    def __add__(self, other: Total) -> Total:
+        return Total(
+            self.calls + other.calls,
+            self.usage + other.usage,
+            self.cost + other.cost,
+            self.unpriced + other.unpriced,
+        )
+
+
+class UsageTracker(Observer):
+    """Add up every answered model request, with side calls and child runs.
+
+    Read `total`, `by_model` and `by_tag`. `tag(run)` names a top run's tag, or several; its
+    children count under the same. Costs need the extra `cost`, or `prices` as for `cost_of`.
+    """
+
+    def __init__(
+        self,
+        *,
+        tag: Callable[[Run], str | Iterable[str] | None] | None = None,
+        prices: Prices | None = None,
+    ) -> None:
+        if tag is not None and not callable(tag):
+            raise TypeError("tag is a function of the run, as in lambda run: run.context.team.")
+        self._tag = tag
+        self._prices = checked_prices(prices)
+        self._has_list = find_spec("genai_prices") is not None
+        if self._has_list:
+            price_list()
+        self.reset()
+
+    def reset(self) -> None:
+        """Start again from zero."""
+        with _lock:
+            self.total = Total()
+            self.by_model: dict[str, Total] = {}
+            self.by_tag: dict[str, Total] = {}
+
+    async def wrap_agent(self, request: AgentRequest) -> AgentFlow:
+        self._tags(request.run)
+        with self._in_children(request.run):
+            yield request
+
+    async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
+        tags = self._tags(request.run)
+        reply = yield request
+        if from_cache(reply):
+            return
+        model = request.model.id
+        priceable = self._has_list or model in self._prices
+        cost = cost_of(reply.usage, model, prices=self._prices) if priceable else None
+        call = Total(1, reply.usage, cost or 0.0, int(cost is None))
+        with _lock:
+            self.total += call
+            _add(self.by_model, model, call)
+            for tag in tags:
+                _add(self.by_tag, tag, call)
+
+    def _tags(self, run: Run) -> Iterable[str]:
+        if self._tag is None:
+            return ()
+        outer: Run | None = run
+        while outer is not None and self not in outer.locals:
+            outer = outer.parent
+        if outer is None:
+            given: Any = self._tag(run)
+            several = isinstance(given, Iterable) and not isinstance(given, str)
+            run.locals[self] = {str(t) for t in (given if several else [given]) if t is not None}
+        tags: set[str] = (outer or run).locals[self]
+        return tags
+
+
+def _add(totals: dict[str, Total], key: str, call: Total) -> None:
+    key = key if key in totals or len(totals) < MAX_KEYS else OTHER
+    totals[key] = totals.get(key, Total()) + call

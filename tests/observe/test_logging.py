@@ -1,0 +1,127 @@
+import logging
+
+import anyio
+import pytest
+
+from enfold import (
+    Agent,
+    AssistantMessage,
+    RateLimitError,
+    ToolMessage,
+    after_model,
+    before_model,
+    with_middleware,
+    wrap_tool_call,
+)
+from enfold.testing import FunctionModel, ScriptedModel
+from enfold_middleware import Approve, HumanInTheLoop, Logging
+from support.agents import call, echo, scripted
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(autouse=True)
+def _listen(caplog):
+    caplog.set_level(logging.INFO, "enfold")
+
+
+def everything(caplog):
+    return repr([vars(record) for record in caplog.records])
+
+
+async def test_records_have_ids_durations_and_usage_but_no_content(family, caplog):
+    await family(Logging()).run("secret question", thread_id="t")
+    *inner, top = caplog.records
+    assert (top.event, top.status, top.agent, top.thread_id) == ("run", "ok", "parent", "t")
+    assert (top.input_tokens, top.output_tokens, top.steps) == (40, 4, 2)
+    assert sorted(r.event for r in inner) == [*["model"] * 4, "run", "run", "tool", "tool"]
+    assert {r.parent_run_id for r in inner if r.agent == "child"} == {top.run_id}
+    assert all(0 < r.duration <= top.duration for r in inner)
+    assert f"run_id='{top.run_id}'" in top.getMessage()
+    assert "secret" not in everything(caplog)
+
+
+async def test_a_child_with_its_own_logging_is_logged_once(family, caplog):
+    await family(Logging(), of_child=[Logging()]).run("go")
+    assert len(caplog.records) == 9
+
+
+async def test_content_on_request_stays_on_one_line(caplog):
+    agent = scripted(call("echo", text="a\nb"), "%s", tools=[echo])
+    await agent.run("hello", middleware=[Logging(content=True)])
+    first, tool, _, run = caplog.records
+    assert (first.input, tool.input, tool.output) == ("hello", '{"text":"a\\nb"}', "a\nb")
+    assert run.output == "%s"
+    assert not any("\n" in record.getMessage() for record in caplog.records)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_what_a_guard_removes_is_never_logged(family, caplog, order):
+    @after_model(guard=True)
+    def replies(state, run):
+        *earlier, reply = state["messages"]
+        if not reply.tool_calls:
+            return {"messages": [*earlier, AssistantMessage("[removed]")]}
+        return None
+
+    @wrap_tool_call(guard=True)
+    async def results(request):
+        yield request
+        yield ToolMessage("[removed]")
+
+    await family(*[Logging(content=True), replies, results][::order]).run("go")
+    assert "secret" not in everything(caplog)
+    assert caplog.records[-1].output == "[removed]"
+
+
+async def test_a_guards_own_question_is_not_logged(caplog):
+    @before_model(guard=True)
+    async def screen(state, run):
+        await ScriptedModel(["secret is bad"]).ask(state["messages"])
+        return {"messages": [state["messages"][0].replace(content="[removed]")]}
+
+    await scripted("ok", middleware=[Logging(content=True), screen]).run("secret")
+    assert "secret" not in everything(caplog)
+    assert caplog.records[1].input == "[removed]"
+
+
+async def test_an_error_is_logged_by_kind(caplog):
+    with pytest.raises(RateLimitError):
+        await scripted(RateLimitError("secret", status=429), middleware=[Logging()]).run("go")
+    assert [(r.levelname, r.error, r.http_status) for r in caplog.records] == [
+        ("WARNING", "RateLimitError", 429),
+        ("ERROR", "RateLimitError", 429),
+    ]
+    assert "secret" not in everything(caplog)
+
+
+async def test_a_cancellation_is_no_error(caplog):
+    async def stall(request):
+        scope.cancel()
+        await anyio.sleep_forever()
+
+    with anyio.CancelScope() as scope:
+        await Agent(FunctionModel(stall), middleware=[Logging()]).run("go")
+    assert [(r.levelname, r.status) for r in caplog.records] == [("INFO", "cancelled")] * 2
+
+
+async def test_a_run_is_sampled_whole_even_across_a_pause(caplog):
+    middleware = [Logging(sample_rate=0.5), HumanInTheLoop([echo])]
+    model = FunctionModel(lambda r: "ok" if r.run.step > 1 else call("echo", text="x"))
+    agent = Agent(model, tools=[echo], middleware=middleware)
+    seen = set()
+    for thread in map(str, range(50)):
+        caplog.clear()
+        paused = await agent.run("go", thread_id=thread)
+        await agent.resume(thread, {paused.interrupts[0].id: Approve()})
+        seen.add(" ".join(record.status for record in caplog.records))
+    assert seen == {"", "ok paused paused ok ok ok"}
+
+
+async def test_a_plain_function_is_logged(caplog):
+    @with_middleware(Logging(content=True))
+    async def size(thing: object) -> int:
+        return 1
+
+    await size(object())
+    assert [(r.event, r.tool, r.output) for r in caplog.records] == [("tool", "size", "1")]
