@@ -26,7 +26,8 @@ def build_agent(args: argparse.Namespace) -> Agent[Any]:
         )
     agent = None if args.agent is None else load_agent(args.agent)
     try:
-        agent = (agent or Agent(args.model)).with_middleware(*_middleware(args))
+        agent = agent or Agent(args.model)
+        agent = agent.with_middleware(*_middleware(args, agent.model))
     except ValueError as error:
         raise UsageError(str(error)) from None
     if args.system is not None:
@@ -36,16 +37,18 @@ def build_agent(args: argparse.Namespace) -> Agent[Any]:
     return agent
 
 
-def _middleware(args: argparse.Namespace) -> list[Middleware]:
+def _middleware(args: argparse.Namespace, model: Model) -> list[Middleware]:
     middleware: list[Middleware] = []
     retries = MODEL_RETRIES if args.retries is None and args.model else args.retries
     if retries:
         middleware.append(enfold_middleware.ModelRetry(max_retries=retries))
     if args.requests_per_minute or args.tokens_per_minute:
+        shared = args.redis and enfold_middleware.RedisBackend(args.redis, name=f"batch:{model.id}")
         middleware.append(
             enfold_middleware.RateLimit(
                 requests_per_minute=args.requests_per_minute,
                 tokens_per_minute=args.tokens_per_minute,
+                backend=shared or None,
             )
         )
     elif args.redis:
