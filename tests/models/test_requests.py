@@ -178,6 +178,11 @@ async def test_mistral_order_and_ids(server):
     assert all(len(call_id) == 9 and call_id.isalnum() for call_id in asked)
 
 
+async def test_claude_behind_a_gateway_is_not_left_with_the_last_word(server):
+    body = await sent("openai-chat", server, AWKWARD, "anthropic/claude-opus-5")
+    assert [message["role"] for message in body["messages"][-2:]] == ["assistant", "user"]
+
+
 async def test_a_tools_images_follow_the_whole_batch_in_chat(server):
     messages = (await sent("openai-chat", server, AWKWARD))["messages"]
     assert [message["role"] for message in messages[4:8]] == ["assistant", "tool", "tool", "user"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ..tools import Tool
 
 
-class Model(ABC):
+class Model:  # not an ABC, whose isinstance check is slow
     """A language model. To add one, implement `generate`; to call one, use `ask`.
 
     A model holds no connection and nothing about a run, so any number of agents, runs and
@@ -43,6 +43,7 @@ class Model(ABC):
         arrives. An empty `TextDelta` is a sign of life while something else, such as a tool
         call, is being written. Get connections from `request.run.connection`.
         """
+        raise NotImplementedError(f"{type(self).__name__} is a Model, so define `generate`.")
 
     def supports_output_schema(self, request: ModelRequest) -> bool:
         """Whether `generate` can enforce `request.output`. If not, a tool stands in for it."""
