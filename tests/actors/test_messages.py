@@ -18,6 +18,7 @@ from enfold import (
     before_agent,
     before_model,
     middleware_scope,
+    wrap_agent,
 )
 from enfold.actors import Actors, ActorsClosedError, MailboxFullError, TurnCancelledError
 from enfold.testing import FunctionModel, ScriptedModel
@@ -304,6 +305,21 @@ async def test_a_steered_message_passes_the_input_guards():
         await actors.tell("t", "my secret")
         go.set()
     assert (await agent.history("t"))[-1].text == "start+my ***"
+
+
+async def test_a_steered_message_outlasts_a_hook_that_starts_the_run_over():
+    @wrap_agent
+    async def twice(request):
+        yield request
+        yield request
+
+    agent, working, go = steerable()
+    async with Actors(agent.with_middleware(twice), on_busy="steer") as actors:
+        await actors.tell("t", "start")
+        await working.wait()
+        await actors.tell("t", "in French")
+        go.set()
+    assert await said(agent, "t") == ["start", "in French"]
 
 
 async def test_a_steered_sender_that_leaves_does_not_stop_the_turn():

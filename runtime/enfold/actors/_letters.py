@@ -52,6 +52,7 @@ class Letter:
     scope: anyio.CancelScope | None = None  # while it has a task
     result: RunResult[Any] | None = None
     error: Exception | None = None
+    _attempt: tuple[list[Message], list[Message]] | None = None
     supervisor: Supervisor
     done: anyio.Event
 
@@ -102,6 +103,13 @@ class Letter:
         """A turn that has yet to record its message is joined instead, so that both are kept."""
         starting = running.messages and not running.begun
         return self.on_busy == "interrupt" and not (starting and self.can_join(running))
+
+    def dropped(self) -> list[Message]:
+        """The steered messages that a `wrap_agent` hook has just undone by starting over."""
+        earlier, self._attempt = self._attempt, self.turn.attempt
+        if earlier is None or earlier is self._attempt or not earlier[1]:
+            return []
+        return [message for letter in self.joined for message in letter.messages]
 
     async def play(self, inbox: Callable[[], list[Message]]) -> RunResult[Any]:
         SCOPED.set(self.scoped)

@@ -231,8 +231,7 @@ class Supervisor:
         return min(first * 2.0 ** min(letter.restarts - 1, 32), max(first, MAX_RESTART_DELAY))
 
     def _steer(self, actor: Actor, running: Letter) -> list[Message]:
-        messages: list[Message] = []
-        running.begun = True
+        running.begun, messages = True, running.dropped()
         if not running.stopped:
             for letter in [one for one in actor.mailbox if one.can_join(running)]:
                 actor.mailbox.remove(letter)
