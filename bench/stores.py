@@ -8,7 +8,6 @@ The files go in the temporary folder, so set TMPDIR if that is not on a real dis
 import argparse
 import asyncio
 import gc
-import json
 import os
 import random
 import statistics
@@ -18,6 +17,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from _common import child, report
 
 rng = random.Random(0)
 TEXTS = ["".join(rng.choices(string.ascii_letters + " ", k=1024)) for _ in range(64)]
@@ -38,11 +39,6 @@ def make_agent(store):
     return Agent(FunctionModel(reply), store=store)
 
 
-def verdict(claim, met):
-    print(f"{'met   ' if met else 'MISSED'} {claim}", flush=True)
-    return met
-
-
 async def size(folder, options):
     from enfold.stores import SQLiteStore
 
@@ -51,7 +47,7 @@ async def size(folder, options):
             await agent.run(text(), thread_id="t")
         assert len(await agent.history("t")) == 400
     used = sum(file.stat().st_size for file in folder.iterdir()) / 1000
-    return verdict(f"200 turns (410 KB of text) take {used:.0f} KB; target under 600", used < 600)
+    return report(f"200 turns (410 KB of text) take {used:.0f} KB; target under 600", used < 600)
 
 
 async def growth(folder, options):
@@ -92,7 +88,7 @@ async def growth(folder, options):
     (store_20, all_20), (store_2000, all_2000) = (
         map(statistics.median, zip(*turns, strict=True)) for turns in (early, late)
     )
-    met = verdict(
+    met = report(
         f"store time is {store_20:.2f} ms at turn 20 and {store_2000:.2f} ms at turn 2,000: "
         f"{store_2000 / store_20:.2f}x; target within 1.5x",
         store_2000 <= 1.5 * store_20,
@@ -156,9 +152,7 @@ async def langchain_rate(path, durability):
 
 async def throughput(folder, options):
     def peer(path, durability):
-        command = [options.peers, __file__, "--langchain", str(path), durability]
-        quiet = {**os.environ, "LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
-        return json.loads(subprocess.check_output(command, env=quiet, timeout=120))
+        return child(__file__, "--langchain", path, durability, python=options.peers)
 
     probe = [options.peers, "-c", "import langchain, langgraph.checkpoint.sqlite"]
     if subprocess.run(probe, capture_output=True).returncode:
@@ -173,7 +167,7 @@ async def throughput(folder, options):
         for number in range(ROUNDS)
     ]
     ours, theirs, at_exit = map(statistics.median, zip(*rounds, strict=True))
-    met = verdict(
+    met = report(
         f"{THREADS} concurrent threads, every step synced: {ours:.0f} turns/s, LangChain "
         f"{theirs:.0f}: {ours / theirs:.1f}x; target 10x",
         ours >= 10 * theirs,
@@ -183,11 +177,12 @@ async def throughput(folder, options):
 
 
 async def memory(folder, options):
+    from enfold.actors import Actors
     from enfold.stores import SQLiteStore
 
     async def visit(numbers):
         for number in numbers:
-            await agent.run(text(), thread_id=str(number))
+            await actors.ask(str(number), text())
 
     async def resident_after(start, stop):
         numbers = iter(range(start, stop))
@@ -197,10 +192,10 @@ async def memory(folder, options):
         gc.collect()
         return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])) / 1024
 
-    async with make_agent(SQLiteStore(folder / "threads.db")) as agent:
+    async with Actors(make_agent(SQLiteStore(folder / "threads.db"))) as actors:
         early = await resident_after(0, 20_000)
         late = await resident_after(20_000, 100_000)
-    return verdict(
+    return report(
         f"resident memory is {early:.1f} MiB after 20,000 threads and {late:.1f} MiB after "
         f"100,000: {late / early:.2f}x; target flat (within 1.1x)",
         late <= 1.1 * early,
