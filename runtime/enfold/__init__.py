@@ -1,5 +1,7 @@
 """An async agent runtime whose middleware are async generators."""
 
+from typing import TYPE_CHECKING
+
 from ._concurrency import run_to_end, task_group
 from ._decorators import (
     after_agent,
@@ -90,7 +92,22 @@ from .messages import (
 from .models import Model
 from .tools import Tool, Toolset, tool
 
+if TYPE_CHECKING:
+    from .actors import Actors
+    from .batch import BatchInput, BatchItem
+else:
+    _ON_FIRST_USE = {"Actors": "actors", "BatchInput": "batch", "BatchItem": "batch"}
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
+
+
 __all__ = [
+    "Actors",
     "Agent",
     "AgentFlow",
     "AgentHandler",
@@ -99,6 +116,8 @@ __all__ = [
     "AuthError",
     "BadReplyError",
     "BadRequestError",
+    "BatchInput",
+    "BatchItem",
     "ContextError",
     "ContextOverflowError",
     "Delta",

@@ -76,6 +76,8 @@ class Arguments:
         if self._kind is None:
             return dict(args)
         value = convert(args, self._kind)
+        if isinstance(value, msgspec.Struct):
+            return msgspec.structs.asdict(value)
         return {name: getattr(value, name) for name in self.fields}
 
 

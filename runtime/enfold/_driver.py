@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
+from sys import get_asyncgen_hooks, set_asyncgen_hooks
 from typing import Any
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from ._asyncio_backend import cancel_requests
+from ._asyncio_backend import cancel_requests, native_task
 from ._concurrency import reraise, unwrap
 from ._hooks import WRAP_HOOKS, Hook, is_flow
 from ._pauses import Pause
@@ -30,27 +31,25 @@ def compose(hooks: Sequence[Hook], core: Call) -> Call:
         start = end - 1
         while start and is_flow(hooks[start].function) and is_flow(hooks[start - 1].function):
             start -= 1
-        core = _bind(as_handler(*hooks[start:end]), core)
+        group = hooks[start:end]
+        core = _generators(group, core) if is_flow(group[0].function) else _handler(group[0], core)
         end = start
     return core
 
 
-def _bind(around: Around, inner: Call) -> Call:
-    return lambda request: around(request, inner)
+def as_handler(hook: Hook) -> Around:
+    """A wrap hook of either form, as `around(request, inner)`."""
+    return _generators([hook]) if is_flow(hook.function) else _handler(hook)
 
 
-def as_handler(*hooks: Hook) -> Around:
-    """Some generator hooks, or one hook in handler form, as `around(request, inner)`."""
-    return _generators(hooks) if is_flow(hooks[0].function) else _handler(*hooks)
-
-
-def _generators(hooks: Sequence[Hook]) -> Around:
+def _generators(hooks: Sequence[Hook], core: Any = None) -> Callable[..., Awaitable[Any]]:
     starts = [hook.function for hook in hooks]
     request_type, response_type = WRAP_HOOKS[hooks[0].name]
 
-    async def drive(request: Any, inner: Call) -> Any:
+    async def drive(request: Any, inner: Call = core) -> Any:
         __tracebackhide__ = True
-        cancels = cancel_requests()
+        cancels = 0 if (task := native_task()) is None else task.cancelling()
+        tracker = get_asyncgen_hooks()[0]
         flows: list[Flow] = []
         response: Any = None
         error: BaseException | None = None
@@ -60,7 +59,14 @@ def _generators(hooks: Sequence[Hook]) -> Around:
                 for start in starts[len(flows) :]:
                     flow = start(request)
                     try:
-                        request = await flow.asend(None)
+                        # Event loops track generators in order to close those that are left
+                        # open. None is left here, and the tracking costs a third of a layer.
+                        set_asyncgen_hooks(None)
+                        first_step = flow.asend(None)
+                    finally:
+                        set_asyncgen_hooks(tracker)
+                    try:
+                        request = await first_step
                     except StopAsyncIteration:
                         raise _no_response(hooks[len(flows)], None) from None
                     if type(request) is not request_type:
@@ -168,11 +174,11 @@ def _no_response(hook: Hook, swallowed: BaseException | None) -> MiddlewareError
     )
 
 
-def _handler(hook: Hook) -> Around:
+def _handler(hook: Hook, core: Any = None) -> Callable[..., Awaitable[Any]]:
     function = hook.function
     request_type, response_type = WRAP_HOOKS[hook.name]
 
-    async def around(request: Any, inner: Call) -> Any:
+    async def around(request: Any, inner: Call = core) -> Any:
         __tracebackhide__ = True
         cancels = cancel_requests()
         signal: BaseException | None = None

@@ -8,10 +8,11 @@ from typing import Any, Generic, NoReturn, Self
 
 import anyio
 
+from ._channel import Channel
 from ._concurrency import reraise, run_to_end, task_group
 from ._requests import OutputT, RunResult
 from ._sessions import Sessions
-from ._streaming import BUFFER, Narrator
+from ._streaming import Narrator
 from .events import Event
 
 
@@ -40,7 +41,7 @@ class EventStream(Generic[OutputT]):
         if self._entered:
             raise RuntimeError("A stream runs once. Call agent.stream again for another run.")
         self._entered = True
-        self._send, self._receive = anyio.create_memory_object_stream[Event](BUFFER)
+        self._channel: Channel[Event] = Channel()
         self._scope, self._done = anyio.CancelScope(), anyio.Event()
         self._stack = AsyncExitStack()
         # In an open agent the consumer holds no cancel scope, so it may yield from a generator.
@@ -51,19 +52,20 @@ class EventStream(Generic[OutputT]):
 
     async def _produce(self) -> None:
         try:
-            with self._send, self._scope:
-                self._result = await self._play(Narrator(self._send))
+            with self._scope:
+                self._result = await self._play(Narrator(self._channel))
         except Exception as error:
             self._error = error
         finally:
+            self._channel.close()
             self._done.set()
 
     async def __aexit__(self, kind: type[BaseException] | None, *exc_info: Any) -> None:
         self._scope.cancel()
-        with self._receive, self._send:
-            async with self._stack:
-                if not self._done.is_set():
-                    await run_to_end(self._done.wait)  # the run must not outlive the block
+        self._channel.close()
+        async with self._stack:
+            if not self._done.is_set():
+                await run_to_end(self._done.wait)  # the run must not outlive the block
         if self._error is not None and kind is None:
             self._raise()
 
@@ -73,13 +75,9 @@ class EventStream(Generic[OutputT]):
         return self
 
     async def __anext__(self) -> Event:
-        try:
-            try:
-                return self._receive.receive_nowait()
-            except anyio.WouldBlock:
-                return await self._receive.receive()
-        except anyio.EndOfStream:
-            pass
+        channel = self._channel
+        if channel.items or await channel.refill():
+            return channel.items.popleft()
         if self._error is not None:
             self._raise()
         if self._result is None:

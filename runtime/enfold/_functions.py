@@ -71,7 +71,6 @@ def with_middleware(
 
         async def call(run: Run, arguments: dict[str, Any]) -> Any:
             turn = run._turn
-            turn.calls, turn.tools = {}, {tool.name: tool}
             returned: list[tuple[Any, Any]] = []
             token = _RETURNED.set(returned)
             try:
@@ -91,7 +90,9 @@ def with_middleware(
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             outer = current_run()
-            turn = Turn(None, plans.get(SCOPED.get()), None, outer.context if outer else None)
+            turn = Turn(
+                None, plans.get(SCOPED.get()), {tool.name: tool}, None, outer and outer.context
+            )
             value: T = await conduct(turn, None, call, dict(bound.arguments))
             return value
 

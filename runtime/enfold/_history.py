@@ -51,6 +51,8 @@ def repaired(messages: Sequence[Message]) -> list[Message]:
 
 def open_calls(messages: Sequence[Message]) -> dict[int, ToolCall]:
     """The newest reply's calls that have no result yet, by their position in it."""
+    if messages and type(last := messages[-1]) is AssistantMessage:
+        return dict(enumerate(last.tool_calls))
     answered = set()
     for message in reversed(messages):
         if isinstance(message, AssistantMessage):
@@ -62,6 +64,8 @@ def open_calls(messages: Sequence[Message]) -> dict[int, ToolCall]:
 
 def with_distinct_ids(reply: AssistantMessage) -> AssistantMessage:
     """The reply, with a new id for each call whose own is empty or taken by an earlier call."""
+    if len(reply.tool_calls) == 1 and reply.tool_calls[0].id:
+        return reply
     ids = {call.id for call in reply.tool_calls}
     if len(ids) == len(reply.tool_calls) and "" not in ids:
         return reply

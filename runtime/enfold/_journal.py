@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import random
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import AsyncIterator
@@ -121,7 +121,7 @@ class Journal:
                     f"Another process has held thread {lease.thread_id!r} for {waited:.0f} s. "
                     "Try again later, or raise the store's lease_wait."
                 )
-            nap = delay * random.uniform(0.5, 1.5)
+            nap = delay * (0.5 + os.urandom(1)[0] / 255)
             await anyio.sleep(nap)
             waited, delay = waited + nap, min(delay * 2, 0.1)
         if not lease.seq:

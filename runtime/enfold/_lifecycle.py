@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
+from ._asyncio_backend import native_task
 from ._format import Entry
 from ._history import open_calls
 from ._journal import hold, not_found
@@ -95,9 +96,9 @@ async def _on_thread(run: Run, body: Callable[[], Awaitable[Result]]) -> Result:
 
 def _abandon(turn: Turn) -> None:
     """Give up what was under way. Its calls get the outcomes that are known."""
-    if turn.phase in ("after_model", "tools") and (calls := open_calls(turn.state["messages"])):
+    if turn.phase in ("after_model", "tools") and (calls := open_calls(turn.messages)):
         close_calls(turn, calls)
-    turn.phase, turn.hook, turn.jump, turn.calls = "start", "", None, Turn.calls
+    turn.phase, turn.hook, turn.jump, turn.calls = "start", "", None, {}
 
 
 def _begin(run: Run, messages: list[Message], state: Mapping[str, Any] | None) -> Awaitable[Result]:
@@ -125,11 +126,11 @@ def _through_hooks(run: Run) -> Awaitable[Result]:
 async def _wrapped(run: Run, call_agent: Callable[[AgentRequest], Awaitable[Result]]) -> Result:
     __tracebackhide__ = True
     turn = run._turn
-    before = turn.state, turn.stored_state
+    before = turn.messages, turn.values, turn.stored_state
     try:
         result = await call_agent(AgentRequest(run, [*turn.input]))
     except Pause as pause:
-        turn.state, turn.stored_state = before
+        turn.restore(*before)
         check_no_guard_is_left(turn, ())
         return await _paused(turn, pause)
     if turn.settled is None:  # a hook answered by itself, which is not recorded
@@ -140,7 +141,7 @@ async def _wrapped(run: Run, call_agent: Callable[[AgentRequest], Awaitable[Resu
         if result.state is turn.settled.state:
             result = result.replace(state=turn.state)
         if result.messages is turn.settled.messages:
-            result = result.replace(messages=[*turn.state["messages"]])
+            result = result.replace(messages=[*turn.messages])
     return result if result.usage is not turn.settled.usage else result.replace(usage=turn.usage)
 
 
@@ -151,9 +152,11 @@ async def call_loop(request: AgentRequest) -> Result:
     turn = run._turn
     if turn.looping:
         raise MiddlewareError("A wrap_agent hook called its handler twice at once. Take turns.")
+    if (task := native_task()) is not None and task is not turn.task:  # a handler in a child task
+        turn.task, turn.cancels = task, task.cancelling()
     messages = [*request.messages]
     if turn.attempt is None:
-        turn.attempt = turn.state["messages"], messages
+        turn.attempt = turn.messages, messages
     elif messages != turn.attempt[1] or turn.phase == "done":
         _abandon(turn)
         if turn.attempt[1]:
@@ -198,8 +201,7 @@ async def _paused(turn: Turn, pause: Pause) -> Result:
 
 
 def _result(turn: Turn, interrupts: Sequence[Interrupt] = ()) -> Result:
-    state = turn.state
-    messages = [*state["messages"]]
+    state, messages = turn.state, [*turn.messages]
     if interrupts:
         return RunResult(None, messages, state, turn.usage, "paused", [*interrupts], turn.thread_id)
     return RunResult(

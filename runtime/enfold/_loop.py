@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from ._asyncio_backend import raise_if_cancelled_since
+from ._asyncio_backend import raise_if_cancelled
 from ._format import Phase
 from ._history import is_valid, open_calls, repaired, with_distinct_ids
 from ._hooks import Hook
@@ -20,6 +20,7 @@ from ._output import ANSWER_TOOL
 from ._pauses import Pause
 from ._requests import ModelRequest
 from ._run import Run
+from ._state import History
 from ._tool_round import close_calls, run_calls, take_answer
 from ._turn import Turn
 from .errors import MiddlewareError, OutputError, StateError, StepLimitError, ToolCallError
@@ -40,9 +41,13 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
             await _nodes(run, plan.before_agent)
         if turn.jump in ("end", "tools") and "before_model" in plan.guarded:
             await _nodes(run, plan.before_model)  # with a jump pending, only its guards run
-        await _go(turn, agent, "before_model")
+        _go(turn, agent, "before_model")
 
     while turn.phase != "done":
+        if turn.jumped:
+            turn.jumped = False
+            await checkpoint()  # a loop of jumps might otherwise never let a cancellation in
+
         if turn.phase == "before_model":
             if turn.inbox is not None and (steered := turn.inbox()):
                 turn.append(await screened(run, steered))
@@ -51,7 +56,7 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
             if turn.jump is None:
                 turn.phase = "model"
             else:
-                await _go(turn, agent, "model")
+                _go(turn, agent, "model")
 
         if turn.phase == "model":
             if journal is not None:
@@ -67,14 +72,18 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
                 [*turn.tools.values()],
                 agent._output,
             )
-            before = turn.state, turn.stored_state
+            before = messages, turn.values, turn.stored_state
             try:
                 reply = await plan.call_model(request)
             except Pause:
-                turn.state, turn.stored_state = before
+                turn.restore(*before)
                 raise
             run._inner_ran, turn.replied = False, True
-            turn.append((with_distinct_ids(reply) if reply.tool_calls else reply,))
+            if reply.tool_calls:
+                reply = with_distinct_ids(reply)
+            elif turn.valid == len(turn.messages):
+                turn.valid += 1
+            turn.append((reply,))
             turn.phase = "after_model"
 
         if turn.phase == "after_model":
@@ -84,7 +93,7 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
                 turn.jump = turn.jump or jump
             if turn.narrator is not None:
                 await turn.narrator.after_model(run)
-            await _go(turn, agent, "after_agent" if turn.jump else _after_reply(turn, agent))
+            _go(turn, agent, "after_agent" if turn.jump else _after_reply(turn, agent))
 
         if turn.phase == "tools":
             if journal is not None:
@@ -99,28 +108,20 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
                 await _nodes(run, plan.after_agent)
             if turn.jump == "model" or (turn.jump == "tools" and _pending(turn)):
                 turn.step += turn.jump == "tools"  # its calls need positions of their own
-                await _go(turn, agent, "done")
+                _go(turn, agent, "done")
             else:
-                make_valid(turn)
+                if plan.after_agent:
+                    make_valid(turn)
                 await checkpoint_if_cancelled()  # a hook or a tool may have swallowed one
-                raise_if_cancelled_since(turn.cancels)
+                raise_if_cancelled(turn.task, turn.cancels)
                 turn.jump, turn.phase = None, "done"
 
 
-async def _go(turn: Turn, agent: Agent[Any], default: Phase) -> None:
+def _go(turn: Turn, agent: Agent[Any], default: Phase) -> None:
     """Move to where the pending jump leads, or else to `default`."""
-    jump, turn.jump = turn.jump, None
-    phase = default
-    if jump == "tools":
-        phase = "tools" if _pending(turn) else default
-    elif jump is not None:
-        phase = "before_model" if jump == "model" else "after_agent"
-        if calls := _pending(turn):
-            close_calls(turn, calls)
-    if jump is not None:
-        await checkpoint()  # a loop of jumps might otherwise never let a cancellation in
+    phase = default if turn.jump is None else _take_jump(turn, default)
     if phase == "before_model":
-        raise_if_cancelled_since(turn.cancels)
+        raise_if_cancelled(turn.task, turn.cancels)
         if turn.step >= agent.max_steps:
             raise StepLimitError(
                 f"The run has not finished after {agent.max_steps} rounds. Raise max_steps, or "
@@ -130,12 +131,22 @@ async def _go(turn: Turn, agent: Agent[Any], default: Phase) -> None:
     turn.phase = phase
 
 
+def _take_jump(turn: Turn, default: Phase) -> Phase:
+    jump, turn.jump, turn.jumped = turn.jump, None, True
+    calls = _pending(turn)
+    if jump == "tools":
+        return "tools" if calls else default
+    if calls:
+        close_calls(turn, calls)
+    return "before_model" if jump == "model" else "after_agent"
+
+
 def _pending(turn: Turn) -> Mapping[int, ToolCall]:
-    return open_calls(turn.state["messages"])
+    return open_calls(turn.messages)
 
 
 def _after_reply(turn: Turn, agent: Agent[Any]) -> Phase:
-    for reply in reversed(turn.state["messages"]):
+    for reply in reversed(turn.messages):
         if isinstance(reply, AssistantMessage):
             break
     else:
@@ -156,7 +167,7 @@ def _after_reply(turn: Turn, agent: Agent[Any]) -> Phase:
 
 async def _tools(turn: Turn, agent: Agent[Any]) -> None:
     __tracebackhide__ = True
-    calls = open_calls(turn.state["messages"])
+    calls = open_calls(turn.messages)
     answered = agent._output is not None and take_answer(turn, calls, agent._output)
     await run_calls(turn, calls, agent.max_parallel_tools)
     invalid = direct = None
@@ -172,7 +183,7 @@ async def _tools(turn: Turn, agent: Agent[Any]) -> None:
         kind = OutputError if agent._output and invalid.name == ANSWER_TOOL else ToolCallError
         _count_correction(turn, agent, kind, invalid.text)
     close_calls(turn, calls)
-    await _go(turn, agent, "after_agent" if answered or direct else "before_model")
+    _go(turn, agent, "after_agent" if answered or direct else "before_model")
 
 
 def _count_correction(turn: Turn, agent: Agent[Any], kind: type[Exception], problem: str) -> None:
@@ -184,15 +195,13 @@ def _count_correction(turn: Turn, agent: Agent[Any], kind: type[Exception], prob
     turn.corrections += 1
 
 
-def make_valid(turn: Turn) -> list[Message]:
-    """The history, repaired if need be. Only what is new is checked."""
-    messages: list[Message] = turn.state["messages"]
-    if turn.valid != len(messages):
-        if not is_valid(messages, turn.valid):
-            turn.replace_history(repaired(messages))
-            messages = turn.state["messages"]
-        turn.valid = len(messages)
-    return messages
+def make_valid(turn: Turn) -> History:
+    """The history, repaired if need be. Only what is not yet known to be valid is checked."""
+    if turn.valid != len(turn.messages):
+        if not is_valid(turn.messages, turn.valid):
+            turn.replace_history(repaired(turn.messages))
+        turn.valid = len(turn.messages)
+    return turn.messages
 
 
 async def _nodes(run: Run, hooks: Mapping[str, Hook]) -> None:
@@ -205,13 +214,13 @@ async def _nodes(run: Run, hooks: Mapping[str, Hook]) -> None:
     for turn.hook, hook in remaining:
         if turn.jump is not None and not hook.owner.guard:
             continue
-        state, stored = turn.state, turn.stored_state
+        state, values, stored = turn.state, turn.values, turn.stored_state
         try:
             changes = hook.function(state, run)
             if changes is not None and type(changes) is not dict and inspect.isawaitable(changes):
                 changes = await changes
         except Pause:
-            turn.state, turn.stored_state = state, stored  # the hook will make its updates again
+            turn.restore(state["messages"], values, stored)
             check_no_guard_is_left(turn, [later for _, later in remaining])
             raise
         if changes is not None:

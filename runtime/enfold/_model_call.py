@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from anyio.lowlevel import checkpoint
 
+from ._asyncio_backend import native_checkpoint
 from ._driver import compose
 from ._history import is_valid, repaired
 from ._hook_checks import as_middleware, checked_hooks
@@ -40,10 +42,11 @@ def dispatch(request: ModelRequest) -> Awaitable[AssistantMessage]:
 
 async def generate(request: ModelRequest) -> AssistantMessage:
     """One attempt. No hook is inside this, so the history that it checks is the one sent."""
-    await checkpoint()  # an in-process model may never yield to the loop by itself
     run, model, messages = request.run, request.model, request.messages
     turn = run._turn
-    if messages is not turn.state["messages"] or turn.valid != len(messages):
+    # An in-process model may never yield to the loop by itself.
+    await (checkpoint() if turn.task is None else native_checkpoint())
+    if messages is not turn.messages or turn.valid != len(messages):
         if not all(isinstance(message, Message) for message in messages):
             raise MiddlewareError(
                 "A hook put something that is not a message into request.messages. "
@@ -78,7 +81,7 @@ def _lone_plans() -> Plans:
 
 async def ask(model: Model, make_request: Callable[[Run], ModelRequest]) -> AssistantMessage:
     """A side call, within the current run or else in a run of its own."""
-    if (run := current_run()) is not None:
+    if (run := current_run()) is not None and run._turn.os_thread == get_ident():
         return await dispatch(make_request(run))
 
     async def alone(run: Run) -> AssistantMessage:
@@ -86,7 +89,7 @@ async def ask(model: Model, make_request: Callable[[Run], ModelRequest]) -> Assi
         async with lifespans(bound, turn.resources) as turn.resources:
             return await dispatch(make_request(run))
 
-    turn = Turn(None, _lone_plans().get(SCOPED.get()), None, None)
+    turn = Turn(None, _lone_plans().get(SCOPED.get()), {}, None, None)
     return await conduct(turn, None, alone)
 
 

@@ -35,10 +35,13 @@ class Connections:
             found = self._open[key] = make()
         return found
 
-    async def leave(self) -> None:
+    def leave(self) -> bool:
+        """Whether that was the last user, and there is something for it to close."""
         self.users -= 1
-        if self._open and not self.users:
-            await run_to_end(self._close)  # a cancelled run must not leak its sockets
+        return not self.users and bool(self._open)
+
+    async def close(self) -> None:
+        await run_to_end(self._close)  # a cancelled run must not leak its sockets
 
     async def _close(self) -> None:
         async with AsyncExitStack() as stack:

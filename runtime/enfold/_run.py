@@ -32,11 +32,12 @@ def current_run() -> Run | None:
 class Run:
     """One run of an agent. Each tool call has its own `Run`, a view of the same run."""
 
-    _inner_ran = False  # whether the call that the current wrap hooks surround has been made
-    _asker: Asker | None = None
+    __slots__ = ("__weakref__", "_asker", "_inner_ran", "_turn")
 
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
+        self._inner_ran = False  # whether the call that the current wrap hooks surround was made
+        self._asker: Asker | None = None
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"

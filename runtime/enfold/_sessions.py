@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 import anyio
 import anyio.abc
 
-from ._asyncio_backend import cancel_requests
+from ._asyncio_backend import native_task
 from ._concurrency import reraise, task_group, unwrap
 from ._hooks import Hook
 from ._resources import Connections
@@ -51,7 +51,7 @@ class Sessions:
     def find(self) -> Session | None:
         """The block that this code is inside; else, as for a request handler, the oldest."""
         thread = threading.get_ident()
-        for session in (*_ENTERED.get(), *self.open):
+        for session in (*_ENTERED.get(), *self.open) if len(self.open) > 1 else self.open:
             if session.thread == thread and session in self.open:
                 return session
         return None
@@ -91,7 +91,8 @@ class Sessions:
                     self.open.remove(session)
                     session.tasks.cancel_scope.cancel()
         finally:
-            await session.connections.leave()
+            if session.connections.leave():
+                await session.connections.close()
 
 
 @asynccontextmanager
@@ -121,15 +122,16 @@ async def conduct(
     __tracebackhide__ = True
     plan, run = turn.plan, Run(turn)
     lender: Session | Turn | None = session
-    if (parent := current_run()) is not None:
-        turn.parent, turn.resources = parent, parent._turn.resources
-        lender = session or parent._turn
+    turn.os_thread = threading.get_ident()
+    turn.parent = parent = current_run()
+    if parent is not None and parent._turn.os_thread == turn.os_thread:  # so, on the same loop
+        turn.resources, lender = parent._turn.resources, session or parent._turn
     if session is not None and session.resources:
         turn.resources = {**turn.resources, **session.resources}
     connections = turn.connections = Connections() if lender is None else lender.connections
     connections.users += 1
-    if cancels := cancel_requests():
-        turn.cancels = cancels
+    if (task := native_task()) is not None:
+        turn.task, turn.cancels = task, task.cancelling()
     token = CURRENT.set(run)
     try:
         if plan.lifespans and not all(id(hook.owner) in turn.resources for hook in plan.lifespans):
@@ -142,7 +144,8 @@ async def conduct(
     finally:
         turn.over = True
         CURRENT.reset(token)
-        await connections.leave()
+        if connections.leave():
+            await connections.close()
 
 
 async def _with_lifespans(run: Run, body: Callable[[Run, *Args], Awaitable[T]], *args: *Args) -> T:

@@ -6,9 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing
 from typing import Any, TypeVar
 
-import anyio
-from anyio.streams.memory import MemoryObjectSendStream
-
+from ._channel import Channel
 from ._concurrency import task_group
 from ._requests import ModelRequest, RunResult
 from ._run import Run
@@ -17,15 +15,6 @@ from .events import Delta, Emit, Event, Paused, ReasoningDelta, Reply, TextDelta
 from .messages import AssistantMessage
 
 T = TypeVar("T")
-BUFFER = 32
-
-
-async def put(stream: MemoryObjectSendStream[T], item: T) -> None:
-    """Send, with a checkpoint only when the buffer is full."""
-    try:
-        stream.send_nowait(item)
-    except anyio.WouldBlock:
-        await stream.send(item)
 
 
 class _Attempt:
@@ -39,14 +28,14 @@ class _Attempt:
 class Narrator:
     """Of attempts that overlap, as a hedge's do, the first to speak has the stream."""
 
-    def __init__(self, stream: MemoryObjectSendStream[Event]) -> None:
+    def __init__(self, stream: Channel[Event]) -> None:
         self._stream = stream
         self._speaker: _Attempt | None = None
         self._told: AssistantMessage | None = None
         self._deferred: AssistantMessage | None = None
 
     def send(self, event: Event) -> Awaitable[None]:
-        return put(self._stream, event)
+        return self._stream.put(event)
 
     async def generate(self, request: ModelRequest) -> AssistantMessage:
         run, model = request.run, request.model
@@ -74,10 +63,11 @@ class Narrator:
                     return
                 self._speaker = attempt
                 if speaker is not None:
-                    await put(stream, Withdrawn())
+                    await stream.put(Withdrawn())
             if type(delta) is TextDelta:
                 attempt.shown.append(delta.text)
-            await put(stream, delta)
+            if not stream.offer(delta):
+                await stream.put(delta)
 
         return show
 
@@ -146,37 +136,28 @@ async def _transformed(run: Run, produce: Callable[[Emit], Awaitable[T]], show: 
     hooks = run._turn.plan.transform_stream
     if not hooks:
         return await produce(show)
-    send, receive = anyio.create_memory_object_stream[Delta](BUFFER)
+    channel = Channel[Delta]()
     results: list[T] = []
 
     async def producer() -> None:
-        results.append(await produce(lambda delta: put(send, delta)))
-        send.close()  # not on failure: hooks must not take that for the end, and flush
+        results.append(await produce(channel.put))
+        channel.close()  # not on failure: hooks must not take that for the end, and flush
 
     async def source() -> AsyncIterator[Delta]:
-        while True:
-            try:
-                try:
-                    delta = receive.receive_nowait()
-                except anyio.WouldBlock:
-                    delta = await receive.receive()
-            except anyio.EndOfStream:
-                return
-            yield delta
+        while channel.items or await channel.refill():
+            yield channel.items.popleft()
 
-    with send, receive:
-        async with task_group() as group, AsyncExitStack() as stack:
-            group.start_soon(producer)
-            deltas: Any = await stack.enter_async_context(aclosing(source()))
-            for hook in hooks:
-                deltas = await stack.enter_async_context(aclosing(hook.function(deltas, run)))
-            async for delta in deltas:
-                if not isinstance(delta, Delta):
-                    raise MiddlewareError(
-                        f"{' or '.join(map(str, hooks))} yielded {type(delta).__name__}. "
-                        "Yield a TextDelta or a ReasoningDelta."
-                    )
-                await show(delta)
-            async for _ in receive:  # a hook stopped early, and the reply must still be whole
-                pass
+    async with task_group() as group, AsyncExitStack() as stack:
+        group.start_soon(producer)
+        deltas: Any = await stack.enter_async_context(aclosing(source()))
+        for hook in hooks:
+            deltas = await stack.enter_async_context(aclosing(hook.function(deltas, run)))
+        async for delta in deltas:
+            if not isinstance(delta, Delta):
+                raise MiddlewareError(
+                    f"{' or '.join(map(str, hooks))} yielded {type(delta).__name__}. "
+                    "Yield a TextDelta or a ReasoningDelta."
+                )
+            await show(delta)
+        channel.close()  # if a hook stopped early, the rest of the reply goes unseen
     return results[0]

@@ -34,21 +34,24 @@ _REPEATABLE = CallRecord(started=True, repeatable=True)
 class ToolRun(Run):
     """The run as one call sees it. Its updates wait in `_updates` until the round ends."""
 
-    _updates: tuple[dict[str, Any], ...] = ()
-    _attempts = 0
-    _invalid = False
-    _in_body = False
-    _body_asker: Asker | None = None
-    _kept: tuple[ToolCall, ToolMessage] | None = None  # a result that the hooks have not returned
-    _undelivered = False
+    __slots__ = (
+        "_attempts", "_before", "_body_asker", "_call", "_children", "_in_body", "_invalid",
+        "_kept", "_position", "_state", "_undelivered", "_updates",
+    )  # fmt: skip
 
     def __init__(self, turn: Turn, position: int, call: ToolCall, state: State | None) -> None:
         self._turn = turn
         self._position = position
         self._call = call
+        self._state = state
         self._before = turn.calls.get(position, UNTOUCHED)
         self._children = self._before.children
-        self._state = state
+        self._updates: tuple[dict[str, Any], ...] = ()
+        self._attempts = 0
+        self._inner_ran = self._in_body = self._invalid = self._undelivered = False
+        self._asker = None
+        self._body_asker: Asker | None = None
+        self._kept: tuple[ToolCall, ToolMessage] | None = None  # a result still among the hooks
 
     @property
     def state(self) -> State:

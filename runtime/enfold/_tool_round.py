@@ -27,15 +27,16 @@ _Job = tuple[int, ToolCall, Tool | None]
 async def run_calls(turn: Turn, calls: Mapping[int, ToolCall], limit: int) -> None:
     """Give each call a result in `turn.calls`, or raise one `Pause` for all that must wait."""
     __tracebackhide__ = True
-    turn.calls = records = turn.calls or {}
-    jobs = [
-        (position, call, turn.find_tool(call.name))
-        for position, call in calls.items()
-        if position not in records or await _must_run(turn, position, call)
-    ]
-    if len(calls) == len(jobs) == 1:
-        await run_call(turn, *jobs[0])
+    records = turn.calls
+    if len(calls) == 1 and not records:
+        [(position, call)] = calls.items()
+        await run_call(turn, position, call, turn.find_tool(call.name))
     else:
+        jobs = [
+            (position, call, turn.find_tool(call.name))
+            for position, call in calls.items()
+            if position not in records or await _must_run(turn, position, call)
+        ]
         for batch in _batches(jobs):
             earlier = [records[n] for n in records if n < batch[0][0]]
             if _is_alone(batch[0]) and any(record.waiting for record in earlier):
@@ -112,7 +113,6 @@ async def _side_by_side(turn: Turn, jobs: list[_Job], limit: int) -> None:
 def take_answer(turn: Turn, calls: Mapping[int, ToolCall], output: OutputSchema) -> bool:
     """Settle the calls that give the structured answer, which no tool hook sees."""
     answers = {position: call for position, call in calls.items() if call.name == ANSWER_TOOL}
-    turn.calls = turn.calls or {}
     accepted = False
     for position, call in answers.items():
         try:
@@ -129,11 +129,18 @@ def take_answer(turn: Turn, calls: Mapping[int, ToolCall], output: OutputSchema)
 
 def close_calls(turn: Turn, calls: Mapping[int, ToolCall]) -> None:
     """Put the outcome of each call into the history, and its updates into the state."""
-    records, turn.calls = turn.calls, Turn.calls
-    turn.append([records.get(n, UNTOUCHED).outcome(call) for n, call in calls.items()])
-    for position in calls:
-        for changes in records.get(position, UNTOUCHED).updates:
-            turn.update(_revived(turn, changes))
+    records, turn.calls = turn.calls, {}
+    results: list[ToolMessage] = []
+    updates: list[dict[str, Any]] = []
+    for position, call in calls.items():
+        record = records.get(position, UNTOUCHED)
+        results.append(record.result or record.outcome(call))
+        updates += record.updates
+    if results and turn.valid + 1 == len(turn.messages):  # all was valid up to their reply
+        turn.valid += 1 + len(results)
+    turn.append(results)
+    for changes in updates:
+        turn.update(_revived(turn, changes))
 
 
 def _revived(turn: Turn, changes: Mapping[str, Any]) -> Mapping[str, Any]:

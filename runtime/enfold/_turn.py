@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -15,6 +16,8 @@ from .errors import StateError
 from .messages import NO_USAGE, Message, Usage
 
 if TYPE_CHECKING:
+    from asyncio import Task
+
     from ._journal import Journal
     from ._plan import Plan
     from ._requests import RunResult
@@ -26,56 +29,70 @@ if TYPE_CHECKING:
     from .stores import Status
     from .tools import Tool
 
-_NOTHING: Any = State()
-_EMPTY = State(messages=History())
 _JUMPS = {"model": "model", "tools": "tools", "end": "end", "__end__": "end"}
 
 
+@dataclass(slots=True, eq=False, repr=False, match_args=False)
 class Turn:
-    """The class attributes are starting values: a run stores only those that it changes."""
+    agent: Agent[Any] | None
+    plan: Plan
+    tools: dict[str, Tool]
+    thread_id: str | None
+    context: Any
 
-    connections: Connections
-    resources: Mapping[int, Any] = _NOTHING  # what each lifespan yielded, by its owner's id
+    connections: Connections = field(init=False)
+    resources: Mapping[int, Any] = field(default_factory=dict)  # of lifespans, by their owner's id
     parent: Run | None = None
-    over = False
-    cancels = 0  # native cancellations of the task from before the run
+    over: bool = False
+    os_thread: int = 0
+    task: Task[Any] | None = None  # on asyncio
+    cancels: int = 0  # native cancellations of that task from before the run
 
     journal: Journal | None = None
     narrator: Narrator | None = None
     inbox: Callable[[], Sequence[Message]] | None = None  # messages to steer into the run
     locals: dict[Any, Any] | None = None
 
-    state = _EMPTY
-    stored_state: dict[str, bytes] = _NOTHING  # the JSON of each key that this run has set
-    rewritten = False  # whether the history was replaced since the last commit
-    valid = 0  # how many messages at the start of the history are known to be valid
-    usage = NO_USAGE
+    # These three are replaced and never changed in place, so whoever holds one has a snapshot.
+    messages: History = field(default_factory=History)
+    values: Mapping[str, Any] = field(default_factory=dict)  # the state's other keys
+    stored_state: dict[str, bytes] = field(default_factory=dict)  # JSON of keys this run has set
+    _state: State | None = None
+    rewritten: bool = False  # whether the history was replaced since the last commit
+    valid: int = 0  # how many messages at the start of the history are known to be valid
+    usage: Usage = NO_USAGE
 
-    run_id = ""
-    number = 0  # of this turn in its thread
+    run_id: str = ""
+    number: int = 0  # of this turn in its thread
     phase: Phase = "start"
-    hook = ""
-    looping = False
-    step = 0
-    corrections = 0
+    hook: str = ""
+    looping: bool = False
+    step: int = 0
+    corrections: int = 0
     jump: str | None = None
-    replied = False
+    jumped: bool = False
+    replied: bool = False
     input: Sequence[Message] = ()
     offered: Sequence[Tool] = ()
-    calls: dict[int, CallRecord] = _NOTHING
+    calls: dict[int, CallRecord] = field(default_factory=dict)
 
     # Under `wrap_agent`: the history before the input, and the input; the loop's last result.
     attempt: tuple[list[Message], list[Message]] | None = None
     settled: RunResult[Any] | None = None
 
-    def __init__(
-        self, agent: Agent[Any] | None, plan: Plan, thread_id: str | None, context: Any
+    @property
+    def state(self) -> State:
+        """Put together only when someone looks."""
+        if self._state is None:
+            self._state = State(self.values, messages=self.messages)
+        return self._state
+
+    def restore(
+        self, messages: History, values: Mapping[str, Any], stored_state: dict[str, bytes]
     ) -> None:
-        self.agent = agent
-        self.plan = plan
-        self.tools = plan.tools
-        self.thread_id = thread_id
-        self.context = context
+        """Undo the updates of a hook that paused, since it will make them again."""
+        self.messages, self.values, self.stored_state = messages, values, stored_state
+        self._state, self.valid = None, 0
 
     @property
     def id(self) -> str:
@@ -95,12 +112,11 @@ class Turn:
             self.parent._turn.add_usage(usage)
 
     def append(self, messages: Sequence[Message]) -> None:
-        history = History(self.state["messages"])
-        list.extend(history, messages)
-        self.state = State(self.state, messages=history)
+        self.messages, self._state = History(self.messages), None
+        list.extend(self.messages, messages)
 
     def replace_history(self, messages: Sequence[Message]) -> None:
-        self.state = State(self.state, messages=History(messages))
+        self.messages, self._state = History(messages), None
         self.rewritten, self.valid = True, 0
 
     def update(self, changes: Mapping[str, Any]) -> None:
@@ -108,12 +124,12 @@ class Turn:
         jump = read_jump(changes)
         values, stored = self.reduce(self.state, changes)
         added = to_messages(changes["append"]) if "append" in changes else ()
-        if "messages" in changes and changes["messages"] is not self.state["messages"]:
-            self.replace_history(_replacement(self.state["messages"], changes["messages"]))
+        if "messages" in changes and changes["messages"] is not self.messages:
+            self.replace_history(_replacement(self.messages, changes["messages"]))
         if added:
             self.append(added)
         if values:
-            self.state = State(self.state, **values)
+            self.values, self._state = {**self.values, **values}, None
             self.stored_state = self.stored_state | stored
         self.jump = jump or self.jump
 
@@ -140,7 +156,8 @@ class Turn:
         self.journal = journal
         saved, load = journal.saved, self.plan.state_schema.load
         values = {key: load(key, msgspec.json.decode(data)) for key, data in saved.state.items()}
-        self.state = State({**self.state, **values}, messages=History(saved.messages))
+        self.messages, self.values = History(saved.messages), {**self.values, **values}
+        self._state = None
         at = saved.at
         self.run_id, self.number, self.usage = at.run, at.turn, saved.usage
         self.phase, self.hook, self.step = at.phase, at.hook, at.step
@@ -161,7 +178,7 @@ class Turn:
         assert self.journal is not None
         saved = self.journal.saved
         entry = Entry(usage=self.usage if self.usage != saved.usage else None)
-        saved.note_history(entry, self.state["messages"], rewritten=self.rewritten)
+        saved.note_history(entry, self.messages, rewritten=self.rewritten)
         saved.note_state(entry, self.stored_state)
         entry.at = Position(
             self.id,
@@ -173,7 +190,7 @@ class Turn:
             tuple(waiting),
         )
         await self.journal.write(entry, status, release=release)
-        self.rewritten, self.stored_state = False, _NOTHING
+        self.rewritten, self.stored_state = False, {}
 
 
 def read_jump(changes: Mapping[str, Any]) -> str | None:

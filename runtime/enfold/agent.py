@@ -280,15 +280,15 @@ class Agent(Generic[OutputT]):
         plan = self._plans.get(SCOPED.get(), middleware)
         if plan.context_schemas:
             context = checked_context(context, plan.context_schemas)
-        turn = Turn(self, plan, thread_id, context)
+        turn = Turn(self, plan, plan.tools, thread_id, context)
         if defaults := plan.state_schema.defaults:
-            turn.state = State(turn.state, **{key: make() for key, make in defaults.items()})
+            turn.values = {key: make() for key, make in defaults.items()}
         return turn
 
     def _conduct(
         self, turn: Turn, body: Callable[..., Awaitable[RunResult[Any]]], *args: Any
     ) -> Awaitable[RunResult[OutputT]]:
-        return conduct(turn, self._sessions.find() if self._sessions.open else None, body, *args)
+        return conduct(turn, self._sessions.find(), body, *args)
 
     def _stream(
         self, turn: Turn, body: Callable[..., Awaitable[RunResult[Any]]], *args: Any

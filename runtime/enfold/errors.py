@@ -1,4 +1,4 @@
-"""Every exception that enfold raises on purpose.
+"""The runtime's exceptions. Actors, batches and built-ins add their own under `EnfoldError`.
 
 EnfoldError
 ├── MiddlewareError         a hook is malformed or broke the protocol

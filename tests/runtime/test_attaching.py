@@ -211,3 +211,38 @@ def test_importing_loads_nothing_heavy():
     heavy = {"aiohttp", "httpx2", "trio", "pydantic", "fastapi", "numpy", "opentelemetry"}
     assert "enfold.agent" in loaded.stdout.split()
     assert not heavy & set(loaded.stdout.split())
+
+
+async def test_a_run_on_another_loop_borrows_no_connection_from_its_parent():
+    class Pool:
+        async def aclose(self):
+            pass
+
+    pools = []
+
+    def connect(request):
+        pools.append(request.run.connection("pool", Pool))
+        return call("delegate") if request.tools and len(request.messages) == 1 else "done"
+
+    inner = Agent(FunctionModel(connect))
+
+    def delegate() -> str:
+        inner.run_sync("go")
+        return anyio.run(inner.model.ask, "go").text
+
+    await Agent(FunctionModel(connect), tools=[delegate]).run("go")
+    assert pools[0] is pools[3]
+    assert len(set(pools)) == 3
+
+
+async def test_a_hook_s_own_generators_are_still_tracked_by_the_loop():
+    seen = []
+
+    @wrap_model_call
+    async def look(request):
+        seen.append(sys.get_asyncgen_hooks())
+        yield request
+
+    await scripted("done", middleware=[look]).run("go")
+    assert seen == [sys.get_asyncgen_hooks()]
+    assert seen[0].firstiter is not None

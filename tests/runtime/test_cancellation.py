@@ -134,7 +134,7 @@ async def test_cancelling_at_each_await_point(way, mode, seed):
     for point in itertools.count():
         if not await cancel_at(point, way, mode, seed):
             break
-    assert point > 8
+    assert point > 5
 
 
 async def cancel_at(point, way, mode, seed):

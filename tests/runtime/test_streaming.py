@@ -79,7 +79,7 @@ async def test_a_slow_consumer_slows_the_model_and_leaving_cancels_it(middleware
     async with Agent(FunctionModel(endless), middleware=middleware).stream("go") as events:
         await anext(events)
         await anyio.wait_all_tasks_blocked()
-        assert len(log) < 100
+        assert len(log) < 600  # two buffers of 128, each refilled once
     assert (log[-1], task_ids()) == ("closed", before)
     with pytest.raises(RuntimeError, match="not finished"):
         _ = events.result

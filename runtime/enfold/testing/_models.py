@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing
+from types import AsyncGeneratorType, CoroutineType
 from typing import Any
 
 from .._requests import ModelRequest
@@ -45,9 +45,9 @@ class FunctionModel(Model):
 
     async def generate(self, request: ModelRequest, emit: Emit | None) -> AssistantMessage:
         answer: Any = self.function(request)
-        if inspect.iscoroutine(answer):
+        if isinstance(answer, CoroutineType):
             answer = await answer
-        elif inspect.isasyncgen(answer):
+        elif isinstance(answer, AsyncGeneratorType):
             return await _collect(answer, emit)
         reply = answer if type(answer) is AssistantMessage else _as_reply(answer)
         if emit is not None:

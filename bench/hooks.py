@@ -1,0 +1,134 @@
+"""What one hook costs, for each kind, at depths 0, 1, 10 and 100, on asyncio and on trio.
+
+The reference run is timed with that many hooks that only pass the call on. A hook's cost is the
+added CPU time over the number of calls to hooks. The floor is a bare async generator, stepped by
+hand as the protocol says. All cases take turns, and each keeps its best round.
+"""
+
+import argparse
+import sys
+import time
+
+import anyio
+
+import enfold
+from _common import report
+from enfold import Agent, AssistantMessage, ToolCall
+from enfold.testing import FunctionModel
+
+DEPTHS = (1, 10, 100)
+WORDS = 100
+
+
+async def generator(request):
+    yield request
+
+
+async def handler(request, handler):
+    return await handler(request)
+
+
+def node(state, run):
+    pass
+
+
+async def async_node(state, run):
+    pass
+
+
+async def transform(deltas, run):
+    async for delta in deltas:
+        yield delta
+
+
+# The hook, its form, and how often one run calls it.
+KINDS = [
+    ("wrap_model_call", generator, 2),
+    ("wrap_tool_call", generator, 1),
+    ("wrap_agent", generator, 1),
+    ("wrap_model_attempt", generator, 2),
+    ("wrap_tool_attempt", generator, 1),
+    ("wrap_model_call", handler, 2),
+    ("before_model", node, 2),
+    ("before_model", async_node, 2),
+    ("after_model", node, 2),
+    ("before_agent", node, 1),
+    ("after_agent", node, 1),
+    ("transform_input", node, 1),
+    ("transform_stream", transform, WORDS),
+]
+
+
+async def weather(city: str) -> str:
+    return "sunny"
+
+
+async def reply(request):
+    if request.messages[-1].role == "tool":
+        return AssistantMessage("word " * WORDS)
+    return AssistantMessage("", [ToolCall("1", "weather", {"city": "Oslo"})])
+
+
+def runner(hook, function, depth):
+    middleware = [getattr(enfold, hook)(function) for _ in range(depth)]
+    agent = Agent(FunctionModel(reply), tools=[weather], middleware=middleware)
+
+    async def streamed():
+        async with agent.stream("Weather?") as events:
+            async for _ in events:
+                pass
+
+    return streamed if hook == "transform_stream" else lambda: agent.run("Weather?")
+
+
+async def hundred_generators():
+    for _ in range(100):
+        flow = generator(None)
+        request = await flow.asend(None)
+        try:  # noqa: SIM105 - `suppress` would raise the floor
+            await flow.asend(request)
+        except StopAsyncIteration:
+            pass
+
+
+async def best_times(cases, rounds):
+    best = dict.fromkeys(cases, float("inf"))
+    for _ in range(rounds):
+        for key, run in cases.items():
+            count = max(3, int(0.002 / best[key]))
+            start = time.process_time()
+            for _ in range(count):
+                await run()
+            best[key] = min(best[key], (time.process_time() - start) / count)
+    return {key: seconds * 1e6 for key, seconds in best.items()}
+
+
+async def measure(loop, rounds):
+    cases = {(kind, n): runner(*kind[:2], n) for kind in KINDS for n in (0, *DEPTHS)}
+    times = await best_times(cases | {"floor": hundred_generators}, rounds)
+    floor = times["floor"] / 100
+    print(f"\n{loop}: a bare async generator takes {floor:.2f} µs\n")
+    print("| hook | form | run with none, µs | µs per call with 1 | with 10 | with 100 |")
+    print("| --- " * 6 + "|")
+    costs = {}
+    for kind in KINDS:
+        hook, function, calls = kind
+        costs[kind] = [(times[kind, n] - times[kind, 0]) / (n * calls) for n in DEPTHS]
+        cells = " | ".join(f"{cost:.2f}" for cost in costs[kind])
+        print(
+            f"| {hook} | {function.__name__.replace('_', ' ')} | {times[kind, 0]:.0f} | {cells} |"
+        )
+    verdicts = []
+    for kind in KINDS[:2]:
+        for depth, cost in zip(DEPTHS, costs[kind], strict=True):
+            claim = f"{loop}, {kind[0]}, one of {depth}: {cost / floor:.2f}x the floor; target 1.5x"
+            verdicts.append(report(claim, cost <= 1.5 * floor))
+    return all(verdicts)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=60)
+    rounds = parser.parse_args().rounds
+    met = [anyio.run(measure, loop, rounds, backend=loop) for loop in ("asyncio", "trio")]
+    sys.exit(not all(met))
