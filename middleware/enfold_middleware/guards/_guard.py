@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, TypeVar
 
 from enfold import (
+    AssistantMessage,
     EnfoldError,
     Message,
     Middleware,
@@ -84,25 +85,46 @@ class Guard(Middleware, ABC):
             yield await self._screen(reply, "output", request.run)
 
     async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
-        result = yield request
+        run = request.run
+        try:
+            result = yield request
+        except Exception as error:
+            if self._tool_results:  # a middleware may yet turn its text into a result
+                await self._screen_error(error, run)
+            raise
         if source := self._source_of(request):
-            result = await self._screen(result, source, request.run)
-            request.run.locals[self._key_of(request)] = result
+            result = run.locals[Guard, run.idempotency_key] = await self._screen(
+                result, source, run
+            )
             yield result
 
     async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
-        result = yield request
+        run = request.run
+        result = yield await self._prepared(request)
         source = self._source_of(request)
-        if source and result is not request.run.locals.get(self._key_of(request)):
-            yield await self._screen(result, source, request.run)
+        if source and result is not run.locals.get((Guard, run.idempotency_key)):
+            yield await self._screen(result, source, run)
+
+    async def _prepared(self, request: ToolRequest) -> ToolRequest:
+        return request
+
+    async def _screen_error(self, error: Exception, run: Run) -> None:
+        said = AssistantMessage(str(error))
+        try:
+            text = (await self._screen(said, "tool result", run)).content
+        except BlockedError as blocked:
+            raise blocked from None
+        if text == said.content:
+            return
+        error.args = (text,)
+        if str(error) not in (text, repr(text)):  # its text does not come from its args
+            raise RuntimeError(f"{type(error).__name__}: {text}") from None
+        error.__cause__, error.__suppress_context__ = None, True
 
     def _source_of(self, request: ToolRequest) -> Source | None:
         if self._output and request.tool is not None and request.tool.return_direct:
             return "output"
         return "tool result" if self._tool_results else None
-
-    def _key_of(self, request: ToolRequest) -> object:
-        return Guard, request.run.idempotency_key
 
     def _blocked(self, source: Source, *categories: str) -> BlockedError:
         return BlockedError(

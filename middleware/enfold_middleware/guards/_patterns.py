@@ -50,14 +50,17 @@ class PatternDetector(Detector):
         self.context = context + 1
         self._read(tree)
         usable = "|".join(sorted(self._usable))
-        self._run = re.compile(f"(?:{usable})*+", self._pattern.flags & ~re.VERBOSE)
+        self._run = re.compile(f"(?:{usable})*", self._pattern.flags & ~re.VERBOSE)
 
     def spans(self, text: str, start: int, stop: int) -> Iterator[Span]:
         if self._needs and not any(character in text for character in self._needs):
             return
-        while start < stop and (match := self._pattern.search(text, start)):
+        while start < stop:
+            matches = self._pattern.finditer(text, start)
+            if (match := next((one for one in matches if one.end() > one.start()), None)) is None:
+                return
             start = match.start()
-            if start < stop and (end := self._accept(match)) and end > start:
+            if start < stop and (end := self._accept(match)):
                 yield start, end
                 start = end
             else:

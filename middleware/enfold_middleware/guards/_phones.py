@@ -5,20 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from enfold import needs_extra
+import phonenumbers
 
 from ._kinds import START
 from ._patterns import PatternDetector
 
-with needs_extra("guards"):
-    import phonenumbers
-
-_GAP = r"[ .\u00a0\u2010-\u2013－-]"
+_GAPS = r" .\u00a0\u2010-\u2013－\-"
 _GROUP = r"(?:\d{1,15}+|[(（]\+?\d{1,5}+[)）])"
 _CANDIDATE = (
-    rf"(?=[+＋(（\d])(?:(?=[+＋(（])|{START}(?<!\d[.-]))(?=(?:[+＋()（）]|{_GAP}){{0,3}}+"
-    rf"(?:\d(?:[()（）]|{_GAP}){{0,3}}+){{7}})"  # at least seven digits lie ahead
-    rf"[+＋]?{_GROUP}(?:{_GAP}?{_GROUP}){{0,6}}(?<=\d)(?![\dA-Za-wyz])(?![.-]\d)"
+    rf"(?=[+＋(（\d])(?:(?=[+＋(（])|{START}(?<!\d[.-]))"
+    rf"(?=(?:[+＋()（）{_GAPS}]{{0,3}}+\d){{7}})"  # at least seven digits lie ahead
+    rf"[+＋]?{_GROUP}(?:[{_GAPS}]?{_GROUP}){{0,6}}(?<=\d)(?![\dA-Za-wyz])(?![.-]\d)"
 )
 _DIGITS = re.compile(r"\d+")
 _NORTH_AMERICAN = re.compile(r"(?:1[ .-]?)?(?:\(\d{3}\) ?|\d{3}[.-])\d{3}[.-]\d{4}")

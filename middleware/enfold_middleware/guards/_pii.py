@@ -16,7 +16,6 @@ from enfold import (
     AssistantMessage,
     OutputSchema,
     Run,
-    ToolFlow,
     ToolRequest,
 )
 
@@ -107,16 +106,12 @@ class PII(TextGuard):
             return super()._stream_rewriter(run)
         return self._placeholders.restorer(run)
 
-    async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
-        """As for any guard, but the middleware further in and the tool get the real values."""
-        run = request.run
-        if self._placeholders is not None:
-            call = await rewrite_call(request.tool_call, self._placeholders.restorer(run))
-            request = request.replace(tool_call=call)
-        result = yield request
-        source = self._source_of(request)
-        if source and result is not run.locals.get(self._key_of(request)):
-            yield await self._screen(result, source, run)
+    async def _prepared(self, request: ToolRequest) -> ToolRequest:
+        """The middleware further in, and the tool, get the real values."""
+        if self._placeholders is None:
+            return request
+        restorer = self._placeholders.restorer(request.run)
+        return request.replace(tool_call=await rewrite_call(request.tool_call, restorer))
 
     async def wrap_agent(self, request: AgentRequest) -> AgentFlow:
         """Put the real values into the output. The history keeps its placeholders."""

@@ -48,7 +48,7 @@ class _Stage:
             return ""
         text, done = "".join(self._held), self._start
         stop = len(text) if last else detector.settled(text)
-        parts = []
+        parts: list[str] = []
         if stop > done:
             for start, end in detector.spans(text, done, stop):
                 parts += text[done:start], self._replace(text[start:end])

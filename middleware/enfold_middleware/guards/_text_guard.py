@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Any, cast
 
-from enfold import AssistantMessage, Delta, Message, Run, ToolCall, ToolFlow, ToolRequest
+from enfold import AssistantMessage, Delta, Message, Run, ToolCall
 
-from ._guard import BlockedError, Guard, M, Source
+from ._guard import Guard, M, Source
 from ._scanning import Detector, Rewriter
 
 
@@ -35,32 +35,6 @@ class TextGuard(Guard):
 
     def _stream_rewriter(self, run: Run) -> Rewriter:
         return self._rewriter("output")
-
-    async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
-        """As for any guard. An exception's text may become a result too, so it is screened."""
-        try:
-            result = yield request
-        except Exception as error:
-            if self._tool_results:
-                await self._screen_error(error, request.run)
-            raise
-        if source := self._source_of(request):
-            result = await self._screen(result, source, request.run)
-            request.run.locals[self._key_of(request)] = result
-            yield result
-
-    async def _screen_error(self, error: Exception, run: Run) -> None:
-        said = AssistantMessage(str(error))
-        try:
-            screened = await self._screen(said, "tool result", run)
-        except BlockedError as blocked:
-            raise blocked from None
-        if screened is said:
-            return
-        error.args = (screened.content,)
-        if str(error) not in (screened.content, repr(screened.content)):  # it has its own __str__
-            raise RuntimeError(f"{type(error).__name__}: {screened.content}") from None
-        error.__cause__, error.__suppress_context__ = None, True
 
 
 async def rewrite_message(message: M, rewriter: Rewriter) -> M:

@@ -1,0 +1,40 @@
+"""A cap on the size of a tool result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from enfold import Image, Middleware, ToolFlow, ToolRequest
+
+from ._tokens import estimate_tokens, fitting
+
+_NOTE = "\n[{} characters left out here. To see them, ask for less.]\n"
+
+
+class ToolResultLimit(Middleware):
+    """Cut the middle out of a result whose text exceeds `max_tokens`, and say so in its place.
+
+    The cut comes before the result is stored. Images pass, and so does the result of a
+    `return_direct` tool, which is the run's answer.
+    """
+
+    def __init__(self, max_tokens: int = 10_000, *, exclude_tools: Iterable[str] | str = ()):
+        if max_tokens < 25:
+            raise ValueError("max_tokens starts at 25, which the note about the cut needs.")
+        self.max_tokens = max_tokens
+        self.exclude_tools = {exclude_tools} if isinstance(exclude_tools, str) else {*exclude_tools}
+
+    async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
+        result = yield request
+        is_answer = request.tool and request.tool.return_direct and not result.is_error
+        if is_answer or request.tool_call.name in self.exclude_tools:
+            return
+        if estimate_tokens(text := result.text) <= self.max_tokens:
+            return
+        room = self.max_tokens - estimate_tokens(_NOTE.format(len(text)))
+        head = fitting(text, room - room // 3)
+        tail = fitting(text[-4 * room :][::-1], room // 3)
+        text = text[:head] + _NOTE.format(len(text) - head - tail) + text[len(text) - tail :]
+        parts = () if isinstance(result.content, str) else result.content
+        images = [part for part in parts if isinstance(part, Image)]
+        yield result.replace(content=(text, *images) if images else text)

@@ -1,0 +1,52 @@
+"""Blocking or replacing listed words and patterns."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Literal
+
+from ._guard import Source
+from ._patterns import PatternDetector
+from ._scanning import Detector
+from ._text_guard import TextGuard
+from ._words import WordDetector
+
+
+class ContentFilter(TextGuard):
+    """Blocks text that has any of `words` or `patterns`, or puts `replacement` in their place.
+
+    Words and phrases match whole, in any case; in scripts without spaces they match anywhere.
+    A pattern given as a string matches in any case, and a compiled one as its flags say.
+    """
+
+    def __init__(
+        self,
+        words: Iterable[str] | str = (),
+        *,
+        patterns: Iterable[str | re.Pattern[str]] | str | re.Pattern[str] = (),
+        strategy: Literal["block", "redact", "mask"] = "block",
+        replacement: str = "[FILTERED]",
+        apply_to_input: bool = True,
+        apply_to_output: bool = True,
+        apply_to_tool_results: bool = False,
+    ) -> None:
+        if strategy not in ("block", "redact", "mask"):
+            raise ValueError(f'strategy is "block", "redact" or "mask", not {strategy!r}.')
+        super().__init__(apply_to_input, apply_to_output, apply_to_tool_results)
+        self.strategy = strategy
+        self.replacement = replacement
+        detectors: list[Detector] = [
+            PatternDetector(re.compile(one, re.IGNORECASE) if isinstance(one, str) else one)
+            for one in ([patterns] if isinstance(patterns, str | re.Pattern) else patterns)
+        ]
+        if listed := [one for one in ([words] if isinstance(words, str) else words) if one.strip()]:
+            detectors.append(WordDetector(listed))
+        if not detectors:
+            raise ValueError("ContentFilter has nothing to look for. Give it words or patterns.")
+        self._detectors = detectors
+
+    def _replace(self, value: str, source: Source) -> str:
+        if self.strategy == "block":
+            raise self._blocked(source, "listed content")
+        return self.replacement if self.strategy == "redact" else "*" * len(value)

@@ -1,0 +1,170 @@
+"""Having a classifier judge what enters and leaves a run."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Literal, cast
+
+import anyio
+import msgspec
+
+from enfold import AssistantMessage, AuthError, Message, Run, State, Update
+
+from ._guard import BlockedError, Guard, M, Source
+
+logger = logging.getLogger("enfold.guards")
+
+Verdict = bool | str | Iterable[str] | Mapping[str, bool] | None
+Classifier = Callable[[str], Awaitable[Verdict]]
+
+_OPENAI = "https://api.openai.com/v1"
+
+
+class Moderation(Guard):
+    """Screens text with `await classifier(text)`, by default OpenAI's moderation endpoint.
+
+    A classifier returns the categories that it flags, or True; for clean text, none or False.
+    Flagged content is never stored or streamed. `exit_behavior` says what follows: "replace" puts
+    `violation_message` in its place, "end" also ends the run with that as the answer, and
+    "error" raises `BlockedError`. So does a classifier that fails or takes more than `timeout`
+    seconds, unless `fail_open`.
+    """
+
+    def __init__(
+        self,
+        classifier: Classifier | None = None,
+        *,
+        check_input: bool = True,
+        check_output: bool = True,
+        check_tool_results: bool = False,
+        exit_behavior: Literal["end", "error", "replace"] = "end",
+        violation_message: str = "This content was withheld by moderation ({categories}).",
+        fail_open: bool = False,
+        timeout: float | None = 30,
+        model: str = "omni-moderation-latest",
+        base_url: str | None = None,
+        api_key: str | None = None,
+    ) -> None:
+        if exit_behavior not in ("end", "error", "replace"):
+            raise ValueError(
+                f'exit_behavior is "end", "error" or "replace", not {exit_behavior!r}.'
+            )
+        if classifier is not None and not callable(classifier):
+            raise TypeError(
+                "classifier is an async function of the text. Name a model with model=."
+            )
+        super().__init__(check_input, check_output, check_tool_results)
+        self.classifier = classifier
+        self.exit_behavior = exit_behavior
+        self.violation_message = violation_message
+        self.fail_open = fail_open
+        self.timeout = timeout
+        self._endpoint = None if classifier else _Endpoint(model, base_url, api_key)
+
+    def uses(self, hook: str) -> bool:
+        if hook == "before_model":
+            return self.exit_behavior == "end"
+        return super().uses(hook)
+
+    async def transform_input(self, messages: list[Message], run: Run) -> list[Message]:
+        """A client may send the whole conversation each time. Only its new turn ends the run."""
+        new = max((n + 1 for n, one in enumerate(messages) if one.role == "assistant"), default=0)
+        pending = run.locals.get(self)
+        earlier = await super().transform_input(messages[:new], run)
+        run.locals[self] = pending
+        return earlier + await super().transform_input(messages[new:], run)
+
+    def before_model(self, state: State, run: Run) -> Update:
+        if (notice := run.locals.pop(self, None)) is None:
+            return None
+        return {"append": [AssistantMessage(notice)], "jump_to": "end"}
+
+    async def _screen(self, message: M, source: Source, run: Run) -> M:
+        text = _text_of(message)
+        if not text or not (categories := await self._flagged(text, source, run)):
+            return message
+        is_typed = run.agent is not None and run.agent.output_type is not None
+        ends = self.exit_behavior == "end" or source == "output"
+        if self.exit_behavior == "error" or (ends and is_typed):  # a notice is no typed answer
+            raise self._blocked(source, *categories)
+        notice = self.violation_message.replace("{categories}", ", ".join(categories))
+        if self.exit_behavior == "end" and source != "output":
+            run.locals[self] = notice
+        old: Message = message
+        if isinstance(old, AssistantMessage):
+            return cast(M, AssistantMessage(notice, usage=old.usage, model=old.model))
+        return cast(M, old.replace(content=notice))
+
+    async def _flagged(self, text: str, source: Source, run: Run) -> list[str]:
+        try:
+            with anyio.fail_after(self.timeout):
+                if self._endpoint is not None:
+                    return await self._endpoint.classify(text, run)
+                assert self.classifier is not None
+                return _categories(await self.classifier(text))
+        except Exception as error:
+            problem = type(error).__name__  # its text may quote the content
+            if status := getattr(error, "status", None):
+                problem += f" {status}"
+        if self.fail_open:
+            logger.warning("%s let the %s pass unchecked: %s", self.name, source, problem)
+            return []
+        raise BlockedError(
+            f"{self.name} could not check the {source} ({problem}), so it was not let through. "
+            "Fix the classifier, or pass fail_open=True.",
+            guard=self.name,
+            source=source,
+        )
+
+
+def _text_of(message: Message) -> str:
+    parts = [message.text]
+    if isinstance(message, AssistantMessage):
+        parts.append(message.reasoning)
+        for call in message.tool_calls:
+            if call.args or call.broken_args:
+                parts.append(call.broken_args or msgspec.json.encode(call.args).decode())
+    return "\n".join(filter(None, parts))
+
+
+def _categories(verdict: Verdict) -> list[str]:
+    if verdict is None or isinstance(verdict, bool):
+        return ["flagged"] if verdict else []
+    if isinstance(verdict, str):
+        return [verdict] if verdict else []
+    if isinstance(verdict, Mapping):
+        return [name for name, flagged in verdict.items() if flagged]
+    return [*map(str, verdict)]
+
+
+class _Result(msgspec.Struct):
+    flagged: bool
+    categories: dict[str, bool | None] = {}
+
+
+class _Endpoint:
+    """OpenAI's /moderations, or a server that speaks it."""
+
+    def __init__(self, model: str, base_url: str | None, api_key: str | None) -> None:
+        if base_url is None:  # OpenAI's key goes to no other server
+            base_url, api_key = _OPENAI, api_key or os.environ.get("OPENAI_API_KEY")
+            if not api_key:
+                raise AuthError(
+                    "Moderation has no key for OpenAI. Set OPENAI_API_KEY, or pass api_key= or a "
+                    "classifier of your own."
+                )
+        self._url = f"{base_url.rstrip('/')}/moderations"
+        self._model = model
+        self._api_key = api_key
+
+    async def classify(self, text: str, run: Run) -> list[str]:
+        from enfold.models import post_json
+
+        body = {"model": self._model, "input": text}
+        reply = await post_json(run, self._url, body, api_key=self._api_key)
+        result = msgspec.convert(reply["results"][0], _Result)
+        if not result.flagged:
+            return []
+        return [name for name, flagged in result.categories.items() if flagged] or ["flagged"]

@@ -1,0 +1,56 @@
+"""What several of these middleware need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from enfold import Message, MiddlewareError, ModelRequest, Tool, ToolMessage
+
+Named = Tool | Callable[..., Any] | str
+
+_RECENT_MESSAGES = 5
+_EXCERPT = 2000
+
+
+def names_of(tools: Iterable[Named] | str) -> frozenset[str]:
+    return frozenset(map(name_of, [tools] if isinstance(tools, str) else tools))
+
+
+def name_of(tool: Any) -> str:
+    return tool if isinstance(tool, str) else str(getattr(tool, "name", None) or tool.__name__)
+
+
+def check_known(owner: str, names: Iterable[str], tools: Mapping[str, Tool]) -> None:
+    if unknown := sorted({*names} - tools.keys()):
+        raise MiddlewareError(
+            f"{owner} names {', '.join(unknown)}, which the agent lacks. Correct the name, or add "
+            f"the tool; it has {', '.join(tools) or 'none'}."
+        )
+
+
+def instructed(request: ModelRequest, text: str | None) -> ModelRequest:
+    """The request with a paragraph added to its system prompt."""
+    if not text:
+        return request
+    earlier = request.system_prompt
+    return request.replace(system_prompt=f"{earlier}\n\n{text}" if earlier else text)
+
+
+def without(request: ModelRequest, hidden: frozenset[str] | set[str]) -> ModelRequest:
+    """The request without some tools. One that it forces the model to call stays."""
+    tools = [t for t in request.tools if t.name not in hidden or t.name == request.tool_choice]
+    return request.replace(tools=tools)
+
+
+def recent_talk(messages: Sequence[Message]) -> str:
+    """The end of the conversation, since "and in Bergen?" means nothing by itself."""
+    said = (one for one in reversed(messages) if not isinstance(one, ToolMessage) and one.text)
+    lines = [f"{one.role}: {_excerpt(one.text)}" for one in islice(said, _RECENT_MESSAGES)]
+    return "\n".join(reversed(lines))
+
+
+def _excerpt(text: str) -> str:
+    half = _EXCERPT // 2
+    return text if len(text) <= _EXCERPT else f"{text[:half]} ... {text[-half:]}"

@@ -1,0 +1,57 @@
+"""Invented tool results, for trying an agent without its side effects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from enfold import Middleware, Model, Tool, ToolFlow, ToolMessage, ToolRequest
+from enfold.models import resolve_model
+
+from ._common import Named, check_known, names_of
+
+_PROMPT = """\
+You stand in for a tool in a software test. You get the tool's description and the arguments of \
+one call. Invent a realistic result, and reply with that result alone."""
+
+
+class ToolEmulator(Middleware):
+    """Have `model`, by default the agent's, invent the results of `tools`, by default all.
+
+    It takes the place of the function alone: approvals, limits and guards still see the call,
+    and wrong arguments are refused as usual.
+    """
+
+    def __init__(
+        self, model: Model | str | None = None, tools: Iterable[Named] | str | None = None
+    ) -> None:
+        self.model = None if model is None else resolve_model(model)
+        self.models = [self.model] if self.model else []
+        self.emulated = None if tools is None else names_of(tools)
+
+    def check_tools(self, tools: Mapping[str, Tool]) -> None:
+        check_known(self.name, self.emulated or (), tools)  # a misspelt one would really run
+
+    async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
+        run, call, tool = request.run, request.tool_call, request.tool
+        if tool is None or tool.name != call.name:  # a hook may have renamed the call
+            tool = run.tools.get(call.name, tool)
+        if tool is None or (self.emulated is not None and tool.name not in self.emulated):
+            yield request
+            return
+        try:
+            if call.broken_args is not None and not call.args:
+                raise ValueError("its arguments are not a JSON object")
+            tool.validate(call.args)
+        except ValueError as error:
+            yield ToolMessage(f"{call.name} was not run: {error}. Correct the call.", is_error=True)
+            return
+        model = self.model or (run.agent.model if run.agent else None)
+        if model is None:
+            raise TypeError(f"Outside an agent, {self.name} needs a model of its own.")
+        facts = {"tool": tool.name, "description": tool.description, "arguments": call.args}
+        reply = await model.ask(
+            msgspec.json.encode(facts).decode(), system_prompt=_PROMPT, purpose="emulation"
+        )
+        yield ToolMessage(reply.content)

@@ -1,0 +1,36 @@
+"""Adding to the system prompt."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+
+from enfold import Middleware, MiddlewareError, ModelFlow, ModelRequest
+
+from ._common import instructed
+
+Instructions = Callable[[ModelRequest], Awaitable[str | None] | str | None]
+
+
+class SystemPrompt(Middleware):
+    """Add a paragraph to the system prompt: fixed text, or what `function(request)` returns.
+
+    The function may be async, and may return None to add nothing. Nothing is stored.
+    """
+
+    def __init__(self, instructions: str | Instructions) -> None:
+        if not isinstance(instructions, str) and not callable(instructions):
+            raise TypeError("SystemPrompt takes a string, or a function of the request.")
+        self.instructions = instructions
+
+    async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
+        given = self.instructions
+        text = given if isinstance(given, str) else given(request)
+        if inspect.isawaitable(text):
+            text = await text
+        if not isinstance(text, str | None):
+            raise MiddlewareError(
+                f"The function of {self.name} returned {type(text).__name__}. "
+                "Return a string or None."
+            )
+        yield instructed(request, text)

@@ -1,0 +1,96 @@
+"""Hiding a catalogue of tools until the model searches it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Annotated, TypedDict
+
+from enfold import Middleware, ModelFlow, ModelRequest, Run, Tool
+
+from ._common import Named, check_known, name_of, names_of, without
+from ._ranking import rank
+
+Retriever = Callable[[str, Sequence[Tool]], Awaitable[Iterable[Named]] | Iterable[Named]]
+
+_DESCRIPTION = """\
+Find more tools. Many are hidden until you search for them, so search before you say that you \
+cannot do something. The tools found can be called in your next reply."""
+_LONGEST_QUERY = 1000
+
+
+def _union(old: list[str], new: list[str]) -> list[str]:
+    return [*dict.fromkeys(old + new)]
+
+
+class SearchState(TypedDict):
+    found_tools: Annotated[list[str], _union]
+
+
+class ToolSearch(Middleware):
+    """Offer `searchable_tools` only once the model has found them with `tool_search(query)`.
+
+    They are tools, which join the agent's, or names of the agent's; by default, all of its tools.
+    A search finds up to `k`, which stay on offer for the thread, in the state key "found_tools".
+    `retriever(query, tools)` returns tools or names, best first, and may be async; the default is
+    BM25. Hiding a tool does not forbid it.
+    """
+
+    state_schema = SearchState
+
+    def __init__(
+        self,
+        searchable_tools: Iterable[Named] | str | None = None,
+        *,
+        k: int = 5,
+        retriever: Retriever = rank,
+        search_tool_name: str = "tool_search",
+        search_tool_description: str = _DESCRIPTION,
+    ) -> None:
+        if k < 1:
+            raise ValueError("k starts at 1.")
+        given = [searchable_tools] if isinstance(searchable_tools, str) else searchable_tools
+        listed = [*(given or ())]
+        self.searchable = None if given is None else names_of(listed)
+        self.k = k
+        self.retriever = retriever
+        self._search_name = search_tool_name
+        search = Tool(
+            self._search,
+            name=search_tool_name,
+            description=search_tool_description,
+            idempotent=True,
+        )
+        self.tools = [search, *(one for one in listed if not isinstance(one, str))]
+
+    def check_tools(self, tools: Mapping[str, Tool]) -> None:
+        check_known(self.name, self.searchable or (), tools)
+
+    async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
+        # What a hook further out has hidden is not to be found either.
+        catalogue = request.run.locals[self] = self._catalogue(request.tools)
+        found = request.state.get("found_tools", ())
+        yield without(request, {tool.name for tool in catalogue}.difference(found))
+
+    def _catalogue(self, tools: Iterable[Tool]) -> list[Tool]:
+        if self.searchable is None:
+            return [tool for tool in tools if tool.name != self._search_name]
+        return [tool for tool in tools if tool.name in self.searchable]
+
+    async def _search(self, query: str, run: Run) -> str:
+        """Search the catalogue.
+
+        Args:
+            query: A few words for what the tool should do.
+        """
+        catalogue = run.locals[self] if self in run.locals else self._catalogue(run.tools.values())
+        ranked = self.retriever(query[:_LONGEST_QUERY], catalogue)
+        if inspect.isawaitable(ranked):
+            ranked = await ranked
+        tools = {tool.name: tool for tool in catalogue}
+        names = [name for name in dict.fromkeys(map(name_of, ranked)) if name in tools][: self.k]
+        if not names:
+            return "No tool matches. Try other words, or another language."
+        run.update(found_tools=names)
+        listing = "".join(f"\n- {name}: {tools[name].description[:200]}" for name in names)
+        return f"You can now call:{listing}"

@@ -1,0 +1,118 @@
+"""Having a model pick the tools that a request needs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from enfold import (
+    BadReplyError,
+    Message,
+    Middleware,
+    Model,
+    ModelError,
+    ModelFlow,
+    ModelRequest,
+    OutputSchema,
+    Run,
+    Tool,
+)
+from enfold.models import resolve_model
+
+from ._common import Named, check_known, names_of, recent_talk, without
+
+logger = logging.getLogger("enfold.tooling")
+
+_PROMPT = """\
+Pick the tools that an assistant may need for the user's latest message, the most useful first. \
+Do not answer the message. Reply in JSON, with the names of the tools under "tools"."""
+_MOST_LISTED = 200  # providers limit the values of an enum
+
+
+class _Selection(msgspec.Struct):
+    tools: list[Any]
+
+
+_READER = OutputSchema(_Selection)  # more lenient than the schema that is sent
+
+
+class ToolSelector(Middleware):
+    """Once per user turn, have `model` pick the tools to offer; by default the request's model.
+
+    `always_include` are offered on top of `max_tools`. Names that the model makes up are ignored.
+    If it fails or its reply is unusable, `on_parsing_failure` says what is offered: "all",
+    "none", or "error" to raise. Hiding a tool does not forbid it.
+    """
+
+    def __init__(
+        self,
+        model: Model | str | None = None,
+        *,
+        max_tools: int | None = None,
+        always_include: Iterable[Named] | str = (),
+        system_prompt: str = _PROMPT,
+        on_parsing_failure: Literal["all", "none", "error"] = "all",
+    ) -> None:
+        if max_tools is not None and max_tools < 1:
+            raise ValueError("max_tools starts at 1.")
+        if on_parsing_failure not in ("all", "none", "error"):
+            raise ValueError('on_parsing_failure is "all", "none" or "error".')
+        self.model = None if model is None else resolve_model(model)
+        self.models = [self.model] if self.model else []
+        self.max_tools = max_tools
+        self.always_include = names_of(always_include)
+        self.system_prompt = system_prompt
+        self.on_parsing_failure = on_parsing_failure
+
+    def check_tools(self, tools: Mapping[str, Tool]) -> None:
+        check_known(self.name, self.always_include, tools)
+
+    def transform_input(self, messages: list[Message], run: Run) -> None:
+        run.update(unselected_tools=None)
+
+    async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
+        # Those left out are what is kept, so that a tool that turns up later is offered.
+        hidden = request.state.get("unselected_tools")
+        if hidden is None:
+            tools = [tool for tool in request.tools if tool.name not in self.always_include]
+            picked = await self._pick(request, tools) if tools else []
+            hidden = [tool.name for tool in tools if tool.name not in picked]
+            request.run.update(unselected_tools=hidden)
+        yield without(request, {*hidden})
+
+    async def _pick(self, request: ModelRequest, tools: list[Tool]) -> list[str]:
+        try:
+            return (await self._ask(request, tools))[: self.max_tools]
+        except ModelError as error:
+            if self.on_parsing_failure == "error":
+                raise
+            problem = type(error).__name__
+            logger.warning("%s offers %s tools: %s", self.name, self.on_parsing_failure, problem)
+            return [tool.name for tool in tools if self.on_parsing_failure == "all"]
+
+    async def _ask(self, request: ModelRequest, tools: list[Tool]) -> list[str]:
+        names = [tool.name for tool in tools]
+        name = {"type": "string", **({"enum": names} if len(names) <= _MOST_LISTED else {})}
+        properties = {"tools": {"type": "array", "items": name}}
+        listing = "".join(f"\n- {tool.name}: {tool.description[:300]}" for tool in tools)
+        most = f" (pick at most {self.max_tools})" if self.max_tools else ""
+        model = self.model or request.model
+        reply = await model.ask(
+            f"Conversation:\n{recent_talk(request.messages)}",
+            system_prompt=f"{self.system_prompt}\n\nTools{most}:{listing}",
+            output=OutputSchema(
+                {"type": "object", "properties": properties, "required": ["tools"]}
+            ),
+            purpose="tool_selection",
+        )
+        try:
+            given = _READER.parse(reply).tools
+        except ValueError:
+            raise BadReplyError("The reply has no list of tools.", model=model.id) from None
+        known = [*dict.fromkeys(one for one in given if one in names)]
+        if not known and any(str(one) not in self.always_include for one in given):
+            raise BadReplyError("The reply names no tool that exists.", model=model.id)
+        return known

@@ -1,0 +1,145 @@
+import anyio
+import pytest
+
+from enfold import AssistantMessage, AuthError, TextDelta, Usage, UserMessage, tool
+from enfold_middleware import BlockedError, Moderation
+from support.agents import call, scripted, streamed, texts
+from support.http_server import CUT, Answer, Server
+
+pytestmark = pytest.mark.anyio
+
+NOTICE = "This content was withheld by moderation (violence)."
+
+
+async def classify(text):
+    return ["violence"] if "nasty" in text else []
+
+
+@tool
+async def fetch(note: str = "") -> str:
+    return "a nasty page"
+
+
+async def test_flagged_input_ends_the_run_and_is_not_kept():
+    agent = scripted("hello", middleware=[Moderation(classify)])
+    events, result = await streamed(agent.stream("nasty", thread_id="t"))
+    assert (result.output, events[0]) == (NOTICE, TextDelta(NOTICE))
+    later = await agent.run("hi", thread_id="t")
+    assert texts(later.messages) == [NOTICE, NOTICE, "hi", "hello"]
+
+
+async def test_a_flagged_turn_that_a_client_sends_again_does_not_end_the_next():
+    resent = [UserMessage("nasty"), AssistantMessage(NOTICE), UserMessage("hi")]
+    result = await scripted("hello", middleware=[Moderation(classify)]).run(resent)
+    assert texts(result.messages) == [NOTICE, NOTICE, "hi", "hello"]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        AssistantMessage("some nasty words", [call("fetch")]),
+        AssistantMessage("fine", reasoning="nasty"),
+        AssistantMessage("", [call("fetch", note="nasty")]),
+    ],
+)
+async def test_flagged_output_is_never_streamed_and_its_calls_do_not_run(reply):
+    reply = reply.replace(usage=Usage(3, 4))
+    agent = scripted(reply, tools=[fetch], middleware=[Moderation(classify)])
+    events, result = await streamed(agent.stream("hi"))
+    assert (texts(result.messages), result.usage) == (["hi", NOTICE], Usage(3, 4))
+    assert "nasty" not in repr([events, result])
+
+
+@pytest.mark.parametrize(("behavior", "answer"), [("end", NOTICE), ("replace", "went on")])
+async def test_flagged_tool_results(behavior, answer):
+    guard = Moderation(classify, check_tool_results=True, exit_behavior=behavior)
+    agent = scripted([call("fetch"), call("fetch", "2")], "went on", tools=[fetch])
+    result = await agent.run("hi", middleware=[guard])
+    assert texts(result.messages) == ["hi", "", NOTICE, NOTICE, answer]
+
+
+@pytest.mark.parametrize(("behavior", "output_type"), [("error", None), ("end", int)])
+async def test_an_error_names_the_categories(behavior, output_type):
+    guard = Moderation(classify, exit_behavior=behavior)
+    agent = scripted(middleware=[guard], output_type=output_type)
+    with pytest.raises(BlockedError, match="violence") as caught:
+        await agent.run("nasty", thread_id="t")
+    assert "nasty" not in str(caught.value)
+    assert await agent.history("t") == []
+
+
+@pytest.mark.parametrize(
+    ("verdict", "output"),
+    [(True, "flagged"), ("hate", "hate"), ({"a": True, "b": False}, "a"), (("a", "b"), "a, b"),
+     (False, "ok"), (None, "ok"), ({"a": False}, "ok"), ([], "ok")],
+)  # fmt: skip
+async def test_verdicts(verdict, output):
+    async def judge(text):
+        return verdict
+
+    guard = Moderation(judge, check_output=False, violation_message="{categories}")
+    assert (await scripted("ok", middleware=[guard]).run("hi")).output == output
+
+
+async def test_each_message_is_checked_once():
+    asked = []
+
+    async def judge(text):
+        asked.append(text)
+
+    agent = scripted(call("fetch"), "a", "b", tools=[fetch], middleware=[Moderation(judge)])
+    for said in "12":
+        await agent.run(said, thread_id="t")
+    assert asked == ["1", "a", "2", "b"]
+
+
+async def broken(text):
+    raise ValueError(text)
+
+
+async def stuck(text):
+    await anyio.sleep_forever()
+
+
+@pytest.mark.parametrize("classifier", [broken, stuck])
+async def test_it_fails_closed_unless_told_otherwise(classifier, caplog):
+    with pytest.raises(BlockedError, match="could not check the input") as caught:
+        await scripted(middleware=[Moderation(classifier, timeout=0.01)]).run("private")
+    guard = Moderation(classifier, timeout=0.01, fail_open=True)
+    assert (await scripted("ok", middleware=[guard]).run("private")).output == "ok"
+    assert "unchecked" in caplog.text
+    assert "private" not in caplog.text + str(caught.value) + repr(caught.value.__context__)
+
+
+async def test_the_endpoint(monkeypatch):
+    def judge(seen):
+        flagged = "nasty" in seen.json["input"]
+        categories = {"violence": flagged, "hate": False, "illicit": None}
+        return Answer({"results": [{"flagged": flagged, "categories": categories}]})
+
+    monkeypatch.setenv("OPENAI_API_KEY", "not-for-this-server")
+    with Server() as server:
+        server.answer(judge)
+        guard = Moderation(base_url=f"{server.url}/v1/", api_key="key")
+        assert (await scripted("nasty", middleware=[guard]).run("hi")).output == NOTICE
+        await scripted(middleware=[Moderation(base_url=server.url)]).run("nasty")
+    first, _, keyless = server.requests
+    assert (first.path, first.headers["authorization"]) == ("/v1/moderations", "Bearer key")
+    assert first.json == {"model": "omni-moderation-latest", "input": "hi"}
+    assert "authorization" not in keyless.headers
+
+
+@pytest.mark.parametrize(
+    "answer", [Answer({}, 500), Answer(b"<html>"), {"results": []}, {"results": [{}]}, CUT]
+)
+async def test_a_failing_endpoint_lets_nothing_through(answer):
+    with Server() as server:
+        server.answer(answer)
+        with pytest.raises(BlockedError, match="could not check"):
+            await scripted(middleware=[Moderation(base_url=server.url)]).run("hi")
+
+
+def test_a_missing_key_is_reported_at_once(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    with pytest.raises(AuthError, match="OPENAI_API_KEY"):
+        Moderation()

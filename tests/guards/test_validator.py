@@ -1,0 +1,55 @@
+import pytest
+
+from enfold import Agent, AssistantMessage, MiddlewareError, OutputError, Usage
+from enfold.testing import ScriptedModel
+from enfold_middleware import OutputValidator
+from support.agents import assert_valid, call, echo, scripted, streamed, texts
+
+pytestmark = pytest.mark.anyio
+
+
+def by_reason(answer):
+    return None if answer == "good" else "say good"
+
+
+async def by_error(answer):
+    if answer != "good":
+        raise ValueError("say good")
+
+
+@pytest.mark.parametrize("validate", [by_reason, by_error])
+async def test_the_model_is_told_why_and_the_draft_goes_nowhere(validate):
+    draft, answer = (AssistantMessage(text, usage=Usage(1, 1)) for text in ("draft", "good"))
+    agent = scripted(draft, answer, middleware=[OutputValidator(validate)])
+    events, result = await streamed(agent.stream("hi", thread_id="t"))
+    assert "say good" in agent.model.requests[1].messages[-1].text
+    assert texts(await agent.history("t")) == ["hi", "good"]
+    assert "draft" not in repr(events)
+    assert result.usage == Usage(2, 2)
+
+
+async def test_the_retries_are_bounded():
+    agent = scripted("a", "b", middleware=[OutputValidator(by_reason, max_retries=1)])
+    with pytest.raises(OutputError, match="refused 2") as caught:
+        await agent.run("hi")
+    assert caught.value.reason == "say good"
+
+
+async def test_tool_calls_are_not_answers():
+    validator = OutputValidator(lambda answer: answer == "good", max_retries=0)
+    agent = scripted(call("echo", text="x"), "good", tools=[echo], middleware=[validator])
+    assert (await agent.run("hi")).output == "good"
+
+
+@pytest.mark.parametrize("native", [True, False])
+async def test_a_typed_answer_is_checked_as_its_value(native):
+    script = [f'{{"value": {n}}}' if native else call("final_answer", value=n) for n in ([], 3, 4)]
+    model = ScriptedModel(script, native_output=native)
+    validator = OutputValidator(lambda n: n % 2 == 0)
+    assert (await Agent(model, output_type=int, middleware=[validator]).run("hi")).output == 4
+    assert_valid(model.requests[-1].messages)
+
+
+async def test_a_verdict_of_another_type_is_an_error():
+    with pytest.raises(MiddlewareError, match="returned int"):
+        await scripted("a", middleware=[OutputValidator(len)]).run("hi")
