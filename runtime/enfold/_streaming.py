@@ -102,7 +102,8 @@ class Narrator:
             await self._withdraw()
             await self.send(Paused(tuple(result.interrupts)))
             return
-        if isinstance(result.output, str) and result.output != answer.content:
+        typed = run.agent is not None and run.agent.output_type is not None
+        if not typed and isinstance(result.output, str) and result.output != answer.content:
             answer = answer.replace(content=result.output)
         elif not result.output and not self._deferred:
             answer = AssistantMessage()  # the last message may be of an earlier turn

@@ -1,5 +1,7 @@
 """Events, backpressure, withdrawal and guards."""
 
+from typing import Literal
+
 import anyio
 import pytest
 
@@ -239,3 +241,10 @@ async def test_in_an_open_agent_a_generator_may_be_closed_by_another_task():
 
 async def first(generator):
     await anext(generator)
+
+
+async def test_a_typed_answer_that_is_a_string_is_told_once():
+    agent = scripted('{"value":"no"}', output_type=Literal["yes", "no"])
+    events, result = await streamed(agent.stream("go"))
+    assert result.output == "no"
+    assert [type(event) for event in events] == [TextDelta, Reply]

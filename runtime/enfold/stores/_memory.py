@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import heapq
-import logging
 import threading
 import time
 from collections import OrderedDict
 from typing import Any
 
 from ._base import Lease, Status, Store, ThreadInfo, stale
-
-logger = logging.getLogger("enfold.stores")
 
 
 class _Thread:
@@ -104,7 +101,11 @@ class MemoryStore(Store):
             if release:
                 self._release(lease)
         for thread_id in dropped:
-            logger.warning("%r is full and evicted %r, which had not finished.", self, thread_id)
+            from logging import getLogger  # slow to import, and seldom needed
+
+            getLogger("enfold.stores").warning(
+                "%r is full and evicted %r, which had not finished.", self, thread_id
+            )
 
     async def release(self, lease: Lease) -> None:
         with self._lock:
