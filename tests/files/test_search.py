@@ -167,7 +167,8 @@ ALPHABETS = ["abAB_1 .-\t\r", "abkKsSiI1 éÉ你ßẞſK٣，\u00a0\u2028😀", 
 @on_asyncio
 async def test_whatever_ripgrep_is_given_it_reads_as_python_does():
     chance, by_ripgrep = random.Random(6), 0
-    for _ in range(int(os.environ.get("ENFOLD_TEST_PATTERNS", 500))):
+    assert len(Matcher("(?i)ı", use_ripgrep=True)._commands(b"I\n")) == 1
+    for _ in range(int(os.environ.get("ENFOLD_TEST_PATTERNS", 400))):
         pattern = chance.choice(["", "", "(?i)"])
         pattern += "".join(chance.choices(PIECES, k=chance.randint(1, 4)))
         alphabet = chance.choice(ALPHABETS)

@@ -64,6 +64,8 @@ class Matcher:
         ripgrep = shutil.which("rg") if self._use_ripgrep else None
         if ripgrep is None or not _COMMON_SYNTAX.fullmatch(pattern) or not _compiles(pattern):
             return [python]
+        if "(?i)" in pattern and not pattern.isascii():  # they fold a few letters differently
+            return [python]
         if _USES_UNICODE_TABLES.search(pattern) and _has_disputed(text):
             return [python]
         return [[ripgrep, *_RIPGREP, pattern, "-"], python]
