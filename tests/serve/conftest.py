@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 import threading
 import time
@@ -19,7 +20,7 @@ from fastapi import FastAPI
 from enfold import Agent, AssistantMessage, ToolCall, ToolMessage, Usage, tool
 from enfold.serve import add_routes
 from enfold.testing import FunctionModel
-from enfold_middleware.approval import HumanInTheLoop
+from enfold_middleware import HumanInTheLoop
 
 
 @contextmanager
@@ -29,9 +30,15 @@ def running(app, kind):
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     stop = threading.Event()
     if kind == "uvicorn":
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=20))
+        variant = os.environ.get("ENFOLD_TEST_LOOP")
+        loop = "uvloop" if variant == "uvloop" else "asyncio"
+        server = uvicorn.Server(
+            uvicorn.Config(app, loop=loop, log_config=None, timeout_graceful_shutdown=20)
+        )
 
         async def until_stopped():
+            if variant == "eager":
+                asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
             await asyncio.to_thread(stop.wait)
 
         server.main_loop = until_stopped

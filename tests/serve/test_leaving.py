@@ -10,7 +10,7 @@ from fastapi import FastAPI, Header
 
 from enfold import Agent
 from enfold.models import OpenAIChat
-from enfold.serve import EventResponse, Limits, _responses
+from enfold.serve import EventResponse, Limits, _responses, add_routes
 from enfold.testing import FunctionModel
 from support.http_server import HANG, Server, sse
 
@@ -136,6 +136,19 @@ def test_event_response_in_ones_own_route(serve, eventually, both_servers, agent
     eventually(lambda: not stuck.running)
     stuck.free = True
     assert client.post("/own").text.startswith('event: text\ndata: {"type":"text","text":"done"}')
+
+
+def test_leaving_is_noticed_through_the_apps_http_middleware(serve, eventually, both_servers):
+    stuck, app = Stuck(), FastAPI()
+    add_routes(app, stuck.agent, "/a")
+    app.middleware("http")(lambda request, call_next: call_next(request))
+    client = serve(app)
+    for request in REQUESTS[0], REQUESTS[2]:
+        with send(client, *request):
+            eventually(lambda: stuck.running)
+        eventually(lambda: not stuck.running)
+    stuck.free = True
+    assert client.post("/invoke", json={"input": "x"}).json()["output"]["content"] == "done"
 
 
 def test_a_quiet_stream_gets_pings(serve, monkeypatch):

@@ -12,8 +12,10 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from .._asyncio_backend import native_task
 from .._concurrency import task_group
 from .._schema import to_json
+from ._asyncio_backend import Beside
 from ._errors import Refusal, as_refusal
 
 T = TypeVar("T")
@@ -60,6 +62,12 @@ async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> N
 
 async def while_connected(receive: Receive, work: Callable[..., Awaitable[T]], *args: Any) -> T:
     """Await `work`, and cancel it if the client leaves."""
+    if native_task() is not None:
+        scope = anyio.CancelScope()
+        async with Beside(_cancel_on_disconnect(receive, scope)):
+            with scope:
+                return await work(*args)
+        raise ClientDisconnect
     async with task_group() as group:
         group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
         result = await work(*args)

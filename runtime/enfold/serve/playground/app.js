@@ -111,26 +111,29 @@ async function run(route, body) {
       output = event.output;
     }
   });
-  summary.seconds = (performance.now() - started) / 1000;
+  summary.seconds = summary.profile?.duration ?? (performance.now() - started) / 1000;
   const stopped = failure?.name === "AbortError";
   if (stopped) await call("POST", `${threadPath(threadId)}/cancel`).catch(() => {});
   const thread = await readThread(threadId).catch(() => null);
   if (thread) list.note(thread);
   if (failure) transcript.interrupted();
-  else following(() => transcript.add(footer({ ...summary, usage: output.usage_metadata })));
   running = null;
   ask(thread?.interrupts ?? output?.additional_kwargs.interrupts ?? []);
   if (failure) {
     const resumable = thread?.status === "unfinished";
     notice(stopped ? "Stopped." : failure.message, { failed: !stopped, resumable });
-  } else announce(paused ? "The agent is waiting for your answer." : output.content);
+  } else {
+    following(() => transcript.add(footer({ ...summary, usage: output.usage_metadata })));
+    announce(paused ? "The agent is waiting for your answer." : output.content);
+  }
   refresh();
   return failure;
 }
 
 function footer(summary) {
   const { input_tokens, output_tokens } = summary.usage;
-  const label = `${duration(summary.seconds)} · ${input_tokens} in · ${output_tokens} out`;
+  const tokens = (input_tokens + output_tokens).toLocaleString();
+  const label = `${duration(summary.seconds)} · ${tokens} tokens`;
   const open = () => {
     drawRun(summary);
     showView("run");

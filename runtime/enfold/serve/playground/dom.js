@@ -33,6 +33,17 @@ export function parse(text) {
   );
 }
 
+/** Compact JSON is laid out on lines. Any other text stays as it is. */
+export function laidOut(text) {
+  try {
+    const exact = (key, value, { source }) => (source ? JSON.rawJSON(source) : value);
+    const value = JSON.parse(text, exact);
+    return JSON.stringify(value) === text ? pretty(value) : text;
+  } catch {
+    return text;
+  }
+}
+
 export function duration(seconds) {
   if (seconds >= 1) return `${seconds.toFixed(2)} s`;
   if (seconds >= 0.001) return `${(seconds * 1e3).toFixed(seconds >= 0.1 ? 0 : 1)} ms`;

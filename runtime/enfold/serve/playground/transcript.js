@@ -1,6 +1,6 @@
 // The conversation: drawn from a thread's history, and extended by a run's events.
 
-import { $, button, el, pretty, shown } from "./dom.js";
+import { $, button, el, laidOut, pretty, shown } from "./dom.js";
 import { isApproval, questionForm } from "./questions.js";
 
 const SHOWN_CHARACTERS = 20_000;
@@ -30,7 +30,7 @@ class ToolCard {
 
   finish(result) {
     this.body.querySelector(".result")?.remove();
-    const shownResult = block("Result", textOf(result));
+    const shownResult = block("Result", laidOut(textOf(result)));
     shownResult.classList.add("result");
     this.body.append(shownResult);
     this.mark(result.status === "error" ? "failed" : "done");

@@ -11,10 +11,9 @@ export function drawRun(run) {
   if (!run) return $("run").replaceChildren(note("A run's time and tokens will appear here."));
   const { seconds, usage, profile } = run;
   const figure = (name, value) => el("div", el("dt", name), el("dd", value));
-  const time = profile?.duration ?? seconds;
   const figures = el(
     "dl.figures",
-    figure("Time", time === undefined ? "–" : duration(time)),
+    figure("Time", seconds === undefined ? "–" : duration(seconds)),
     figure("Input tokens", usage.input_tokens.toLocaleString()),
     figure("Output tokens", usage.output_tokens.toLocaleString()),
   );
