@@ -1,0 +1,74 @@
+"""The manual's code runs, and its links lead somewhere.
+
+Blocks fenced as `python` run in order, in one namespace for each page. Those fenced as `py` need a
+key or a server, and are only compiled.
+"""
+
+import ast
+import inspect
+import re
+import sys
+import types
+from pathlib import Path
+
+import anyio
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*.md"))]
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    text = read(page)
+    for match in FENCE.finditer(text):
+        if match[1] == language:
+            source = "\n" * text.count("\n", 0, match.start(2)) + match[2]  # keep line numbers
+            yield compile(source, str(page), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+
+
+@pytest.mark.anyio
+@each([page for page in PAGES if "```python" in read(page)])
+async def test_the_code_runs(page, tmp_path, monkeypatch):
+    module = types.ModuleType("page")
+    monkeypatch.setitem(sys.modules, "page", module)
+    monkeypatch.chdir(tmp_path)
+    for code in blocks(page, "python"):
+        if code.co_flags & inspect.CO_COROUTINE:
+            await eval(code, vars(module))
+        else:  # it may start a loop of its own
+            await anyio.to_thread.run_sync(eval, code, vars(module))
+
+
+@each([page for page in PAGES if "```py\n" in read(page)])
+def test_the_other_code_compiles_and_imports_real_names(page):
+    assert list(blocks(page, "py"))
+    for line in re.findall(r"^from enfold\S* import [\w, ]+$", read(page), re.MULTILINE):
+        exec(line, {})
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", read(page)), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each(PAGES)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", read(page)))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\(docs/([\w-]+\.md)", read(ROOT / "README.md")))
+    assert listed == {page.name for page in ROOT.glob("docs/*.md")}
