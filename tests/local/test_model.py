@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from enfold import (
     BadRequestError,
     ContextOverflowError,
     Image,
+    MissingExtraError,
     ModelError,
     TextDelta,
     UserMessage,
@@ -173,6 +175,16 @@ async def test_a_bad_file_is_named(tmp_path, tiny_gguf, content, message):
     with pytest.raises(BadRequestError, match=message) as caught:
         await Agent(f"local:{path}").run("hi")
     assert str(path) in str(caught.value)
+
+
+async def test_a_missing_system_library_names_its_package(tmp_path, monkeypatch):
+    (tmp_path / "xllamacpp.py").write_text("raise ImportError('libgomp.so.1: cannot open')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "xllamacpp", raising=False)
+    before = dict(os.environ)
+    with pytest.raises(MissingExtraError, match="install libgomp1"):
+        await LocalModel(tmp_path / "any.gguf").ask("hi")
+    assert os.environ == before
 
 
 async def test_a_used_model_pickles(model):

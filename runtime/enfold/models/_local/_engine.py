@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._extras import needs_extra
-from ...errors import BadRequestError, ServerError
+from ...errors import BadRequestError, MissingExtraError, ServerError
 
 _MAX_THREADS = 8  # memory bandwidth is the limit beyond this
 _BATCH = 128  # prompt tokens read between two chances to cancel
@@ -56,10 +56,30 @@ def _refuse_fork() -> None:
         )
 
 
-def _start(path: Path, context_window: int) -> Any:
-    with needs_extra("local"):
-        import xllamacpp  # type: ignore[import-untyped]
+def _library() -> Any:
+    # OpenMP reads this as it loads. By default its threads spin while they wait for each other,
+    # which on a busy machine takes the core from the thread that they are waiting for.
+    is_chosen = "GOMP_SPINCOUNT" in os.environ or "OMP_WAIT_POLICY" in os.environ
+    if not is_chosen:
+        os.environ["GOMP_SPINCOUNT"] = "1000"
+    try:
+        with needs_extra("local"):
+            import xllamacpp  # type: ignore[import-untyped]
+    except ImportError as error:
+        if "libgomp" not in str(error):
+            raise
+        raise MissingExtraError(
+            "llama.cpp needs the system's OpenMP library, libgomp. On Debian or Ubuntu, run: "
+            "apt-get install libgomp1"
+        ) from error
+    finally:
+        if not is_chosen:
+            del os.environ["GOMP_SPINCOUNT"]
+    return xllamacpp
 
+
+def _start(path: Path, context_window: int) -> Any:
+    xllamacpp = _library()
     _read_ahead(path)
     params = xllamacpp.CommonParams()
     params.model.path = str(path)
