@@ -3,9 +3,9 @@ import json
 import anyio
 import pytest
 
-from enfold import ServerError, tool
+from enfold import Agent, ServerError, tool
 from enfold.testing import FunctionModel, ScriptedModel
-from enfold_middleware import Approve, AutoApprove, Reject
+from enfold_middleware import PII, Approve, AutoApprove, Reject
 from support.agents import call, echo, results, scripted, streamed
 
 pytestmark = pytest.mark.anyio
@@ -64,6 +64,15 @@ async def test_a_second_rating_cannot_overrule_the_person():
 async def test_the_judge_may_not_approve_where_a_person_may_not():
     agent = rated(ScriptedModel([LOW]), tools={pay: {"allowed_decisions": ["edit", "reject"]}})
     assert (await agent.run("go", thread_id="t")).status == "paused"
+
+
+async def test_the_judge_does_not_see_what_a_guard_hides_from_models():
+    judge = ScriptedModel([LOW])
+    model = FunctionModel(lambda request: call("echo", text=request.messages[0].text))
+    middleware = [PII("email", strategy="reversible"), AutoApprove(judge)]
+    agent = Agent(model, tools=[echo], middleware=middleware)
+    (question,) = (await agent.run("ann@example.com", thread_id="t")).interrupts
+    assert (question.payload["args"], judge.requests) == ({"text": "ann@example.com"}, [])
 
 
 async def test_the_judge_does_not_see_tool_results():

@@ -97,7 +97,7 @@ async def test_parallel_children_do_not_all_fit_in_the_same_room():
 
     async def slow(request):
         sent.append(1)
-        await anyio.wait_all_tasks_blocked() if len(sent) == 1 else await anyio.sleep(0.05)
+        await anyio.sleep(0.05)
         return AssistantMessage("ok", usage=Usage(1000, 1))
 
     child = Agent(FunctionModel(slow))

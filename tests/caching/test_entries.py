@@ -17,7 +17,7 @@ from enfold import (
     wrap_model_call,
 )
 from enfold.testing import FunctionModel, ScriptedModel
-from enfold_middleware import Cache, HumanInTheLoop, Respond, ToolPermission
+from enfold_middleware import PII, Cache, HumanInTheLoop, Respond, ToolPermission
 from enfold_middleware.caching import _cache
 from support.agents import call, echo, results, scripted, streamed
 
@@ -156,6 +156,19 @@ async def test_a_hit_skips_neither_permission_nor_approval(order):
     (question,) = (await reviewed.run("go", thread_id="t")).interrupts
     assert await result(reviewed.resume("t", {question.id: Respond("mine")})) == "mine"
     assert await result(agent().run("go")) == "1"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_one_threads_placeholders_never_reach_another(order):
+    @tool
+    async def boss() -> str:
+        return "boss@example.com"
+
+    model = FunctionModel(lambda r: r.messages[-1].text if r.run.step > 1 else call("boss"))
+    middleware = [Cache(tools="*"), PII("email", strategy="reversible")][::order]
+    agent = Agent(model, tools=[boss], middleware=middleware)
+    for thread_id, prompt in enumerate(["Who?", "I am ann@example.com. Who?"]):
+        assert (await agent.run(prompt, thread_id=str(thread_id))).output == "boss@example.com"
 
 
 async def test_the_file_outlasts_the_cache_and_holds_no_prompt(tmp_path):

@@ -11,6 +11,7 @@ from enfold import (
     after_model,
     before_model,
     with_middleware,
+    wrap_agent,
     wrap_tool_call,
 )
 from enfold.testing import FunctionModel, ScriptedModel
@@ -72,6 +73,16 @@ async def test_what_a_guard_removes_is_never_logged(family, caplog, order):
     await family(*[Logging(content=True), replies, results][::order]).run("go")
     assert "secret" not in everything(caplog)
     assert caplog.records[-1].output == "[removed]"
+
+
+async def test_a_guard_around_the_whole_run_is_respected(caplog):
+    @wrap_agent(guard=True)
+    async def answer(request):
+        yield (yield request).replace(output="[removed]")
+
+    await scripted("secret", middleware=[answer, Logging(content=True)]).run("go")
+    assert len(caplog.records) == 2
+    assert "secret" not in everything(caplog)
 
 
 async def test_a_guards_own_question_is_not_logged(caplog):

@@ -76,6 +76,10 @@ class AutoApprove(HumanInTheLoop):
         return ask(request, question | (msgspec.structs.asdict(rating) if rating else found), rule)
 
     async def _rate(self, request: ToolRequest) -> Rating | None:
+        run = request.run
+        guarded = any(hook.owner.guard for hook in run.hooks["wrap_tool_call"])
+        if guarded and request.tool_call != run.tool_call:
+            return None  # a guard has put back values, as `PII` does, that no model may see
         # Tool results and the assistant's words are left out: injected text arrives by them.
         said = [one.text for one in request.state["messages"] if isinstance(one, UserMessage)]
         evidence = {

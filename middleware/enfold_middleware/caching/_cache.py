@@ -97,17 +97,26 @@ class Cache(Middleware):
 
     # Attempt hooks see a call as it is sent, and guards and permissions are outside them.
     async def wrap_model_attempt(self, request: ModelRequest, handler: ModelHandler) -> Any:
-        key = model_key(request, await self._scope_of(request.run))
+        key = model_key(request, await self._scope_of(request.run, "wrap_model_attempt"))
         return await self._answer(key, request, handler)
 
     async def wrap_tool_attempt(self, request: ToolRequest, handler: ToolHandler) -> Any:
         if not self._covers(request):
             return await handler(request)
-        key = tool_key(request, await self._scope_of(request.run))
+        key = tool_key(request, await self._scope_of(request.run, "wrap_tool_attempt"))
         return await self._answer(key, request, handler)
 
-    async def _scope_of(self, run: Run) -> Any:
-        return None if self._scope is None else await settled(self._scope(run))
+    async def _scope_of(self, run: Run, kind: str) -> Any:
+        scope = None if self._scope is None else await settled(self._scope(run))
+        # A guard that restores values when the run ends has placeholders of this thread's own.
+        restoring = [hook.owner for hook in run.hooks["wrap_agent"] if hook.owner.guard]
+        if restoring and any(owner in restoring for owner in self._inside(run, kind)):
+            return scope, run.thread_id or run.id
+        return scope
+
+    def _inside(self, run: Run, kind: str) -> list[Middleware]:
+        owners = [hook.owner for hook in run.hooks[kind]]
+        return owners[owners.index(self) + 1 :] if self in owners else owners
 
     def _covers(self, request: ToolRequest) -> bool:
         if self._tools is None:
@@ -115,10 +124,8 @@ class Cache(Middleware):
         if self._tools.isdisjoint(("*", request.tool_call.name)):
             return False
         # In front of an approval, a hit would skip it and a reviewer's words would be kept.
-        for hook in reversed(request.run.hooks["wrap_tool_attempt"]):
-            if hook.owner is self:
-                break
-            reviews = getattr(hook.owner, "reviews", None)
+        for owner in self._inside(request.run, "wrap_tool_attempt"):
+            reviews = getattr(owner, "reviews", None)
             if reviews is not None and reviews(request.tool_call.name):
                 return False
         return True

@@ -31,7 +31,10 @@ class Flight:
     async def lead(self, fetch: Fetch, tasks: anyio.abc.TaskGroup) -> Answer:
         """Fetch in a task of `tasks`, which goes on for the others if this caller is cancelled."""
         self._scope.shield = True  # protects the request; `_leave` cancels it when nobody waits
-        tasks.start_soon(self._fly, fetch)
+        try:
+            tasks.start_soon(self._fly, fetch)
+        except RuntimeError:  # the run has outlived its `async with agent` block
+            return await self.lead_in_place(fetch)
         try:
             await self._ended.wait()
         finally:

@@ -29,7 +29,16 @@ def may_record_request(request: ModelRequest) -> bool:
     # A side call may be a guard's own question, and a child's history is its parent's output.
     if request.purpose != "reply":
         return not input_is_guarded(request.run)
-    return not output_is_guarded(request.run.parent)
+    return not _may_yet_be_removed(request.run, "wrap_model_attempt", "after_agent", "wrap_agent")
+
+
+def may_record_result(run: Run) -> bool:
+    return not _may_yet_be_removed(run, "wrap_agent")
+
+
+def _may_yet_be_removed(run: Run, *kinds: str) -> bool:
+    here = any(hook.owner.guard for kind in kinds for hook in run.hooks[kind])
+    return here or output_is_guarded(run.parent)
 
 
 def may_record_reply(request: ModelRequest) -> bool:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from hashlib import sha256
 
 import anyio
+import msgspec
 
 from enfold import Middleware, Run, middleware_scope
 
@@ -46,6 +47,16 @@ def is_sampled(run: Run, rate: float) -> bool:
     while run.parent is not None:
         run = run.parent
     return int.from_bytes(sha256(run.id.encode()).digest()[:6]) < rate * 2**48
+
+
+def as_text(value: object) -> str:
+    """Text as it is, and anything else as JSON. Recording a value must never fail a run."""
+    try:
+        return (
+            value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=repr).decode()
+        )
+    except (TypeError, ValueError):
+        return ascii(value)
 
 
 def status_of(error: BaseException) -> str:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 from urllib.parse import urlsplit
 
-import msgspec
-
 from enfold import AssistantMessage, Message, Model, ModelRequest, ToolMessage, Usage
+
+from ._base import as_text
 
 Attributes = dict[str, Any]
 
@@ -78,18 +78,14 @@ def finish_reason(reply: AssistantMessage) -> str:
 
 def of_input(messages: list[Message], system_prompt: str | None = None) -> Attributes:
     return {
-        "gen_ai.system_instructions": to_json([_text(system_prompt)]) if system_prompt else None,
-        "gen_ai.input.messages": to_json([_message(m) for m in messages[-MAX_MESSAGES:]]),
+        "gen_ai.system_instructions": as_text([_text(system_prompt)]) if system_prompt else None,
+        "gen_ai.input.messages": as_text([_message(m) for m in messages[-MAX_MESSAGES:]]),
     }
 
 
-def of_output(reply: Message) -> Attributes:
-    reason = finish_reason(reply) if isinstance(reply, AssistantMessage) else "stop"
-    return {"gen_ai.output.messages": to_json([_message(reply) | {"finish_reason": reason}])}
-
-
-def to_json(value: Any) -> str:
-    return msgspec.json.encode(value, enc_hook=repr).decode()
+def of_output(reply: AssistantMessage) -> Attributes:
+    reason = finish_reason(reply)
+    return {"gen_ai.output.messages": as_text([_message(reply) | {"finish_reason": reason}])}
 
 
 def _text(text: str) -> dict[str, Any]:
@@ -103,7 +99,7 @@ def _message(message: Message) -> dict[str, Any]:
         parts = [{"type": "tool_call_response", "id": message.tool_call_id, "response": response}]
     elif isinstance(message, AssistantMessage):
         for call in message.tool_calls:
-            text = to_json(call.args)
+            text = as_text(call.args)
             args = call.args if len(text) <= MAX_TEXT else text[:MAX_TEXT]
             parts.append({"type": "tool_call", "id": call.id, "name": call.name, "arguments": args})
     return {"role": message.role, "parts": parts}

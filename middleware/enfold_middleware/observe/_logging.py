@@ -27,9 +27,10 @@ from ..caching._privacy import (
     input_is_guarded,
     may_record_reply,
     may_record_request,
+    may_record_result,
     output_is_guarded,
 )
-from ._base import Observer, checked_rate, is_sampled, status_of
+from ._base import Observer, as_text, checked_rate, is_sampled, status_of
 
 MAX_CONTENT = 10_000
 Fields = dict[str, Any]
@@ -69,8 +70,8 @@ class Logging(Observer):
             finally:
                 fields |= {"steps": run.step, **_tokens(run.usage)}
             fields["status"] = "ok" if result.status == "done" else result.status
-            if self._content and result.status == "done" and not output_is_guarded(run.parent):
-                fields["output"] = result.messages[-1].text if result.messages else ""
+            if self._content and result.status == "done" and may_record_result(run):
+                fields["output"] = as_text(result.output)
 
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
         with self._record("model", request.run) as fields:
@@ -89,7 +90,7 @@ class Logging(Observer):
         with self._record("tool", request.run) as fields:
             fields |= {"tool": call.name, "tool_call_id": call.id}
             if content := self._content and not output_is_guarded(request.run):
-                fields["input"] = msgspec.json.encode(call.args, enc_hook=repr).decode()
+                fields["input"] = as_text(call.args)
             result = yield request
             fields["status"] = "error" if result.is_error else "ok"
             if content:

@@ -13,6 +13,7 @@ import anyio.to_thread
 from enfold import (
     AgentFlow,
     AgentRequest,
+    AssistantMessage,
     ModelFlow,
     ModelRequest,
     Run,
@@ -26,10 +27,11 @@ from ..caching._privacy import (
     input_is_guarded,
     may_record_reply,
     may_record_request,
+    may_record_result,
     output_is_guarded,
 )
 from . import _conventions as conventions
-from ._base import Observer, status_of
+from ._base import Observer, as_text, status_of
 from ._conventions import MAX_TEXT, Attributes
 
 if TYPE_CHECKING:
@@ -116,11 +118,11 @@ class Tracing(Observer):
             result = yield request
             if result.status == "paused":
                 span.set_attribute("enfold.status", "paused")
-            if self._content and not output_is_guarded(run.parent):
+            if self._content and may_record_result(run):
                 if request.messages and not input_is_guarded(run):
                     _set(span, conventions.of_input(request.messages))
-                if result.status == "done" and result.messages:
-                    _set(span, conventions.of_output(result.messages[-1]))
+                if result.status == "done":
+                    _set(span, conventions.of_output(AssistantMessage(as_text(result.output))))
 
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
         if self._gives_way(request.run):
@@ -154,7 +156,7 @@ class Tracing(Observer):
             span.set_attributes({"gen_ai.tool.call.id": call.id, "gen_ai.tool.type": "function"})
             _set(span, {"gen_ai.tool.description": (tool and tool.description) or None})
             if content := self._content and span.is_recording() and not output_is_guarded(run):
-                arguments = conventions.to_json(call.args)[:MAX_TEXT]
+                arguments = as_text(call.args)[:MAX_TEXT]
                 span.set_attribute("gen_ai.tool.call.arguments", arguments)
             result = yield request
             if result.is_error:
