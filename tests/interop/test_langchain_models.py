@@ -101,6 +101,14 @@ async def test_a_tool_calling_run(server, openai):
     assert server.sent["tools"][0]["function"]["parameters"] == weather.parameters
 
 
+async def test_a_repeated_call_id_is_made_unique(server, openai):
+    call = whole(tool_calls=calling("weather", '{"city":"Oslo"}'))
+    server.answer(call, call, whole(content="Fog."))
+    await Agent(openai, tools=[weather]).run("Oslo?")
+    _, _, first, again, second = server.sent["messages"]
+    assert first["tool_call_id"] != second["tool_call_id"] == again["tool_calls"][0]["id"]
+
+
 async def test_arguments_cut_off_in_a_stream_are_not_guessed(server, openai):
     server.answer(
         sse(chunk(tool_calls=calling("weather", '{"city":"Os')), chunk("length"), "[DONE]"),

@@ -34,6 +34,7 @@ from ._wire import (
     merged_settings,
     private_data,
     tool_call,
+    with_unique_ids,
 )
 
 with needs_extra("langchain"):
@@ -82,7 +83,7 @@ class LangChainModel(Model):
             raise
 
     async def _call(self, request: ModelRequest, emit: Emit | None) -> lc.AIMessage:
-        messages = [self._message(message) for message in request.messages]
+        messages = [self._message(message) for message in with_unique_ids(request.messages, bool)]
         if request.system_prompt:
             messages.insert(0, lc.SystemMessage(request.system_prompt))
         model, settings = self._with_tools(request), merged_settings({}, request)
