@@ -1,7 +1,11 @@
 """The first use of the default model."""
 
+import pty
+import re
+import select
 import subprocess
 import sys
+import termios
 
 import anyio
 import pytest
@@ -22,9 +26,9 @@ def cached():
     return sorted(path.name for path in files if path.suffix != ".lock")
 
 
-def fetch_in_a_process():
+def fetch_in_a_process(**options):
     command = [sys.executable, "-m", "enfold.models._local._fetch", _cache.default_path()]
-    return subprocess.Popen(command)
+    return subprocess.Popen(command, **options)
 
 
 @pytest.mark.slow
@@ -68,3 +72,19 @@ async def test_a_missing_extra_is_reported_before_any_download(hub, monkeypatch)
     with pytest.raises(MissingExtraError, match=r'pip install ".\[local\]"'):
         await ask()
     assert hub.downloads == 0
+
+
+@pytest.mark.slow
+def test_a_terminal_shows_the_progress(hub):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    shown = b""
+    with (
+        open(ours, "rb", buffering=0) as screen,
+        open(theirs, "wb") as terminal,
+        fetch_in_a_process(stderr=terminal) as process,
+    ):
+        while process.poll() is None or select.select([screen], [], [], 0)[0]:
+            if select.select([screen], [], [], 0.1)[0]:
+                shown += screen.read(4096)
+    assert re.search(rb"model\.safetensors.*100%", shown)
