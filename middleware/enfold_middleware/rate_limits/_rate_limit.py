@@ -6,9 +6,10 @@ import math
 from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import dataclass
 from inspect import iscoroutinefunction
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
@@ -100,6 +101,31 @@ class RateLimit(ForTools):
         self._sweep_at = 64
         self._holds = Holds()
         self._surplus = Surplus()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the limits, and none of the counts."""
+        return vars(self) | {"_lanes": {}, "_holds": Holds(), "_surplus": Surplus()}
+
+    def divided(self, parts: int) -> Self:
+        """A copy for one of `parts` processes, which together are to stay within these limits.
+
+        Each gets at least one request and one slot. With a `backend`, the limits stay whole.
+        """
+        check_count("parts", parts, 1)
+        if self._limiter is not None:
+            raise ValueError(
+                "An AsyncLimiter cannot be divided among processes. Give requests_per_minute."
+            )
+        part, whole = copy(self), self._limits
+        if self._backend is None:
+            part._limits = Limits(
+                request_rate=whole.request_rate / parts,
+                burst=max(1.0, whole.burst / parts),
+                token_rate=whole.token_rate / parts,
+                token_burst=whole.token_burst / parts,
+                max_concurrent=whole.max_concurrent and max(1, whole.max_concurrent // parts),
+            )
+        return part
 
     def uses(self, hook: str) -> bool:
         if hook == "lifespan":

@@ -60,6 +60,9 @@ class RedisBackend:
         self._token = os.urandom(8).hex()
         self._down_until = 0.0
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_token": os.urandom(8).hex(), "_down_until": 0.0}
+
 
 class Refused(LimiterUnavailableError):
     """The credentials are wrong. That will not pass, so it is never treated as an outage."""

@@ -10,8 +10,11 @@ from ..resilience._clock import now
 
 _START = 4.0
 _SMALLEST = 1e-3
-_GIVE_WAY = 0.88
-_CALM_CALLS = 150  # the fewest calls between two probes of the limit
+_FASTEST_DOUBLING = 0.2  # seconds; a provider's burst allowance hides an overshoot for a while
+_CUTS = (0.9, 0.8, 0.65, 0.5)  # deeper for each 429 that follows closely on the last
+_CALM_CALLS = 120  # the fewest calls between two probes of the limit
+_CALLS_PER_429 = 30
+_PACE = 1.15  # above one, so that uneven calls leave no slot idle
 
 
 class Window:
@@ -24,48 +27,45 @@ class Window:
         self._most = most
         self._size = min(_START, most)
         self._latency = 0.0
+        self._samples = 0
         self._due = -math.inf
         self._cut_at = -math.inf
-        self._successes = 0  # of calls that started since the last cut
-        self._period = 0.0  # successes in which to grow back to where the last 429 came
+        self._streak = 0
+        self._successes = 0  # since the last cut
+        self._period = 0.0  # successes in which to grow back from a shallow cut
 
     @property
     def slots(self) -> int:
         return max(1, round(self._size))
 
     async def pace(self) -> None:
-        gap = self._latency / self._size
-        self._due = max(self._due + gap, now() - gap)  # a late start is made up for, once
-        if (wait := self._due - now()) > 0:
-            try:
-                await anyio.sleep(wait)
-            except BaseException:
-                self._due -= gap
-                raise
+        catch_up = min(max(self._latency / 4, 0.02), 0.25)  # for starts that came late
+        due = max(self._due + self._latency / self._size / _PACE, now() - catch_up)
+        if (wait := due - now()) > 0:
+            await anyio.sleep(wait)
+        self._due = due
 
     def succeeded(self, started: float, *, in_demand: bool) -> None:
-        took = max(now() - started, 1e-4)
-        self._latency += (took - self._latency) * (0.05 if self._latency else 1)
-        self._successes += started >= self._cut_at
+        self._samples = min(self._samples + 1, 50)
+        self._latency += (max(now() - started, 1e-3) - self._latency) / self._samples
+        self._successes += started > self._cut_at
         if not in_demand:
             return  # a size that is not used has not been proved
-        if not self._period:
-            self._size += 0.5
-        else:  # slowly near the last limit, and ever faster once that seems to be gone
+        step = min(1.0, self._latency / _FASTEST_DOUBLING)
+        if self._period:  # slowly near the last limit, and ever faster once that seems to be gone
             haste = max(1.0, self._successes / self._period) ** 3
-            self._size += min(0.5, self._size * (1 - _GIVE_WAY) * haste / self._period)
-        self._size = min(self._size, self._most)
+            step = min(step, self._size * (1 - _CUTS[self._streak]) * haste / self._period)
+        self._size = min(self._size + step, self._most)
 
     def throttled(self, started: float, hold: float, in_flight: int) -> None:
         if started <= self._cut_at:
-            return  # it left before the last cut, so it is old news
-        size = min(self._size, in_flight)
-        if self._period and self._latency:
-            # Little's law: what the provider has accepted since the last cut, as a size.
-            accepted = self._successes + in_flight - 1
-            size = min(size, max(size / 2, accepted * self._latency / (now() - self._cut_at)))
-        self._size = max(_SMALLEST, size * _GIVE_WAY)
+            # It left before the last cut. That is no news, but it does make probing dearer.
+            self._period += _CALLS_PER_429
+            return
+        too_soon = self._successes < min(self._period / 4, _CALM_CALLS)
+        self._streak = min(self._streak + 1, len(_CUTS) - 1) if too_soon else 0
+        self._size = max(_SMALLEST, min(self._size, in_flight) * _CUTS[self._streak])
         # Each probe costs a hold, so the longer that is, the rarer they should be.
         calls_in_hold = hold * self._size / self._latency if self._latency else 0
-        self._period = max(_CALM_CALLS, 5 * self._size, 10 * calls_in_hold)
+        self._period = max(_CALM_CALLS, 4 * self._size, 15 * calls_in_hold)
         self._cut_at, self._successes = now(), 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 
@@ -67,7 +68,9 @@ def read_retry_on(given: Matcher | None) -> Callable[[Exception], bool]:
         return is_transient
     if (types := error_types("retry_on", given)) is None:
         return matcher("retry_on", given)
-    # To name ModelError is not to ask for retries of a wrong key; to name AuthError is.
-    return lambda error: (
-        type(error) in types or (isinstance(error, types) and getattr(error, "retryable", True))
-    )
+    return partial(_is_named, types)
+
+
+def _is_named(types: tuple[type[Exception], ...], error: Exception) -> bool:
+    """To name ModelError is not to ask for retries of a wrong key; to name AuthError is."""
+    return type(error) in types or (isinstance(error, types) and getattr(error, "retryable", True))

@@ -48,6 +48,10 @@ class CircuitBreaker(Middleware):
         self._trip_on = matcher("trip_on", trip_on)
         self._circuits: dict[Hashable, _Circuit] = {}  # only for models whose last attempt failed
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy starts closed: another machine has another clock."""
+        return vars(self) | {"_circuits": {}}
+
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
         key = endpoint(request.model)
         trial = self._admit(key, request.model.id)

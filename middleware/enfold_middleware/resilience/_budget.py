@@ -22,6 +22,10 @@ class RetryBudget:
         self._balance = 0.0
         self._updated = 0.0
 
+    def __getstate__(self) -> dict[str, float]:
+        """A copy starts afresh: another machine has another clock."""
+        return vars(self) | {"_balance": 0.0, "_updated": 0.0}
+
     def deposit(self) -> None:
         """Count a call that is not a retry."""
         self._fade()

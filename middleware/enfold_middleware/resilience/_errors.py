@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any
 
@@ -62,8 +63,12 @@ def error_types(option: str, given: Any) -> tuple[type[Exception], ...] | None:
 
 def matcher(option: str, given: Any) -> Callable[[Exception], bool]:
     if (types := error_types(option, given)) is not None:
-        return lambda error: isinstance(error, types)
+        return partial(_is_one_of, types)
     if iscoroutinefunction(given):
         raise TypeError(f"{option} is async, so its answer would always be true. Use a plain def.")
     test: Callable[[Exception], bool] = given
     return test
+
+
+def _is_one_of(types: tuple[type[Exception], ...], error: Exception) -> bool:
+    return isinstance(error, types)

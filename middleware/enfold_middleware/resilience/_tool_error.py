@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import cast
 
 from enfold import Image, ToolFlow, ToolMessage, ToolRequest
@@ -42,8 +43,12 @@ class ToolError(ForTools):
 
 def _as_handler(given: Errors | Handler) -> Handler:
     if (types := error_types("on_error", given)) is not None:
-        return lambda error, request: describe(error) if isinstance(error, types) else None
+        return partial(_describe_only, types)
     return cast(Handler, given)
+
+
+def _describe_only(types: tuple[type, ...], error: Exception, request: ToolRequest) -> Told:
+    return describe(error) if isinstance(error, types) else None
 
 
 def describe(error: Exception) -> str:
