@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 from enfold.testing import ScriptedModel
@@ -49,6 +51,12 @@ async def test_it_fixes_a_failing_test_and_has_it_reviewed(example, tmp_path):
     assert "$1 + $2" in review.messages[-1].text
     assert {tool.name for tool in review.tools} == {"ls", "read_file", "glob_search", "grep_search"}
     assert_valid(history)
+
+
+async def test_it_can_be_sent_to_another_process(example, tmp_path):
+    agent = example("coding_agent.py")["build_agent"](fixing(), make(tmp_path, PROJECT))
+    result = await pickle.loads(pickle.dumps(agent)).run("Fix the test")
+    assert "passed" in texts(results(result.messages))
 
 
 def test_the_script_reports_as_it_works(example, tmp_path, monkeypatch, capsys):

@@ -26,6 +26,7 @@ from enfold import (
 )
 
 from ..context import estimate_tokens
+from ..tooling._common import instructed
 from ._deadline import Deadline, OutOfTime
 from ._paths import Refused, capped, printable
 from ._root import Root
@@ -91,8 +92,7 @@ class Filesystem(Middleware):
         return bool(self.system_prompt)
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
-        parts = filter(None, (request.system_prompt, self.system_prompt))
-        yield request.replace(system_prompt="\n\n".join(parts))
+        yield instructed(request, self.system_prompt)
 
     # Not in `wrap_tool_call`: a guard outside that hook would see a result only once it is filed.
     async def before_model(self, state: State, run: Run) -> Update:

@@ -18,6 +18,7 @@ from enfold import (
 )
 
 from ..approval import HumanInTheLoop
+from ..tooling._common import instructed
 
 _DESCRIPTION = """\
 Hand a self-contained task to another agent, and get its answer. The agent sees nothing of this \
@@ -78,8 +79,7 @@ class SubAgents(Middleware):
         return bool(self.system_prompt)
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
-        parts = filter(None, (request.system_prompt, self.system_prompt))
-        yield request.replace(system_prompt="\n\n".join(parts))
+        yield instructed(request, self.system_prompt)
 
     async def _task(self, description: str, subagent_type: str, run: Run) -> Any:
         """Run a child.
