@@ -1,6 +1,7 @@
 """Batches: memory and rate at a million rows, runs in flight, kills, and Dask workers."""
 
 import argparse
+import io
 import json
 import os
 import random
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
 
@@ -67,7 +69,9 @@ def measure_flow(way, rows, loop):
             write_rows(f"{folder}/in.jsonl", rows, "say")
         start = time.perf_counter()
         if way == "command":
-            assert main(command(folder, "--concurrency", "100", "--loop", loop)) == 0
+            with redirect_stderr(io.StringIO()) as said:
+                code = main(command(folder, "--concurrency", "100", "--loop", loop))
+            assert code == 0, said.getvalue()
         else:
             assert anyio.run(flow, rows, backend=loop) == rows
         seconds = time.perf_counter() - start

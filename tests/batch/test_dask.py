@@ -9,9 +9,11 @@ import time
 import anyio
 import pytest
 
-from enfold import AuthError, middleware_scope
+from enfold import Agent, AuthError, middleware_scope
 from enfold.batch import BatchError, BatchInput, WorkerLostError
 from enfold.stores import open_store
+from enfold.testing import SimulatedProvider
+from enfold_middleware import RateLimit
 from support import batch_agents
 from support.agents import on_asyncio
 from support.batch_agents import Quota, agent
@@ -21,19 +23,20 @@ distributed = pytest.importorskip("distributed")
 pytestmark = [pytest.mark.anyio, pytest.mark.xdist_group("dask")]
 
 
+def local_cluster(workers):
+    return distributed.LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+        silence_logs=logging.CRITICAL,
+    )
+
+
 @pytest.fixture(scope="module")
 def client():
-    with (
-        distributed.LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-            silence_logs=logging.CRITICAL,
-        ) as cluster,
-        distributed.Client(cluster, set_as_default=False) as client,
-    ):
+    with local_cluster(2) as cluster, distributed.Client(cluster, set_as_default=False) as client:
         yield client
 
 
@@ -85,6 +88,16 @@ async def test_limits_are_divided_wherever_they_stand(collect):
         assert (await collect(["a"], limited))[0].result.output == "5"
     with middleware_scope(Quota(10)):
         assert (await collect(["a"]))[0].result.output == "5"
+
+
+@on_asyncio
+async def test_a_used_rate_limit_travels_and_is_divided(collect):
+    async with SimulatedProvider(latency=0.05) as provider:
+        limited = Agent(provider.model(), middleware=[RateLimit(max_concurrent=2)])
+        await limited.run("first")
+        items = await collect(["a"] * 16, limited)
+        assert [item.result.output for item in items] == ["a"] * 16
+        assert provider.stats().peak_in_flight <= 2
 
 
 @on_asyncio
@@ -147,3 +160,13 @@ async def test_an_input_that_kills_every_worker_fails_alone(collect):
     crashed, after = await collect(["crash", "a"], window=1)
     assert isinstance(crashed.error, WorkerLostError)
     assert after.result.output == "A"
+
+
+@pytest.mark.slow
+@on_asyncio
+async def test_losing_the_whole_cluster_is_an_error(monkeypatch):
+    monkeypatch.setattr("enfold.batch._cluster.PATIENCE", 5)
+    with local_cluster(1) as cluster, pytest.raises(BatchError, match="Dask"):
+        async with agent.batch(["a", "hang"], scheduler=cluster.scheduler_address) as items:
+            async for _ in items:
+                await anyio.to_thread.run_sync(cluster.close)

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import socket
 import subprocess
 import termios
 from contextlib import suppress
@@ -53,7 +54,7 @@ def test_each_row_gets_a_line_and_failures_are_counted_by_kind(batch, loop):
 
 def test_without_an_output_file_results_go_to_stdout_in_order_if_asked(batch, capsys):
     batch.rows("slow", "b")
-    assert main(["batch", PLAIN, str(batch.input), "--ordered"]) == 0
+    assert main(["batch", PLAIN, "--ordered", str(batch.input)]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert [json.loads(line)["output"] for line in lines] == ["SLOW", "B"]
 
@@ -142,6 +143,18 @@ def test_two_workers_keep_to_one_rate_limit(batch, point_at, shared):
             assert child.wait() == 0, child.stderr.read()
         stats = provider.stats()
     assert (stats.answered, stats.throttled) == (100, 0)
+
+
+@pytest.mark.slow
+def test_a_scheduler_that_is_not_there_is_one_line(batch, monkeypatch):
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT", "1s")
+    batch.rows("a")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with batch.child("--scheduler", f"tcp://127.0.0.1:{deaf.getsockname()[1]}") as child:
+            said = child.communicate()[1]
+    assert child.returncode == 1
+    assert "Cannot reach a Dask scheduler" in said.splitlines()[-1]
 
 
 def test_a_terminal_gets_a_bar(batch):

@@ -26,6 +26,8 @@ FAILED, UNFINISHED = 1, 3
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.input is None:
+        args.agent, args.input = None, args.agent
     template = None if args.prompt is None else Template(args.prompt)
     agent = build_agent(args)
     options = batch_options(args, agent)
@@ -56,6 +58,7 @@ def main(args: argparse.Namespace) -> int:
                         run_on(args.loop, job.run, agent, options)
             except BatchStoppedError as error:
                 job.stopped = f"{one_line(str(error), 400)} (--keep-going runs the rest anyway)"
+    progress.summarize()
     return _conclude(job, durable)
 
 

@@ -19,7 +19,7 @@ MODEL_RETRIES = 3
 
 
 def build_agent(args: argparse.Namespace) -> Agent[Any]:
-    if (args.agent is None) == (args.model is None):
+    if args.input is None or (args.agent is None) == (args.model is None):
         raise UsageError(
             "Name an agent or a model, and then the input: `enfold batch app:agent in.jsonl`, or "
             "`enfold batch --model openai:gpt-5.5 in.jsonl`."

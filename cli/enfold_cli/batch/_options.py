@@ -17,8 +17,10 @@ from ._agent import MODEL_RETRIES
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count, amount = _number(int), _number(float)
     add = parser.add_argument
-    add("agent", nargs="?", help=f"{TARGET_HELP}; leave it out with --model")
-    add("input", help="a file of JSON Lines, CSV or text lines; - is stdin")
+    parser.usage = "enfold batch (AGENT | --model MODEL) INPUT [-o FILE] [options]"
+    # With nargs="?", argparse would not let an option stand between these two.
+    add("agent", metavar="AGENT", help=TARGET_HELP).required = False
+    add("input", metavar="INPUT", help="JSON Lines, CSV or text lines; - is stdin").required = False
     add("-o", "--output", default="-", metavar="FILE", help="results (default: stdout, no resume)")
 
     add = parser.add_argument_group("what to ask").add_argument

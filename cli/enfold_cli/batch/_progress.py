@@ -71,6 +71,8 @@ class Progress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+    def summarize(self) -> None:
         tally, seconds = self._tally, time.monotonic() - self._began
         counts = {status: tally.statuses[status] for status in ("done", "failed", "paused")}
         counts["not run"] = self._total - tally.rows

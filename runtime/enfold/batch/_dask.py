@@ -71,12 +71,15 @@ def _open(stack: ExitStack, scheduler: Any, workers: int | None) -> Any:
             silence_logs=logging.CRITICAL,
         )
         scheduler = stack.enter_context(cluster)
+    # Made in two steps, so that one that fails to connect is closed too. Left to the garbage
+    # collector, it would hold up the interpreter's exit for a minute.
+    client = dask.Client.__new__(dask.Client)
+    stack.callback(client.close)
     try:
-        client = dask.Client(scheduler, set_as_default=False)
+        client.__init__(scheduler, set_as_default=False)
     except (OSError, ValueError) as error:
         raise BatchError(
             f"Cannot reach a Dask scheduler at {scheduler}: {error}. Give the address that "
             "`dask scheduler` prints, as in tcp://HOST:8786."
         ) from error
-    stack.callback(client.close)
     return client
