@@ -295,6 +295,19 @@ async def test_parallel_results_keep_their_own_values_across_a_pause():
     assert "@" not in repr(result.messages)
 
 
+async def test_a_model_that_is_asked_about_a_tool_call_gets_placeholders():
+    asked = []
+
+    @wrap_tool_call
+    async def review(request):
+        judge = FunctionModel(lambda aside: asked.append(aside.messages[0].text) or "fine")
+        await judge.ask(request.tool_call.args["to"][0])
+        yield request
+
+    result = await mailer([], PII("email", strategy="reversible"), review).run(EMAIL)
+    assert asked == [result.messages[0].text] != [EMAIL]
+
+
 class Contact(msgspec.Struct):
     emails: list[str]
 

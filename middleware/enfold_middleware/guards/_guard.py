@@ -73,8 +73,8 @@ class Guard(Middleware, ABC):
         ]
 
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
-        reply = yield request
-        if request.purpose == "reply":
+        reply = yield await self._to_model(request)
+        if request.purpose == "reply" and self._output:
             reply = await self._screen(reply, "output", request.run)
             request.run.locals[Guard, "reply"] = reply
             yield reply
@@ -100,12 +100,15 @@ class Guard(Middleware, ABC):
 
     async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
         run = request.run
-        result = yield await self._prepared(request)
+        result = yield await self._to_tool(request)
         source = self._source_of(request)
         if source and result is not run.locals.get((Guard, run.idempotency_key)):
             yield await self._screen(result, source, run)
 
-    async def _prepared(self, request: ToolRequest) -> ToolRequest:
+    async def _to_model(self, request: ModelRequest) -> ModelRequest:
+        return request
+
+    async def _to_tool(self, request: ToolRequest) -> ToolRequest:
         return request
 
     async def _screen_error(self, error: Exception, run: Run) -> None:

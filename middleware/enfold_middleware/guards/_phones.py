@@ -13,7 +13,7 @@ from ._patterns import PatternDetector
 _GAPS = r" .\u00a0\u2010-\u2013－\-"
 _GROUP = r"(?:\d{1,15}+|[(（]\+?\d{1,5}+[)）])"
 _CANDIDATE = (
-    rf"(?=[+＋(（\d])(?:(?=[+＋(（])|{START}(?<!\d[.-]))"
+    rf"(?=[+＋(（\d])(?:(?=[+＋(（])|{START}(?<!\d[.-])(?!\d[{_GAPS}]\d[{_GAPS}]))"
     rf"(?=(?:[+＋()（）{_GAPS}]{{0,3}}+\d){{7}})"  # at least seven digits lie ahead
     rf"[+＋]?{_GROUP}(?:[{_GAPS}]?{_GROUP}){{0,6}}(?<=\d)(?![\dA-Za-wyz])(?![.-]\d)"
 )
@@ -26,6 +26,7 @@ _LABELLED = re.compile(
     re.IGNORECASE,
 )
 _LABEL_WIDTH = 28
+_KINDS = ("fixed_line", "mobile", "toll_free", "shared_cost", "personal_number", "voip", "uan")
 
 
 def phone_detector(regions: Sequence[str]) -> PatternDetector:
@@ -37,13 +38,13 @@ class _Judge:
         self._national: dict[str, re.Pattern[str]] = {}  # a quick test, ahead of the slow one
         for region in map(str.upper, regions):
             plan = phonenumbers.PhoneMetadata.metadata_for_region(region)
-            if plan is None or plan.general_desc is None:
+            if plan is None:
                 raise ValueError(f'{region!r} is not a region. Use codes such as "US" or "GB".')
-            lengths = "|".join(rf"\d{{{n}}}" for n in plan.general_desc.possible_length)
+            kinds = [one for name in _KINDS if (one := getattr(plan, name)) is not None]
+            numbers = "|".join(filter(None, (one.national_number_pattern for one in kinds)))
             self._national[region] = re.compile(
-                rf"(?:{plan.international_prefix})\d{{8,}}|(?:{plan.country_code})?"
-                rf"(?:{plan.national_prefix or ''})?(?=(?:{lengths})$)"
-                rf"(?:{plan.general_desc.national_number_pattern})"
+                rf"(?:{plan.international_prefix})\d{{8,}}"
+                rf"|(?:{plan.country_code})?(?:{plan.national_prefix or ''})?(?:{numbers})"
             )
 
     def __call__(self, match: re.Match[str]) -> int | None:

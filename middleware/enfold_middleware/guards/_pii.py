@@ -14,6 +14,7 @@ from enfold import (
     AgentFlow,
     AgentRequest,
     AssistantMessage,
+    ModelRequest,
     OutputSchema,
     Run,
     ToolRequest,
@@ -27,6 +28,8 @@ from ._scanning import Detector, Rewriter
 from ._text_guard import TextGuard, rewrite_call, rewrite_data, rewrite_message
 
 Strategy = Literal["block", "redact", "mask", "hash", "reversible"]
+
+_TO_REVERSE = ("transform_stream", "wrap_model_attempt", "wrap_tool_call")
 
 
 class PII(TextGuard):
@@ -79,8 +82,7 @@ class PII(TextGuard):
     def uses(self, hook: str) -> bool:
         if hook == "wrap_agent":
             return self._placeholders is not None
-        restores = self._placeholders is not None and hook in ("transform_stream", "wrap_tool_call")
-        return restores or super().uses(hook)
+        return (self._placeholders is not None and hook in _TO_REVERSE) or super().uses(hook)
 
     def _replace(self, value: str, source: Source) -> str:
         if self.strategy == "block":
@@ -106,7 +108,15 @@ class PII(TextGuard):
             return super()._stream_rewriter(run)
         return self._placeholders.restorer(run)
 
-    async def _prepared(self, request: ToolRequest) -> ToolRequest:
+    async def _to_model(self, request: ModelRequest) -> ModelRequest:
+        """A model that is asked about a tool call must not get the values that the tool gets."""
+        run = request.run
+        if self._placeholders is None or run.tool_call is None:
+            return request
+        messages = [await self._screen(one, "input", run) for one in request.messages]
+        return request.replace(messages=messages)
+
+    async def _to_tool(self, request: ToolRequest) -> ToolRequest:
         """The middleware further in, and the tool, get the real values."""
         if self._placeholders is None:
             return request

@@ -80,6 +80,6 @@ class OutputValidator(Middleware):
 
 
 def _feedback(reply: AssistantMessage, reason: str) -> list[Message]:
-    text = f"That answer was not accepted: {reason}\nAnswer again, and put this right."
+    text = f"That answer was not accepted. Give a corrected one.\n{reason}"
     results = [ToolMessage(text, call.id, True, call.name) for call in reply.tool_calls]
     return [reply, *results] if results else [reply, UserMessage(text)]
