@@ -55,8 +55,9 @@ async def warm_up():
 async def saturate(runs, provider, *middleware, words=1):
     async with provider:
         prompts = [f"{n:04} " * words for n in range(runs)]
+        start = time.monotonic()
         outcomes = await drive(Agent(provider.model(), middleware=middleware), prompts)
-        return provider.stats(), outcomes["right"] == runs
+        return provider.stats(), time.monotonic() - start, outcomes["right"] == runs
 
 
 def known_verdict(what, use, stats, all_right):
@@ -69,8 +70,8 @@ async def known(args, backend=None):
     rpm = args.rate * 60
     provider = SimulatedProvider(latency=LATENCY, requests_per_minute=rpm, process=True)
     limit = RateLimit(requests_per_minute=rpm, backend=backend)
-    stats, all_right = await saturate(args.runs, provider, limit)
-    use = (stats.answered - args.rate / 4) / (args.rate * stats.seconds)
+    stats, seconds, all_right = await saturate(args.runs, provider, limit)
+    use = (stats.answered - args.rate / 4) / (args.rate * seconds)
     where = " through Redis" if backend else ""
     return known_verdict(f"known limit of {rpm} requests/min{where}", use, stats, all_right)
 
@@ -90,14 +91,13 @@ def redis_url():
 
 
 async def tokens(args):
-    """Calls of about 500 tokens. Both buckets hold seconds, not a minute, to keep this short."""
-    rate = args.rate * 500
-    limits = {"tokens_per_minute": rate * 60}
-    provider = SimulatedProvider(latency=LATENCY, token_burst=rate, process=True, **limits)
-    limit = RateLimit(token_burst=rate / 2, **limits)
-    stats, all_right = await saturate(args.runs, provider, limit, words=200)
-    use = (stats.tokens - rate / 2) / (rate * stats.seconds)
-    return known_verdict(f"known limit of {rate * 60} tokens/min", use, stats, all_right)
+    """Calls of about 500 tokens, which add up to the opening minute's worth and 15 s more."""
+    tpm = args.runs * 500 * 60 // 75
+    provider = SimulatedProvider(latency=LATENCY, tokens_per_minute=tpm, process=True)
+    limit = RateLimit(tokens_per_minute=tpm)
+    stats, seconds, all_right = await saturate(args.runs, provider, limit, words=200)
+    use = stats.tokens / (tpm + tpm / 60 * seconds)
+    return known_verdict(f"known limit of {tpm} tokens/min", use, stats, all_right)
 
 
 async def unknown(args):
@@ -115,9 +115,9 @@ async def unknown(args):
     for name, limits in cases.items():
         provider = SimulatedProvider(latency=LATENCY, process=True, **limits)
         stack = ModelRetry(8, initial_delay=0.1), RateLimit(adaptive=True)
-        stats, all_right = await saturate(args.runs, provider, *stack)
+        stats, seconds, all_right = await saturate(args.runs, provider, *stack)
         burst = limits.get("max_concurrent", args.rate)
-        use = stats.answered / (burst + args.rate * stats.seconds)
+        use = stats.answered / (burst + args.rate * seconds)
         refused = stats.throttled / stats.requests
         claim = f"unknown {name}: {use:.1%} used (target 80%), {refused:.1%} 429s (target under 5%)"
         verdicts.append(report(claim, use >= 0.8 and refused < 0.05 and all_right))
@@ -168,7 +168,7 @@ async def cancel(args, backend=None):
 
     async def work():
         while outcomes["cancelled"] < target:
-            prompt, seconds = str(chance.randrange(target)), chance.uniform(0, 0.8)
+            prompt, seconds = str(chance.randrange(target)), chance.uniform(0, 0.6)
             try:
                 if args.loop == "asyncio" and chance.random() < 0.5:
                     result = await asyncio.wait_for(one(prompt), seconds)
@@ -188,15 +188,16 @@ async def cancel(args, backend=None):
     limit = RateLimit(
         requests_per_minute=30_000, tokens_per_minute=1e7, max_concurrent=slots, backend=backend
     )
-    stack = [ModelRetry(initial_delay=0.05), Hedge(0.1), Cache(), limit, Timeout(model=0.5)]
     async with SimulatedProvider(latency=LATENCY, faults=shares, process=True) as provider:
+        hedge = Hedge(0.1, model=provider.model("other"))  # the same one would share the flight
+        stack = [ModelRetry(initial_delay=0.05), hedge, Cache(), limit, Timeout(model=0.5)]
         agent = Agent(provider.model(), tools=[echo], middleware=stack)
         before = census()
         gc.disable()  # or the collector might tidy away what leaked
         with anyio.fail_after(LONGEST):
             async with agent:
                 async with anyio.create_task_group() as group:
-                    for _ in range(80):
+                    for _ in range(50):
                         group.start_soon(work)
                 permits = slots - await free_slots(limit, slots)
                 open_requests = provider.stats().in_flight

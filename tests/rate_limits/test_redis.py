@@ -3,7 +3,6 @@ import gc
 import os
 import subprocess
 import sys
-from unittest import mock
 
 import anyio
 import coredis
@@ -21,12 +20,12 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
-def failed_connects():
+def failed_connects(monkeypatch):
     """coredis leaves memory streams unclosed when it cannot connect. They hold no socket."""
-    with mock.patch.object(MemoryObjectReceiveStream, "__del__", lambda stream: None):
-        with mock.patch.object(MemoryObjectSendStream, "__del__", lambda stream: None):
-            yield
-            gc.collect()
+    for kind in MemoryObjectReceiveStream, MemoryObjectSendStream:
+        monkeypatch.setattr(kind, "__del__", lambda stream: None)
+    yield
+    gc.collect()
 
 
 WORKER = """
@@ -190,7 +189,7 @@ async def test_a_server_that_hangs_is_an_outage_and_costs_no_reply(sharing, redi
             assert (await agent.run("Hi")).output == "ok"
             with pytest.raises(LimiterUnavailableError):
                 await agent.run("Hi")
-        with pytest.raises(LimiterUnavailableError, match="TimeoutError"):
+        with pytest.raises(LimiterUnavailableError, match="is down"):
             await sharing(Timed(), timeout=0.1).run("Hi")
 
 

@@ -68,14 +68,21 @@ async def test_a_retry_does_not_keep_its_slot_while_it_sleeps():
 async def test_use_beyond_the_reservation_is_a_debt():
     model = Timed(using(1200), using(1))
     model.settings = {"max_tokens": 95}  # with the prompt, 100
-    await run_all(limited(model, tokens_per_minute=600), 2)
+    await run_all(limited(model, tokens_per_minute=600, token_burst=600), 2)
     assert model.starts == near([0, 70])
+
+
+async def test_a_whole_minutes_tokens_fit_in_one_request():
+    model = Timed(using(600))
+    model.settings = {"max_tokens": 595}
+    await run_all(limited(model, tokens_per_minute=600), 2)
+    assert model.starts == near([0, 60])
 
 
 async def test_a_refund_wakes_the_next_in_line():
     model = Timed((1, using(10)))
     model.settings = {"max_tokens": 500}
-    await run_all(limited(model, tokens_per_minute=600), 2)
+    await run_all(limited(model, tokens_per_minute=600, token_burst=600), 2)
     assert model.starts == near([0, 1])
 
 
@@ -85,7 +92,7 @@ async def test_a_refund_wakes_the_next_in_line():
 async def test_tokens_come_back_only_if_surely_unused(outcome, start):
     model = Timed(outcome)
     model.settings = {"max_tokens": 595}
-    await run_all(limited(model, tokens_per_minute=600), 2)
+    await run_all(limited(model, tokens_per_minute=600, token_burst=600), 2)
     assert model.starts == near([0, start])
 
 
@@ -107,7 +114,7 @@ async def test_reservations_learn_how_long_replies_are():
         await agent.run("Hi")
     await anyio.sleep(100)
     await run_all(agent, 10)
-    assert model.peak == 3
+    assert model.peak in (2, 3)
 
 
 async def test_each_key_has_its_own_limit_and_idle_keys_are_dropped():

@@ -116,11 +116,12 @@ async def test_cancelled_runs_leak_no_permit_socket_or_task(anyio_backend_name):
 
     ended, tasks = [], task_ids()
     limit = RateLimit(requests_per_minute=60_000, tokens_per_minute=1e7, max_concurrent=10)
-    stack = [ModelRetry(initial_delay=0.01), Hedge(0.02), Cache(), limit]
     provider = SimulatedProvider(latency=(0, 0.05), faults={500: 0.2, 429: 0.02, "stall": 0.2})
     async with provider:
+        hedge = Hedge(0.02, model=provider.model("other"))  # the same one would share the flight
+        stack = [ModelRetry(initial_delay=0.01), hedge, Cache(), limit]
         agent = Agent(provider.model(), tools=[echo], middleware=stack)
-        await Agent(provider.model(), middleware=[ModelFallback(Timed()), Timeout(model=1)]).run("")
+        await provider.model().with_middleware(Timeout(model=1), ModelRetry()).ask("Warm up")
         async with agent:
             async with anyio.create_task_group() as group:
                 for _ in range(200):

@@ -20,6 +20,7 @@ class Limits:
     burst: float
     token_rate: float
     token_burst: float
+    largest_request: float  # in tokens; what is over `token_burst` is left as a debt
     max_concurrent: int
 
 

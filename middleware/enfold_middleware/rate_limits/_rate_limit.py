@@ -57,7 +57,7 @@ class RateLimit(ForTools):
     wait as advised; with `adaptive`, the concurrency also finds its own level.
 
     `burst` requests may start at once (a quarter of a second's worth, unless given), and
-    `token_burst` tokens (a minute's worth). `key(request)` gives each tenant limits of its own.
+    `token_burst` tokens (nearly a minute's worth). `key(request)` gives each tenant limits of its own.
     With `tools` ("*" for all) the limits are on those tools' calls instead. A call that would
     wait over `max_wait` seconds raises `RateLimitWaitError`. `limiter` paces requests with your
     own `AsyncLimiter`, and `backend` shares the limits among processes.
@@ -123,6 +123,7 @@ class RateLimit(ForTools):
                 burst=max(1.0, whole.burst / parts),
                 token_rate=whole.token_rate / parts,
                 token_burst=whole.token_burst / parts,
+                largest_request=whole.largest_request / parts,
                 max_concurrent=whole.max_concurrent and max(1, whole.max_concurrent // parts),
             )
         return part
@@ -156,7 +157,7 @@ class RateLimit(ForTools):
             yield request
 
     def _reservation(self, request: ModelRequest, estimate: int) -> float:
-        most, output = self._limits.token_burst, output_limit(request)
+        most, output = self._limits.largest_request, output_limit(request)
         if estimate + output > most:
             raise BadRequestError(
                 f"{request.model.id}: This request needs about {estimate + output} tokens, and "
@@ -164,7 +165,7 @@ class RateLimit(ForTools):
                 "max_tokens, or raise tokens_per_minute or token_burst.",
                 model=request.model.id,
             )
-        return min(most, estimate + (output or self._surplus.tokens))
+        return min(self._limits.token_burst, estimate + (output or self._surplus.tokens))
 
     @asynccontextmanager
     async def _permit(
@@ -242,6 +243,8 @@ def _read_limits(
         request_rate=rate,
         burst=burst or max(1.0, rate * _BURST_SECONDS),
         token_rate=(tokens or 0) / 60,
-        token_burst=token_burst or tokens or 0,
+        # A second short of the minute: the provider's count starts later, when a request arrives.
+        token_burst=token_burst or (tokens or 0) * 59 / 60,
+        largest_request=token_burst or tokens or 0,
         max_concurrent=max_concurrent or 0,
     )
