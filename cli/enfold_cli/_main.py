@@ -26,7 +26,7 @@ COMMANDS = {
     "threads": "look into and manage stored threads",
     "batch": "run an agent over a file of prompts",
     "serve": "serve an agent over HTTP",
-    "bench": "measure the runtime on this machine",
+    "bench": "measure what each hook of an agent costs",
 }
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141

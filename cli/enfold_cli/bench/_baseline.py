@@ -1,0 +1,58 @@
+"""Comparing a measurement with a saved one, perhaps from another machine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from .._errors import UsageError
+from ._job import Workload
+from ._report import FORMAT, Cost, LoopReport, Report
+
+FLOOR = 0.02  # of the run without middleware: a smaller rise is not worth a failed build
+
+
+def read_baseline(path: Path, workload: Workload, loops: list[str]) -> Report:
+    try:
+        baseline = msgspec.json.decode(path.read_bytes(), type=Report)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Make it with --save.") from None
+    except ValueError as error:
+        raise UsageError(f"{path} is not a baseline: {error}. Make one with --save.") from None
+    if baseline.format != FORMAT:
+        raise UsageError(f"{path} is from another version of enfold. Make it again with --save.")
+    for name, value in msgspec.structs.asdict(baseline.workload).items():
+        if value != getattr(workload, name):
+            raise UsageError(
+                f"{path} measured another run: its {name!r} differs. "
+                "Pass the options that made it, or make it again with --save."
+            )
+    if not baseline.loops.keys() & {*loops}:
+        raise UsageError(f"{path} has no figures for {loops[0]}. Make it again with --save.")
+    return baseline
+
+
+def regressions(baseline: Report, report: Report, tolerance: float) -> list[str]:
+    return [
+        f"{loop}: {line}"
+        for loop, now in report.loops.items()
+        if loop in baseline.loops
+        for line in _risen(baseline.loops[loop], now, tolerance)
+    ]
+
+
+def _risen(was: LoopReport, now: LoopReport, tolerance: float) -> Iterator[str]:
+    """A cost has risen if even its low quartile is well past the baseline's high one."""
+    floor = FLOOR * now.bare.yardsticks.median
+
+    def check(name: str, old: Cost, new: Cost, floor: float) -> Iterator[str]:
+        if new.yardsticks.low > old.yardsticks.high * (1 + tolerance) + floor:
+            before, after = (one.yardsticks.median * now.yardstick_us for one in (old, new))
+            yield f"{name} rose from {before:.1f} to {after:.1f} us, at this machine's speed"
+
+    for label in [label for label in now.hooks if label in was.hooks]:
+        yield from check(label, was.hooks[label], now.hooks[label], floor)
+    # This covers new hooks. It is a difference of two timings, so its noise is that of both.
+    yield from check("the whole stack", was.added, now.added, 5 * floor)

@@ -1,0 +1,126 @@
+"""Cutting an agent off from what is real: models, tools, stores, cache files and the network.
+
+Middleware hold these in any attribute or closure, so they are replaced for the whole process.
+That cannot be undone, which is one reason why measuring has processes of its own.
+"""
+
+from __future__ import annotations
+
+import gc
+import socket
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from enfold import (
+    Agent,
+    AssistantMessage,
+    Middleware,
+    Model,
+    ModelRequest,
+    Tool,
+    ToolFlow,
+    ToolMessage,
+    ToolRequest,
+    Toolset,
+)
+from enfold.events import Emit
+from enfold.stores import MemoryStore
+from enfold.testing import FunctionModel, ScriptedModel
+from enfold_middleware.caching import Cache
+
+
+class StandInTools(Middleware):
+    """Makes the stand-ins. Listed last, it also answers for a real tool that a hook brings in."""
+
+    def __init__(self, result: str) -> None:
+        self._result = result
+        self._made: dict[Tool, Tool] = {}
+        self._own: set[Tool] = set()
+
+    def of(self, items: Iterable[Any]) -> list[Tool]:
+        async def function(**arguments: Any) -> str:
+            return self._result
+
+        # An agent turns plain functions, and other libraries' tools, into its own.
+        listed = Agent(ScriptedModel([]), tools=items).tools
+        tools = [one for one in listed if isinstance(one, Tool)]
+        for tool in tools:
+            if tool not in self._made:
+                self._made[tool] = Tool(
+                    function,
+                    name=tool.name,
+                    description=tool.description,
+                    parameters=tool.parameters,
+                    return_direct=tool.return_direct,
+                    idempotent=tool.idempotent,
+                    run_alone=tool.run_alone,
+                )
+                self._own.add(self._made[tool])
+        return [self._made[tool] for tool in tools]
+
+    async def put_into(self, one: Middleware) -> list[Tool]:
+        """Replace the tools that a middleware brings. A toolset is opened once, to list them."""
+        own = vars(one)["tools"] = self.of(one.tools)
+        if not isinstance(one, Toolset):
+            return own
+        async with asynccontextmanager(one.lifespan)() as real:
+            listed = self.of(real)
+
+        async def lifespan() -> AsyncIterator[list[Tool]]:
+            yield listed
+
+        one.lifespan = lifespan
+        return own + listed
+
+    async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
+        tool = request.tool
+        safe = tool is not None and tool in self._own and tool.name == request.tool_call.name
+        yield request if safe else ToolMessage(self._result)
+
+
+def replace_models(reply: Callable[[ModelRequest], AssistantMessage]) -> None:
+    """Have every model, of any class that exists or is yet to be imported, answer with `reply`."""
+    scripted = FunctionModel.generate
+    stand_in = FunctionModel(reply)
+
+    def replace(kind: type[Model], /, **options: Any) -> None:
+        real = kind.generate
+        may_wrap = kind.__module__.startswith(("enfold.", "enfold_middleware."))
+
+        async def generate(self: Model, request: ModelRequest, emit: Emit | None) -> Any:
+            if may_wrap and isinstance(getattr(self, "model", None), Model):
+                return await real(self, request, emit)  # it only passes the call on
+            return await scripted(stand_in, request, emit)
+
+        kind.generate = generate  # type: ignore[method-assign]
+
+    for kind in _descendants(Model):
+        replace(kind)
+    Model.__init_subclass__ = classmethod(replace)  # type: ignore[assignment,method-assign]
+
+
+def _descendants(kind: type) -> list[type[Model]]:
+    return [one for child in kind.__subclasses__() for one in (child, *_descendants(child))]
+
+
+def replace_storage(folder: Path) -> None:
+    """Give every agent a store in memory, and every cache on disk a file in `folder`."""
+    for one in gc.get_objects():
+        if issubclass(type(one), Agent):
+            vars(one)["store"] = MemoryStore()
+        elif issubclass(type(one), Cache) and one._path is not None:
+            one._path = str(folder / f"cache-{id(one)}.db")
+
+
+def close_network(on_refusal: Callable[[], object]) -> None:
+    """Refuse to look up a host or to connect. This is no sandbox: it covers Python's sockets."""
+
+    def refuse(*args: Any, **options: Any) -> Any:
+        on_refusal()
+        raise ConnectionRefusedError("enfold bench allows no connection")
+
+    socket.getaddrinfo = refuse
+    for method in ("connect", "connect_ex", "sendto"):
+        setattr(socket.socket, method, refuse)
