@@ -101,10 +101,10 @@ async def test_the_model_corrects_a_refused_answer(model):
 
     def validate(answer):
         answers.append(answer)
-        return "Stockholm" in answer or "Also say what the capital of Sweden is."
+        return "banana" in answer or "Name a yellow fruit that monkeys like."
 
     agent = Agent(model, middleware=[OutputValidator(validate)])
-    assert "Stockholm" in (await agent.run("What is the capital of Norway?")).output
+    assert "banana" in (await agent.run("Name one fruit.")).output
     assert len(answers) > 1
 
 
