@@ -189,9 +189,11 @@ def dask(args):
     rows = args.dask_rows
     run = partial(anyio.run, on_dask, backend=args.loop)
     (one, whole_one, _), (two, whole_two, _) = run(rows, 1), run(rows, 2)
+    without = run(rows // 4, None)[1] * 4
     speed = (
         f"{rows:,} CPU-bound rows: {rows / one:.0f} rows/s on one worker and {rows / two:.0f} on "
-        f"two, {one / two:.2f}x (at least 1.7x); {whole_one / whole_two:.2f}x with start-up"
+        f"two, {one / two:.2f}x (at least 1.7x); {whole_one / whole_two:.2f}x with start-up; "
+        f"{rows / without:.0f} rows/s without Dask"
     )
     rows //= 2
     lost, extra = differences(run(rows, 2, rows // 3)[2], ((n, n) for n in range(rows)))

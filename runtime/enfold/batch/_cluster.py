@@ -18,7 +18,7 @@ import anyio
 import cloudpickle  # type: ignore[import-untyped,unused-ignore]
 from msgspec import Struct, structs
 
-from .._concurrency import run_to_end, task_group
+from .._concurrency import reraise, run_to_end, task_group
 from .._scope import SCOPED
 from . import _worker
 from ._dask import connect
@@ -88,6 +88,8 @@ class ClusterRunner:
                     self._tasks.start_soon(self._follow_workers)
                     yield
                     self._tasks.cancel_scope.cancel()
+            except ExceptionGroup as errors:
+                reraise(errors.exceptions[0])  # workers that fail together fail alike
             finally:
                 await run_to_end(self._close)  # no run may outlive the block
 
