@@ -253,6 +253,7 @@ async def never(error):
         (lambda: ModelRetry(budget=0.2), "RetryBudget"),
         (lambda: ToolRetry(on_failure="raise"), "on_failure"),
         (lambda: ToolError("OSError"), "on_error"),
+        (lambda: ToolError(never), "two arguments"),
         (lambda: RetryBudget(-1), "ratio"),
         (lambda: scripted(middleware=[ToolRetry(tools=["serch"])]), "serch"),
     ],

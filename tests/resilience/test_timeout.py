@@ -4,6 +4,7 @@ import pytest
 from enfold import Agent, ServerError, TextDelta, Withdrawn, tool, transform_stream, wrap_model_call
 from enfold.testing import FunctionModel
 from enfold_middleware import (
+    Cache,
     Hedge,
     ModelRetry,
     ModelTimeoutError,
@@ -114,6 +115,15 @@ async def test_signs_of_life_held_text_and_a_slow_reader_are_not_silence():
             async for _ in events:
                 await anyio.sleep(60)
         assert events.result.output == "a" * 100
+
+
+async def test_hooks_inside_an_idle_limit_still_see_the_models_settings():
+    cold, hot = Timed("cold"), Timed("hot")
+    cold.settings, hot.settings = {"temperature": 0}, {"temperature": 1}
+    stack = [Timeout(idle=5), Cache()]
+    for model in cold, hot:
+        _, result = await streamed(Agent(model, middleware=stack).stream("Hi"))
+    assert result.output == "hot"
 
 
 @pytest.mark.parametrize("options", [{}, {"model": 0}, {"tool": {"nap": -1}}, {"run": "5"}])

@@ -1,4 +1,7 @@
-"""Models and helpers for tests of timing, most of which run on trio's virtual clock."""
+"""Models and helpers for tests of timing, most of which run on a virtual clock."""
+
+import asyncio
+import selectors
 
 import anyio
 import pytest
@@ -7,9 +10,30 @@ from trio.testing import MockClock
 from enfold.testing import FunctionModel
 
 
-@pytest.fixture(name="anyio_backend")
-def virtual_time():
+class _JumpingSelector(selectors.DefaultSelector):
+    now, _turns = 0.0, 0
+
+    def select(self, timeout=None):
+        self._turns = 0 if timeout else self._turns + 1
+        # aiolimiter can ask for a wait too short to add to a float, so a busy loop ages as well.
+        self.now += timeout or (1e-9 if self._turns > 100 else 0)
+        return super().select(None if timeout is None else 0)
+
+
+class _JumpingLoop(asyncio.SelectorEventLoop):
+    def __init__(self):
+        self._clock = _JumpingSelector()
+        super().__init__(self._clock)
+
+    def time(self):
+        return self._clock.now
+
+
+@pytest.fixture(name="anyio_backend", params=["asyncio", "trio"])
+def virtual_time(request):
     """Assign this to `anyio_backend` in a module, and its tests start at time 0 and never wait."""
+    if request.param == "asyncio":
+        return "asyncio", {"loop_factory": _JumpingLoop}
     return "trio", {"clock": MockClock(autojump_threshold=0)}
 
 

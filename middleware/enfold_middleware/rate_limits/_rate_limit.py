@@ -57,7 +57,7 @@ class RateLimit(ForTools):
     wait as advised; with `adaptive`, the concurrency also finds its own level.
 
     `burst` requests may start at once (a quarter of a second's worth, unless given), and
-    `token_burst` tokens (nearly a minute's worth). `key(request)` gives each tenant limits of its own.
+    `token_burst` tokens (nearly a minute's worth). `key(request)` gives each tenant its own limits.
     With `tools` ("*" for all) the limits are on those tools' calls instead. A call that would
     wait over `max_wait` seconds raises `RateLimitWaitError`. `limiter` paces requests with your
     own `AsyncLimiter`, and `backend` shares the limits among processes.

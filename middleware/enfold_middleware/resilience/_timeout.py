@@ -97,6 +97,9 @@ class Watched(Model):
         self.provider, self.name = model.provider, model.name
         self.context_window = model.context_window
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model, name)  # hooks further in may read its settings or its address
+
     @property
     def id(self) -> str:
         return self.model.id

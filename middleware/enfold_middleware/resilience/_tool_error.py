@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from inspect import signature
 from typing import cast
 
 from enfold import Image, ToolFlow, ToolMessage, ToolRequest
@@ -44,7 +45,12 @@ class ToolError(ForTools):
 def _as_handler(given: Errors | Handler) -> Handler:
     if (types := error_types("on_error", given)) is not None:
         return partial(_describe_only, types)
-    return cast(Handler, given)
+    handler = cast(Handler, given)
+    try:
+        signature(handler).bind("error", "request")
+    except TypeError:
+        raise TypeError("on_error must take two arguments: (error, request).") from None
+    return handler
 
 
 def _describe_only(types: tuple[type, ...], error: Exception, request: ToolRequest) -> Told:
