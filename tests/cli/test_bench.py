@@ -246,7 +246,7 @@ agent = Agent(
 def test_a_stack_that_pauses_sleeps_caches_and_limits_runs_to_its_typed_end(bench):
     report = bench(STRICT, loop=None)
     assert seen() == {
-        "('gold', 1, 1)",
+        "('basic', 1, 1)",
         "(Answer(city='sample', degrees=[1.0]), 'Sunny, 18 degrees.')",
     }
     for loop in ("asyncio", "trio"):
@@ -372,4 +372,11 @@ def test_a_slower_hook_fails_the_comparison_and_leaves_the_baseline(bench):
     assert "Costs have risen" in bench(source.format(10_000), *options, code=1)
     assert json.loads(Path("base.json").read_text()) == saved
     assert "'stream' differs" in bench(source, *options, "--stream", code=2)
-    assert bench(source.format(0), *options)["regressions"] == []
+    passing = (
+        source.format("10_000 * slow")
+        + """
+slow = not Path("seen").exists()
+saw("a slow spell")"""
+    )
+    assert bench(passing, *options)["regressions"] == []
+    assert json.loads(Path("base.json").read_text()) != saved

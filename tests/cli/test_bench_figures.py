@@ -17,12 +17,12 @@ from enfold_cli.bench._job import Batch, Samples, Workload
 from enfold_cli.bench._report import Report, summed_up
 
 
-def report(slowness=1, noise=0.02, **hooks):
+def report(slowness=1, noise=0.02, crowding=1, **hooks):
     batches = []
     for swing in (1 - noise, 1 - noise, 1, 1 + noise, 1 + noise):
         costs = {label: cost * slowness * swing for label, cost in hooks.items()}
         bare = 100 * slowness
-        batches.append(Batch(50 * slowness, bare, bare + sum(costs.values()), costs))
+        batches.append(Batch(50 * slowness / crowding, bare, bare + sum(costs.values()), costs))
     loops = {"asyncio": summed_up([Samples(batches, dict.fromkeys(hooks, 5), 5)])}
     return Report(1, "app:agent", "1", "3.11", Workload("", None, "", None, 0, False), loops, [])
 
@@ -32,6 +32,7 @@ def report(slowness=1, noise=0.02, **hooks):
     [
         (report(big=200, small=20, tiny=0.5), []),
         (report(3, big=200, small=20, tiny=0.5), []),
+        (report(2, crowding=2, big=200, small=20, tiny=0.5), []),
         (report(0.3, big=200, small=40, tiny=0.5), ["small"]),
         (report(big=240, small=20, tiny=0.5), []),
         (report(big=200, small=20, tiny=2), []),
@@ -43,6 +44,7 @@ def report(slowness=1, noise=0.02, **hooks):
     ids=[
         "the same",
         "a slower machine",
+        "a busy machine",
         "a faster machine hides nothing",
         "within the tolerance",
         "under the floor",
@@ -54,7 +56,7 @@ def report(slowness=1, noise=0.02, **hooks):
 )
 def test_what_counts_as_a_rise(now, risen):
     found = regressions(report(big=200, small=20, tiny=0.5), now, 0.25)
-    assert [line.split()[1] for line in found] == risen
+    assert [line.split()[1] for line in found.values()] == risen
 
 
 class Colour(enum.Enum):

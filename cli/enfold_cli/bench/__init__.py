@@ -8,6 +8,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,6 +24,7 @@ from ._job import Failure, Job, Samples, Workload
 from ._report import FORMAT, Report, summed_up, table
 
 PRODUCTION = f"{__name__}._production:agent"
+CONFIRMATIONS = 2  # a rise must show in this many more measurements; a slow spell passes
 PATIENCE = 300  # seconds that a process gets on top of its measuring
 
 
@@ -73,20 +75,37 @@ def main(args: argparse.Namespace) -> int:
         if baseline.python.split(".")[:2] != [*platform.python_version_tuple()[:2]]:
             notes.append(f"The baseline is from Python {baseline.python}, whose costs differ.")
 
+    required = [loops[0], *(baseline.loops if baseline else ())]
+    measure = partial(_measure, job, loops, required, args.processes, notes)
+    report = measure()
+    if baseline:
+        risen = regressions(baseline, report, args.tolerance / 100)
+        for _ in range(CONFIRMATIONS):
+            if risen:
+                report = measure()
+                again = regressions(baseline, report, args.tolerance / 100)
+                risen = {name: line for name, line in again.items() if name in risen}
+        report = msgspec.structs.replace(report, regressions=[*risen.values()])
+    return _deliver(report, args)
+
+
+def _measure(
+    job: Job, loops: list[str], required: list[str], processes: int, notes: list[str]
+) -> Report:
     found: dict[str, list[Samples]] = {loop: [] for loop in loops}
-    for _ in range(args.processes):  # the loops take turns, so that a slow spell falls on both
+    for _ in range(processes):  # the loops take turns, so that a slow spell falls on both
         for loop in [*found]:
             try:
                 found[loop].append(_in_process(msgspec.structs.replace(job, loop=loop)))
             except CommandError as error:
-                if loop == loops[0] or (baseline and loop in baseline.loops):
+                if loop in required:
                     raise
-                notes.append(f"Not measured on {loop}: {error}")  # hooks may be for asyncio alone
+                notes = [*notes, f"Not measured on {loop}: {error}"]  # hooks may need asyncio
                 del found[loop]
-    processes = [one for group in found.values() for one in group]
-    calls = ", ".join(processes[0].tools) or "no tool"
-    notes = [f"The model calls {calls}.", *(n for one in processes for n in one.notes), *notes]
-    report = Report(
+    samples = [one for group in found.values() for one in group]
+    calls = ", ".join(samples[0].tools) or "no tool"
+    notes = [f"The model calls {calls}.", *(n for one in samples for n in one.notes), *notes]
+    return Report(
         format=FORMAT,
         agent=job.target,
         enfold=version("enfold"),
@@ -95,16 +114,13 @@ def main(args: argparse.Namespace) -> int:
         loops={loop: summed_up(group) for loop, group in found.items()},
         notes=[*dict.fromkeys(notes)],
     )
-    return _deliver(report, baseline, args)
 
 
-def _deliver(report: Report, baseline: Report | None, args: argparse.Namespace) -> int:
-    risen = baseline and regressions(baseline, report, args.tolerance / 100)
-    data = msgspec.json.format(
-        msgspec.json.encode(msgspec.structs.replace(report, regressions=risen))
-    )
+def _deliver(report: Report, args: argparse.Namespace) -> int:
+    risen = report.regressions
+    data = msgspec.json.format(msgspec.json.encode(report))
     print(data.decode() if args.json else table(report))
-    if baseline and not args.json:
+    if args.compare and not args.json:
         print("", *map(one_line, risen or [f"No cost has risen since {args.compare}."]), sep="\n")
     # A failed comparison must not become the baseline of the next one.
     if args.save and not (risen and args.save.resolve() == args.compare.resolve()):

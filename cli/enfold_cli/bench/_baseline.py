@@ -34,23 +34,26 @@ def read_baseline(path: Path, workload: Workload, loops: list[str]) -> Report:
     return baseline
 
 
-def regressions(baseline: Report, report: Report, tolerance: float) -> list[str]:
-    return [
-        f"{loop}: {line}"
+def regressions(baseline: Report, report: Report, tolerance: float) -> dict[str, str]:
+    """A line for each cost that has risen, by loop and name."""
+    return {
+        f"{loop}: {name}": f"{loop}: {name} {rise}"
         for loop, now in report.loops.items()
         if loop in baseline.loops
-        for line in _risen(baseline.loops[loop], now, tolerance)
-    ]
+        for name, rise in _risen(baseline.loops[loop], now, tolerance)
+    }
 
 
-def _risen(was: LoopReport, now: LoopReport, tolerance: float) -> Iterator[str]:
+def _risen(was: LoopReport, now: LoopReport, tolerance: float) -> Iterator[tuple[str, str]]:
     """A cost has risen if even its low quartile is well past the baseline's high one."""
     floor = FLOOR * now.bare.yardsticks.median
+    # A busy machine empties the CPU's caches, which slows a run more than it does the yardstick.
+    crowding = max(1.0, now.bare.yardsticks.median / was.bare.yardsticks.median)
 
-    def check(name: str, old: Cost, new: Cost, floor: float) -> Iterator[str]:
-        if new.yardsticks.low > old.yardsticks.high * (1 + tolerance) + floor:
+    def check(name: str, old: Cost, new: Cost, floor: float) -> Iterator[tuple[str, str]]:
+        if new.yardsticks.low > old.yardsticks.high * crowding * (1 + tolerance) + floor:
             before, after = (one.yardsticks.median * now.yardstick_us for one in (old, new))
-            yield f"{name} rose from {before:.1f} to {after:.1f} us, at this machine's speed"
+            yield name, f"rose from {before:.1f} to {after:.1f} us, at this machine's speed"
 
     for label in [label for label in now.hooks if label in was.hooks]:
         yield from check(label, was.hooks[label], now.hooks[label], floor)

@@ -7,6 +7,7 @@ from typing import Any
 _FORMATS = {
     "date": "2030-01-02",
     "date-time": "2030-01-02T03:04:05Z",
+    "decimal": "1.5",
     "duration": "PT1S",
     "email": "ada@example.com",
     "time": "03:04:05",
