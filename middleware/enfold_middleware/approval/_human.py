@@ -23,9 +23,10 @@ from enfold import (
     Update,
 )
 
+from .._calling import rehook, settled
+from .._tool_names import refuse_unknown
 from ._decisions import Approve, Decision, Edit, Reject, Respond
-from ._rehook import rehook
-from ._rules import InterruptOn, Rule, read_rules, refuse_unknown, settled
+from ._rules import InterruptOn, Rule, read_rules
 
 _Declined = list[list[Any]]  # the run's id, the round, and the call's fingerprint
 

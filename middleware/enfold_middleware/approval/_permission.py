@@ -17,8 +17,8 @@ from enfold import (
     ToolRequest,
 )
 
-from ._rehook import rehook
-from ._rules import Named, names_of, refuse_unknown, settled
+from .._calling import rehook, settled
+from .._tool_names import Named, names_of, refuse_unknown
 
 Names = Iterable[Named] | Callable[[Run], Iterable[Named] | Awaitable[Iterable[Named]]]
 

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import reduce
 from operator import or_
-from typing import Any, TypeVar
+from typing import Any
 
-from enfold import MiddlewareError, Tool, ToolRequest
+from enfold import ToolRequest
 
+from .._tool_names import Named, name_of, names_of
 from ._decisions import DECISIONS
 
-T = TypeVar("T")
-Named = str | Tool | Callable[..., Any]
 Condition = Callable[[ToolRequest], bool | Awaitable[bool]]
 InterruptOn = Mapping[Any, bool | Condition | Mapping[str, Any]] | Iterable[Named]
 
@@ -55,26 +53,3 @@ def _rule(name: str, given: Any) -> Rule | None:
         f"The rule for {name} is {given!r}. Give True, False, a function of the request, or a "
         "dict with any of allowed_decisions, description and when."
     )
-
-
-def name_of(tool: Named) -> str:
-    return tool if isinstance(tool, str) else str(getattr(tool, "name", None) or tool.__name__)
-
-
-def names_of(tools: Named | Iterable[Named]) -> list[str]:
-    single = isinstance(tools, str) or not isinstance(tools, Iterable)
-    return [name_of(tool) for tool in ([tools] if single else tools)]  # type: ignore[arg-type, union-attr]
-
-
-def refuse_unknown(owner: str, names: Iterable[str], tools: Mapping[str, Tool]) -> None:
-    """A misspelt name would leave the real tool unguarded."""
-    if unknown := sorted(set(names) - {"*", *tools}):
-        raise MiddlewareError(
-            f"{owner} names {', '.join(map(repr, unknown))}, but the agent's tools are: "
-            f"{', '.join(tools) or 'none'}. Correct the name, or pass check_names=False if the "
-            "tool comes later or belongs to another agent."
-        )
-
-
-async def settled(value: T | Awaitable[T]) -> T:
-    return await value if inspect.isawaitable(value) else value

@@ -7,7 +7,7 @@ from typing import Literal
 
 from enfold import MiddlewareError, ModelFlow, ModelRequest, Usage
 
-from ..caching._entries import from_cache
+from .._cache_hits import from_cache
 from ..context import estimate_tokens
 from ._cost import Prices, checked_prices, cost_of, price_list
 from ._ledger import Ledger, Per, one_of

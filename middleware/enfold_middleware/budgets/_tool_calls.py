@@ -17,7 +17,7 @@ from enfold import (
     Update,
 )
 
-from ..approval._rules import Named, name_of, refuse_unknown
+from .._tool_names import Named, name_of, refuse_unknown
 from ._ledger import Ledger, Limit, call_limits, can_end_in_words, notice, one_of
 
 

@@ -29,10 +29,11 @@ from enfold import (
     task_group,
 )
 
-from ..approval._rules import Named, names_of, refuse_unknown, settled
+from .._calling import settled
+from .._privacy import output_is_guarded
+from .._tool_names import Named, names_of, refuse_unknown
 from ._entries import Answer, model_key, pack, tool_key, unpack
 from ._flights import Fetch, Flight
-from ._privacy import output_is_guarded
 from ._shelves import MemoryShelf, SQLiteShelf
 
 logger = logging.getLogger("enfold.cache")

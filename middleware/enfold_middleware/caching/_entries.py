@@ -8,16 +8,11 @@ from typing import Any
 
 import msgspec
 
-from enfold import AssistantMessage, MiddlewareError, ModelRequest, ToolMessage, ToolRequest, Usage
+from enfold import AssistantMessage, MiddlewareError, ModelRequest, ToolMessage, ToolRequest
+
+from .._cache_hits import FREE
 
 Answer = AssistantMessage | ToolMessage
-
-_FREE = Usage()
-
-
-def from_cache(reply: AssistantMessage) -> bool:
-    """Tells a hit from the reply of a server that reports no usage."""
-    return reply.usage is _FREE
 
 
 def pack(answer: Answer) -> bytes:
@@ -27,7 +22,7 @@ def pack(answer: Answer) -> bytes:
 def unpack(data: bytes) -> Answer:
     answer: Answer = msgspec.json.decode(data, type=Answer)
     if isinstance(answer, AssistantMessage):
-        return answer.replace(usage=_FREE)
+        return answer.replace(usage=FREE)
     return answer.replace(tool_call_id="")
 
 
@@ -40,7 +35,7 @@ def model_key(request: ModelRequest, scope: Any) -> bytes:
         dict(getattr(model, "settings", {})) | dict(request.settings),
         request.system_prompt,
         # A reply that came from the cache differs from its original in its usage alone.
-        [m.replace(usage=_FREE) if type(m) is AssistantMessage else m for m in request.messages],
+        [m.replace(usage=FREE) if type(m) is AssistantMessage else m for m in request.messages],
         [(tool.name, tool.description, tool.parameters) for tool in request.tools],
         request.tool_choice,
         request.output and request.output.schema,

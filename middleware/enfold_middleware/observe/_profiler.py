@@ -22,8 +22,7 @@ from enfold import (
     ToolRequest,
 )
 
-from ..approval._rehook import rehook
-from ..approval._rules import settled
+from .._calling import rehook, settled
 from ._base import Observer, status_of
 
 MAX_SPANS = 5_000

@@ -24,8 +24,8 @@ from enfold import (
     middleware_scope,
 )
 
-from ..approval._rehook import rehook
-from ..approval._rules import name_of, settled
+from .._calling import rehook, settled
+from .._tool_names import name_of
 from ._base import checked_rate, is_sampled
 
 logger = logging.getLogger("enfold.switches")

@@ -22,8 +22,8 @@ from enfold import (
     needs_extra,
 )
 
-from ..caching._entries import from_cache
-from ..caching._privacy import (
+from .._cache_hits import from_cache
+from .._privacy import (
     input_is_guarded,
     may_record_reply,
     may_record_request,

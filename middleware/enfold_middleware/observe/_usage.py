@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from enfold import AgentFlow, AgentRequest, ModelFlow, ModelRequest, Run, Usage
 
+from .._cache_hits import from_cache
 from ..budgets._cost import Prices, checked_prices, cost_of, price_list
-from ..caching._entries import from_cache
 from ._base import Observer
 
 MAX_KEYS = 10_000

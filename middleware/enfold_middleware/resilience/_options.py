@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from enfold import Middleware, Tool, ToolRequest
 
-from ..approval._rules import Named, names_of, refuse_unknown
+from .._tool_names import Named, names_of, refuse_unknown
 
 Tools = Named | Iterable[Named]
 

@@ -18,7 +18,7 @@ from enfold import (
     ToolRequest,
 )
 
-from ..approval._rules import settled
+from .._calling import settled
 from ._backoff import Backoff, read_retry_on
 from ._budget import RetryBudget
 from ._errors import LONGEST_ADVICE, Matcher, ToolTimeoutError

@@ -21,7 +21,7 @@ from enfold import (
 )
 from enfold.events import Emit
 
-from ..approval._rules import name_of
+from .._tool_names import name_of
 from ._clock import Countdown
 from ._errors import ModelTimeoutError, RunTimeoutError, ToolTimeoutError
 from ._options import ForTools, check_numbers

@@ -9,7 +9,7 @@ from typing import cast
 
 from enfold import Image, ToolFlow, ToolMessage, ToolRequest
 
-from ..approval._rules import settled
+from .._calling import settled
 from ._errors import Errors, error_types
 from ._options import ForTools, Tools
 
