@@ -16,10 +16,10 @@ from enfold import (
     Run,
     State,
     Update,
-    UserMessage,
 )
 from enfold.models import resolve_model
 
+from ._mark import as_summary, is_summary
 from ._sizes import Size, TokenCounter, Unit, absolute, checked_size, group_start, preamble
 from ._summarizer import PROMPT, summarize
 from ._tally import Tally
@@ -29,7 +29,6 @@ logger = logging.getLogger("enfold.context")
 
 Condition = Size | Mapping[Unit, float]
 
-_HEADING = "[Summary of the conversation so far, in place of older messages]\n"
 _LONGEST_OPENING = 1000  # tokens of a first request that is kept after later ones have come
 _DEFAULT_PIECE = 16_000
 
@@ -122,7 +121,7 @@ class Summarization(Middleware):
 
     def _is_worth_it(self, cut: _Cut, messages: list[Message], tally: Tally, model: Model) -> bool:
         """When what is kept reaches the trigger by itself, do not summarize at every step."""
-        new = [messages[n] for n in cut.removed if not _is_summary(messages[n])]
+        new = [messages[n] for n in cut.removed if not is_summary(messages[n])]
         if len(new) == len(cut.removed):
             return True
         gain = tally.count(new)
@@ -134,7 +133,7 @@ class Summarization(Middleware):
         if first == len(messages):
             return None
         tail = self._tail_start(messages, keep)
-        asked = [n for n, one in enumerate(messages) if one.role == "user" and not _is_summary(one)]
+        asked = [n for n, one in enumerate(messages) if one.role == "user" and not is_summary(one)]
         ahead = [*range(first)]
         behind = [n for n in asked[-1:] if n < tail]
         is_old = len(asked) > 1 and asked[0] < tail
@@ -142,7 +141,7 @@ class Summarization(Middleware):
             ahead.append(asked[0])
         kept = {*ahead, *behind}
         removed = [n for n in range(first, tail) if n not in kept]
-        if all(_is_summary(messages[n]) for n in removed):
+        if all(is_summary(messages[n]) for n in removed):
             return None
         return _Cut(ahead, removed, [*behind, *range(tail, len(messages))])
 
@@ -175,13 +174,9 @@ class Summarization(Middleware):
             problem = type(error).__name__  # its text may quote the conversation
             logger.warning("%s left the history alone: %s raised %s", self.name, model.id, problem)
             return None
-        return UserMessage(_HEADING + text)
+        return as_summary(text)
 
 
 def _all_of(condition: Condition) -> list[Size]:
     sizes = condition.items() if isinstance(condition, Mapping) and condition else [condition]
     return [checked_size(size, "trigger") for size in sizes]
-
-
-def _is_summary(message: Message) -> bool:
-    return isinstance(message, UserMessage) and message.text.startswith(_HEADING)
