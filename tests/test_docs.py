@@ -16,6 +16,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*.md"))]
+ASYNCIO_ONLY = {"interop.md"}  # as LangChain's models are
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 
@@ -36,8 +37,16 @@ def blocks(page, language):
 
 
 @pytest.mark.anyio
-@each([page for page in PAGES if "```python" in read(page)])
-async def test_the_code_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("page", "anyio_backend"),
+    [
+        pytest.param(page, loop, id=f"{page.name}-{loop}")
+        for page in PAGES
+        for loop in ("asyncio", "trio")
+        if "```python" in read(page) and (loop == "asyncio" or page.name not in ASYNCIO_ONLY)
+    ],
+)
+async def test_the_code_runs(page, anyio_backend, tmp_path, monkeypatch):
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
     monkeypatch.chdir(tmp_path)

@@ -7,11 +7,17 @@ from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Generator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from asyncio import Task
+
+T = TypeVar("T")
+
+# When a child fails, an `asyncio.TaskGroup` cancels its parent task to wake it. Before 3.13 it may
+# not take that request back, which then looks like one that was swallowed.
+GROUPS_LEAVE_A_COUNT = sys.version_info < (3, 13)
 
 
 def native_task() -> Task[Any] | None:
@@ -28,10 +34,49 @@ def cancel_requests() -> int:
     return 0 if task is None else task.cancelling()
 
 
-def raise_if_cancelled(task: Task[Any] | None, requests: int) -> None:
-    """Raise a native cancellation that arrived after `requests` was read, and was swallowed."""
-    if task is not None and task.cancelling() > requests:
-        raise sys.modules["asyncio"].CancelledError
+class NativeCancels:
+    """Tells whether a run's code has swallowed a native cancellation of its task."""
+
+    __slots__ = ("_before", "_thrown", "task")
+
+    def __init__(self, task: Task[Any]) -> None:
+        self.task = task
+        self._before = task.cancelling()
+        self._thrown: tuple[BaseException, ...] = ()
+
+    def swallowed(self) -> bool:
+        if (outstanding := self.task.cancelling() - self._before) <= 0:
+            return False
+        return outstanding > sum(map(_ended_in_task_group, self._thrown))
+
+    def raise_if_swallowed(self) -> None:
+        if self.swallowed():
+            raise sys.modules["asyncio"].CancelledError
+
+    @types.coroutine
+    def watch(self, work: Awaitable[T]) -> Generator[Any, Any, T]:
+        """Await `work`, and note what is thrown into it. Needed only if `GROUPS_LEAVE_A_COUNT`."""
+        __tracebackhide__ = True
+        steps, error = work.__await__(), None
+        try:
+            while True:
+                waiting_on = steps.send(None) if error is None else steps.throw(error)
+                try:
+                    error = None
+                    yield waiting_on
+                except BaseException as thrown:
+                    error = thrown
+                    if isinstance(error, sys.modules["asyncio"].CancelledError):
+                        self._thrown = (*filter(_ended_in_task_group, self._thrown), error)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        finally:
+            error, self._thrown = None, ()  # their tracebacks hold this frame: avoid a cycle
+
+
+def _ended_in_task_group(error: BaseException) -> bool:
+    caught = error.__traceback__
+    return caught is not None and caught.tb_frame.f_globals["__name__"] == "asyncio.taskgroups"
 
 
 @types.coroutine

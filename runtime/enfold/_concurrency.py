@@ -9,15 +9,26 @@ from typing import NoReturn, TypeVar, TypeVarTuple
 import anyio
 import anyio.abc
 
+from ._asyncio_backend import native_task
+from ._pauses import Pause
+
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
 def unwrap(error: BaseException) -> BaseException:
-    """The only member of an exception group, at any depth; else the error itself."""
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    return error
+    """What a group stands for: its only member at any depth, or all its pauses as one."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    if not isinstance(error, Exception) and native_task() is None:
+        # trio adds its cancellation to a task's error, which hides that from `except Exception`.
+        # The cancellation is raised again at the next checkpoint.
+        error = error.split(anyio.get_cancelled_exc_class())[1] or error
+    members = [unwrap(member) for member in error.exceptions]
+    pauses = [member for member in members if isinstance(member, Pause)]
+    if len(members) > 1 and len(pauses) == len(members):
+        return Pause([*{one.id: one for pause in pauses for one in pause.interrupts}.values()])
+    return members[0] if len(members) == 1 else error
 
 
 def reraise(error: BaseException) -> NoReturn:

@@ -195,9 +195,10 @@ def _handler(hook: Hook, core: Any = None) -> Callable[..., Awaitable[Any]]:
             try:
                 return await inner(request)
             except BaseException as raised:
-                if not isinstance(raised, Exception) and not isinstance(signal, Pause):
-                    signal = raised
-                raise
+                error = unwrap(raised)
+                if not isinstance(error, Exception) and not isinstance(signal, Pause):
+                    signal = error
+                reraise(error)
 
         try:
             response = await function(request, handler)

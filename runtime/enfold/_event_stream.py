@@ -56,6 +56,10 @@ class EventStream(Generic[OutputT]):
                 self._result = await self._play(Narrator(self._channel))
         except Exception as error:
             self._error = error
+        except anyio.get_cancelled_exc_class() as error:
+            # A stray one, as from awaiting a cancelled task, must not cancel the whole group.
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            self._error = error
         finally:
             self._channel.close()
             self._done.set()
@@ -88,4 +92,6 @@ class EventStream(Generic[OutputT]):
     def _raise(self) -> NoReturn:
         error, self._error = self._error, None
         assert error is not None
+        if isinstance(error, StopAsyncIteration):  # it would pass for the end of the stream
+            raise RuntimeError("A tool or a hook raised StopAsyncIteration.") from error
         reraise(error)

@@ -34,6 +34,10 @@ class Position(Struct, frozen=True, omit_defaults=True):
     hook: str = ""
     input: tuple[Message, ...] = ()
     waiting: tuple[Interrupt, ...] = ()
+    jump: str | None = None
+    replied: bool = False
+    corrections: int = 0
+    shadowed: tuple[str, ...] = ()
 
 
 class CallRecord(Struct, frozen=True, omit_defaults=True):
@@ -46,7 +50,7 @@ class CallRecord(Struct, frozen=True, omit_defaults=True):
     invalid: bool = False
     waiting: tuple[Interrupt, ...] = ()
     asked_by_hook: bool = False
-    children: dict[str, Raw] = {}  # noqa: RUF012 - the base entry of each nested run that waits
+    children: dict[str, Raw] = {}
 
     def outcome(self, call: ToolCall) -> ToolMessage:
         """What to tell the model if the call goes no further."""

@@ -10,6 +10,7 @@ from typing import Any
 from ._hooks import HOOKS, WRAP_HOOKS, Hook, Middleware, is_async, is_flow, locate, underlying
 from .errors import MiddlewareError
 
+_CANNOT_GUARD = {"wrap_agent", "transform_stream", "lifespan"}
 _HOOK_PREFIXES = ("before_", "after_", "wrap_", "abefore_", "aafter_", "awrap_")
 
 
@@ -40,6 +41,11 @@ def checked_hooks(middleware: Middleware) -> list[Hook]:
         raise MiddlewareError(
             f"{middleware.name} has no hook, tool or schema, so it would do nothing. "
             f"Define one of: {', '.join(HOOKS)}."
+        )
+    if middleware.guard and hooks and {hook.name for hook in hooks} <= _CANNOT_GUARD:
+        raise MiddlewareError(
+            f"{hooks[0]} cannot guard by itself: the original would still be stored. Guard input "
+            "in transform_input, replies in after_model, and tool results in wrap_tool_call."
         )
     return hooks
 

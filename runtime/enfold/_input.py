@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
@@ -16,9 +16,11 @@ from .messages import (
     ToolCall,
     ToolMessage,
     UserMessage,
+    _Message,
 )
 
-Input = str | Message | Mapping[str, Any] | Sequence[str | Image | Message | Mapping[str, Any]]
+Input = str | Message | Mapping[str, Any] | Sequence[str | Image | _Message | Mapping[str, Any]]
+_KINDS = set(get_args(Message))
 
 
 def encodable(text: str) -> str:
@@ -32,9 +34,10 @@ def to_messages(input: Input) -> list[Message]:
         return [UserMessage(encodable(input))]
     if not isinstance(input, list | tuple):
         return [_message(input)]
-    if any(isinstance(item, Image) for item in input):
+    kinds = set(map(type, input))
+    if Image in kinds:
         return [UserMessage(input)]
-    return [_message(item) for item in input]
+    return [*input] if kinds <= _KINDS else [_message(item) for item in input]
 
 
 def _message(item: Any) -> Message:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from ._asyncio_backend import native_task
+from ._asyncio_backend import NativeCancels, native_task
 from ._format import Entry
 from ._history import open_calls
 from ._journal import hold, not_found
-from ._loop import check_no_guard_is_left, loop, screened
+from ._loop import check_no_guard_is_left, loop, make_valid, screened
 from ._output import ANSWER_TOOL
 from ._pauses import Pause, checked_answers
 from ._requests import AgentRequest, RunResult
@@ -46,7 +46,7 @@ def start(
             )
         _abandon(turn)
         turn.run_id, turn.usage, turn.number = "", NO_USAGE, turn.number + 1
-        turn.step = turn.corrections = 0
+        turn.step, turn.corrections, turn.replied, turn.shadowed = 0, 0, False, ()
         return await _begin(run, messages, state)
 
     return _on_thread(run, new_turn)
@@ -126,16 +126,17 @@ def _through_hooks(run: Run) -> Awaitable[Result]:
 async def _wrapped(run: Run, call_agent: Callable[[AgentRequest], Awaitable[Result]]) -> Result:
     __tracebackhide__ = True
     turn = run._turn
-    before = turn.messages, turn.values, turn.stored_state
+    before, jump = (turn.messages, turn.values, turn.stored_state), turn.jump
     try:
         result = await call_agent(AgentRequest(run, [*turn.input]))
     except Pause as pause:
-        turn.restore(*before)
+        turn.restore(*before, jump)
         check_no_guard_is_left(turn, ())
         return await _paused(turn, pause)
     if turn.settled is None:  # a hook answered by itself, which is not recorded
         return result.replace(thread_id=turn.thread_id)
     if turn.state is not turn.settled.state and turn.settled.status == "done":
+        make_valid(turn)  # a finished thread is trusted when it is loaded
         if turn.journal is not None and turn.phase == "done":
             await turn.commit("done", release=True)
         if result.state is turn.settled.state:
@@ -152,8 +153,8 @@ async def call_loop(request: AgentRequest) -> Result:
     turn = run._turn
     if turn.looping:
         raise MiddlewareError("A wrap_agent hook called its handler twice at once. Take turns.")
-    if (task := native_task()) is not None and task is not turn.task:  # a handler in a child task
-        turn.task, turn.cancels = task, task.cancelling()
+    if turn.cancels and (task := native_task()) and task is not turn.cancels.task:
+        turn.cancels = NativeCancels(task)  # a hook calls its handler in a child task
     messages = [*request.messages]
     if turn.attempt is None:
         turn.attempt = turn.messages, messages

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from ._asyncio_backend import raise_if_cancelled
+from ._concurrency import reraise, unwrap
 from ._format import Phase
 from ._history import is_valid, open_calls, repaired, with_distinct_ids
 from ._hooks import Hook
@@ -34,19 +34,22 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
     """Go on until the run is done. A `Pause` or an error leaves `turn.phase` where it arose."""
     __tracebackhide__ = True
     turn = run._turn
-    plan, journal = turn.plan, turn.journal
+    plan, journal, cancels = turn.plan, turn.journal, turn.cancels
 
     if turn.phase == "before_agent":
         if plan.before_agent:
             await _nodes(run, plan.before_agent)
-        if turn.jump in ("end", "tools") and "before_model" in plan.guarded:
-            await _nodes(run, plan.before_model)  # with a jump pending, only its guards run
-        _go(turn, agent, "before_model")
+        if turn.jump == "end" or (turn.jump == "tools" and _pending(turn)):
+            turn.phase = "before_model"  # with the jump pending, only its guards run
+        else:
+            _go(turn, agent, "before_model")
 
     while turn.phase != "done":
         if turn.jumped:
             turn.jumped = False
             await checkpoint()  # a loop of jumps might otherwise never let a cancellation in
+        if cancels is not None and cancels.swallowed():
+            await _stop_if_cancelled(turn)
 
         if turn.phase == "before_model":
             if turn.inbox is not None and (steered := turn.inbox()):
@@ -60,6 +63,7 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
 
         if turn.phase == "model":
             if journal is not None:
+                turn.shadowed = ()
                 await turn.arrive()  # the input has now passed its guards
             if turn.narrator is not None:
                 await turn.narrator.catch_up(run)
@@ -76,9 +80,11 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
             try:
                 reply = await plan.call_model(request)
             except Pause:
-                turn.restore(*before)
+                turn.restore(*before, None)
                 raise
             run._inner_ran, turn.replied = False, True
+            if turn.narrator is not None:
+                reply = reply.replace()  # it tells replies apart by identity, and one may recur
             if reply.tool_calls:
                 reply = with_distinct_ids(reply)
             elif turn.valid == len(turn.messages):
@@ -89,13 +95,17 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
         if turn.phase == "after_model":
             if plan.after_model:
                 jump, turn.jump = turn.jump, None  # a wrap hook's jump skips none of these
-                await _nodes(run, plan.after_model)
-                turn.jump = turn.jump or jump
+                try:
+                    await _nodes(run, plan.after_model)
+                finally:
+                    turn.jump = turn.jump or jump
             if turn.narrator is not None:
                 await turn.narrator.after_model(run)
             _go(turn, agent, "after_agent" if turn.jump else _after_reply(turn, agent))
 
         if turn.phase == "tools":
+            if cancels is None or cancels.swallowed():
+                await _stop_if_cancelled(turn)
             if journal is not None:
                 await turn.arrive()
             await _tools(turn, agent)
@@ -112,16 +122,21 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
             else:
                 if plan.after_agent:
                     make_valid(turn)
-                await checkpoint_if_cancelled()  # a hook or a tool may have swallowed one
-                raise_if_cancelled(turn.task, turn.cancels)
+                await _stop_if_cancelled(turn)
                 turn.jump, turn.phase = None, "done"
+
+
+async def _stop_if_cancelled(turn: Turn) -> None:
+    """A hook or a tool may have swallowed a cancellation."""
+    await checkpoint_if_cancelled()  # first, since a scope knows only its own exception
+    if turn.cancels is not None:
+        turn.cancels.raise_if_swallowed()
 
 
 def _go(turn: Turn, agent: Agent[Any], default: Phase) -> None:
     """Move to where the pending jump leads, or else to `default`."""
     phase = default if turn.jump is None else _take_jump(turn, default)
     if phase == "before_model":
-        raise_if_cancelled(turn.task, turn.cancels)
         if turn.step >= agent.max_steps:
             raise StepLimitError(
                 f"The run has not finished after {agent.max_steps} rounds. Raise max_steps, or "
@@ -214,16 +229,17 @@ async def _nodes(run: Run, hooks: Mapping[str, Hook]) -> None:
     for turn.hook, hook in remaining:
         if turn.jump is not None and not hook.owner.guard:
             continue
-        state, values, stored = turn.state, turn.values, turn.stored_state
+        state, values, stored, jump = turn.state, turn.values, turn.stored_state, turn.jump
         try:
             changes = hook.function(state, run)
             if changes is not None and type(changes) is not dict and inspect.isawaitable(changes):
                 changes = await changes
-        except Pause:
-            turn.restore(state["messages"], values, stored)
-            check_no_guard_is_left(turn, [later for _, later in remaining])
-            raise
-        if changes is not None:
+        except (Pause, BaseExceptionGroup) as raised:
+            if isinstance(error := unwrap(raised), Pause):
+                turn.restore(state["messages"], values, stored, jump)
+                check_no_guard_is_left(turn, [later for _, later in remaining])
+            reraise(error)
+        if changes is not None and changes is not state:
             _apply(turn, hook, changes)
     turn.hook = ""
 

@@ -45,7 +45,7 @@ async def generate(request: ModelRequest) -> AssistantMessage:
     run, model, messages = request.run, request.model, request.messages
     turn = run._turn
     # An in-process model may never yield to the loop by itself.
-    await (checkpoint() if turn.task is None else native_checkpoint())
+    await (checkpoint() if turn.cancels is None else native_checkpoint())
     if messages is not turn.messages or turn.valid != len(messages):
         if not all(isinstance(message, Message) for message in messages):
             raise MiddlewareError(

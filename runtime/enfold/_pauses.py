@@ -21,12 +21,17 @@ class Pause(BaseException):
 
 
 class Asker:
-    """The questions of one pass through a hook or a tool. `place` is the same on re-entry."""
+    """The questions of one pass through a hook or a tool. `place` is the same on re-entry.
 
-    def __init__(self, place: str) -> None:
+    The wrap hooks around one call share an asker. So that none can get another's answer, their
+    questions are counted for each `source`, the name of the function that asks.
+    """
+
+    def __init__(self, place: str, *, shared: bool) -> None:
         self.place = place
+        self._shared = shared
         self.used: set[str] = set()
-        self._unkeyed = 0
+        self._unkeyed: dict[str, int] = {}
         self._settled: list[tuple[Any, str]] = []
 
     def one(
@@ -34,6 +39,7 @@ class Asker:
         run: Run,
         payload: Any,
         key: str | None,
+        source: str,
         answer_type: Any,
         validate: Callable[[Any], object] | None,
     ) -> Any:
@@ -42,8 +48,9 @@ class Asker:
             payload = plain(payload)
         except (TypeError, ValueError) as error:
             raise StateError(f"A pause's payload must be storable as JSON: {error}.") from None
-        self._unkeyed += key is None
-        id = self._id(run, f"#{self._unkeyed}" if key is None else f":{key}")
+        source = source if self._shared else ""
+        count = self._unkeyed[source] = self._unkeyed.get(source, 0) + (key is None)
+        id = self._id(run, f"{source}#{count}" if key is None else f":{key}")
         if run._inner_ran and id not in answers:  # a retry enters the hook again, and it asks again
             id = next((earlier for asked, earlier in self._settled if asked == payload), id)
         typed = answer_type is not None and not isinstance(answer_type, dict)

@@ -30,7 +30,8 @@ class Plan:
         self.middleware = tuple({id(one): one for one in (*middleware, *toolsets)}.values())
         self.toolsets = [one for one in self.middleware if isinstance(one, Toolset)]
 
-        hooks = self.hooks = _hooks_in_order(self.middleware)
+        hooks = self.hooks = _hooks_in_order([*middleware, *_others(toolsets, middleware)])
+        self.checked = {id(hook.owner) for found in hooks.values() for hook in found}
         self.before_agent = _labelled(hooks["before_agent"])
         self.before_model = _labelled(hooks["before_model"])
         self.after_model = _labelled(hooks["after_model"])
@@ -118,6 +119,10 @@ class Plan:
         return "\n".join(lines)
 
 
+def _others(middleware: Iterable[Middleware], known: Sequence[Middleware]) -> list[Middleware]:
+    return [one for one in middleware if not any(one is other for other in known)]
+
+
 def _hooks_in_order(middleware: Sequence[Middleware]) -> dict[str, list[Hook]]:
     watchers = [one for one in middleware if type(one).instrument is not Middleware.instrument]
     hooks: dict[str, list[Hook]] = {name: [] for name in HOOKS}
@@ -155,8 +160,8 @@ class Plans:
     def get(self, outer: Sequence[Middleware], inner: Iterable[Middleware] = ()) -> Plan:
         if not outer and not inner:
             return self.plain
-        middleware = (*outer, *self._fixed, *as_middleware(inner))
-        key = (len(middleware), *dict.fromkeys(map(id, middleware)))  # the plan keeps them alive
+        middleware = (*outer, *_others((*self._fixed, *as_middleware(inner)), outer))
+        key = tuple(map(id, middleware))  # the plan keeps them alive
         plan = self._kept.get(key)
         if plan is None:
             if len(self._kept) >= _KEPT_PLANS:

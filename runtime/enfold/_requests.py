@@ -54,6 +54,14 @@ class ModelRequest(_Request, frozen=True):
     hints: Mapping[str, Any] = _EMPTY
     purpose: str = "reply"
 
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed. It affects this call only, never the history."""
+        if "tools" in changes:
+            from .tools import as_tool
+
+            changes["tools"] = [*map(as_tool, changes["tools"])]
+        return structs.replace(self, **changes)
+
 
 class ToolRequest(_Request, frozen=True):
     """One call to a tool. `tool` is None if the model named one that does not exist."""

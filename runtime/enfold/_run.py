@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from types import MappingProxyType
@@ -114,7 +115,7 @@ class Run:
 
     @property
     def locals(self) -> dict[Any, Any]:
-        """Scratch space, lost at a pause. A middleware keys its part by `self`."""
+        """Scratch space, lost at a pause. A middleware keys its part by `self` or its id."""
         turn = self._turn
         if turn.locals is None:
             turn.locals = {}
@@ -147,11 +148,13 @@ class Run:
     ) -> Any:
         """Pause the run with a question; once it is resumed, return the answer.
 
-        The hook or tool call then runs again from its start. Its questions are told apart by
-        their order, or by `key`. `answer_type` is a type or a JSON Schema. If `validate` raises
+        The hook or tool call then runs again from its start. A function's questions are told
+        apart by their order, or by `key`.
+        `answer_type` is a type or a JSON Schema. If `validate` raises
         `ValueError` for an answer, the run pauses again with that as the interrupt's `error`.
         """
-        return self._ask().one(self, payload, key, answer_type, validate)
+        source = sys._getframe(1).f_code.co_qualname.rpartition("<locals>.")[2]
+        return self._ask().one(self, payload, key, source, answer_type, validate)
 
     def forward(self, interrupts: Sequence[Interrupt]) -> dict[str, Any]:
         """Pause with another run's questions, then return the answers given, by their ids."""
@@ -161,7 +164,7 @@ class Run:
         turn = self._turn
         place = f"{turn.step}:{turn.phase}:{turn.hook}" if turn.looping else "agent"
         if self._asker is None or self._asker.place != place:
-            self._asker = Asker(place)
+            self._asker = Asker(place, shared=not turn.hook)
         return self._asker
 
     def connection(self, key: Hashable, make: Callable[[], C]) -> C:

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 
 from ._hook_checks import as_middleware, checked_hooks
 from ._hooks import Middleware
+from ._run import current_run
 
 SCOPED: ContextVar[tuple[Middleware, ...]] = ContextVar("enfold.scope", default=())
 
@@ -16,11 +17,16 @@ SCOPED: ContextVar[tuple[Middleware, ...]] = ContextVar("enfold.scope", default=
 def middleware_scope(*middleware: Middleware) -> Iterator[None]:
     """Put `middleware` outermost in every run that starts inside the block, nested ones too.
 
-    Like any context variable, the scope follows the tasks that the block starts.
+    Like any context variable, the scope follows the tasks that the block starts. An instance
+    that is in scope runs once, even if an agent lists it too.
     """
-    for one in as_middleware(middleware):
-        checked_hooks(one)
-    token = SCOPED.set(SCOPED.get() + middleware)
+    run, scoped = current_run(), SCOPED.get()
+    for one in middleware:
+        if run is None or id(one) not in run._turn.plan.checked:
+            checked_hooks(*as_middleware([one]))
+        if not any(one is other for other in scoped):
+            scoped += (one,)
+    token = SCOPED.set(scoped)
     try:
         yield
     finally:

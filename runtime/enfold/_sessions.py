@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 import anyio
 import anyio.abc
 
-from ._asyncio_backend import native_task
+from ._asyncio_backend import GROUPS_LEAVE_A_COUNT, NativeCancels, native_task
 from ._concurrency import reraise, task_group, unwrap
 from ._hooks import Hook
 from ._resources import Connections
@@ -131,14 +131,16 @@ async def conduct(
     connections = turn.connections = Connections() if lender is None else lender.connections
     connections.users += 1
     if (task := native_task()) is not None:
-        turn.task, turn.cancels = task, task.cancelling()
+        turn.cancels = NativeCancels(task)
     token = CURRENT.set(run)
     try:
         if plan.lifespans and not all(id(hook.owner) in turn.resources for hook in plan.lifespans):
-            return await _with_lifespans(run, body, *args)
-        if plan.toolsets:
-            turn.tools = plan.tools_with(turn.resources)
-        return await body(run, *args)
+            work: Awaitable[T] = _with_lifespans(run, body, *args)
+        else:
+            if plan.toolsets:
+                turn.tools = plan.tools_with(turn.resources)
+            work = body(run, *args)
+        return await (turn.cancels.watch(work) if turn.cancels and GROUPS_LEAVE_A_COUNT else work)
     except BaseExceptionGroup as errors:
         reraise(unwrap(errors))
     finally:

@@ -12,7 +12,7 @@ import anyio.to_thread
 import msgspec
 from anyio.lowlevel import checkpoint
 
-from ._concurrency import run_to_end
+from ._concurrency import reraise, run_to_end, unwrap
 from ._format import UNTOUCHED, CallRecord
 from ._history import error_result
 from ._input import to_messages
@@ -35,8 +35,8 @@ class ToolRun(Run):
     """The run as one call sees it. Its updates wait in `_updates` until the round ends."""
 
     __slots__ = (
-        "_attempts", "_before", "_body_asker", "_call", "_children", "_in_body", "_invalid",
-        "_kept", "_position", "_state", "_undelivered", "_updates",
+        "_attempts", "_before", "_body_asker", "_call", "_children", "_completed", "_in_body",
+        "_invalid", "_kept", "_position", "_state", "_undelivered", "_updates",
     )  # fmt: skip
 
     def __init__(self, turn: Turn, position: int, call: ToolCall, state: State | None) -> None:
@@ -49,6 +49,7 @@ class ToolRun(Run):
         self._updates: tuple[dict[str, Any], ...] = ()
         self._attempts = 0
         self._inner_ran = self._in_body = self._invalid = self._undelivered = False
+        self._completed = False  # whether any attempt has run to its end
         self._asker = None
         self._body_asker: Asker | None = None
         self._kept: tuple[ToolCall, ToolMessage] | None = None  # a result still among the hooks
@@ -87,9 +88,9 @@ class ToolRun(Run):
     def _ask(self) -> Asker:
         place = f"{self.step}:tools:{self._position}"
         if self._in_body:
-            self._body_asker = self._body_asker or Asker(f"{place}:body")
+            self._body_asker = self._body_asker or Asker(f"{place}:body", shared=False)
             return self._body_asker
-        self._asker = self._asker or Asker(place)
+        self._asker = self._asker or Asker(place, shared=True)
         return self._asker
 
     def _record(self, record: CallRecord) -> None:
@@ -148,6 +149,8 @@ async def execute(request: ToolRequest) -> ToolMessage:
     if call.name != run._call.name and (tool is None or tool.name == run._call.name):
         tool = run._turn.find_tool(call.name)  # a hook renamed the call
     try:
+        if tool is None and call.name in run._turn.shadowed:
+            raise ValueError("the run was interrupted, and the tool must be called anew")
         if tool is None:
             names = ", ".join({t.name: t for t in run._turn.offered} or run.tools) or "none"
             raise ValueError(f"there is no such tool. The tools are: {names}")
@@ -170,12 +173,12 @@ async def execute(request: ToolRequest) -> ToolMessage:
             result = to_result(await tool.function(**arguments), call)
         else:
             result = await _in_thread(run, tool, call, partial(tool.function, **arguments))
-        run._kept, run._undelivered = (call, result), False
+        run._kept, run._undelivered, run._completed = (call, result), False, True
         return result
-    except BaseException:
+    except BaseException as error:
         if run._kept is None:  # a failed attempt changes no state
             run._updates, run._state = before
-        raise
+        reraise(unwrap(error))
     finally:
         run._in_body, run._inner_ran = False, True
 
@@ -191,7 +194,7 @@ async def _mark_start(run: ToolRun, tool: Tool) -> None:
             except BaseException:
                 run._record(earlier)  # the function will not be called after all
                 raise
-    run._in_body, run._inner_ran = True, False
+    run._in_body, run._inner_ran = True, run._completed
 
 
 async def _in_thread(

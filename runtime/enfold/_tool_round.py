@@ -97,7 +97,9 @@ async def _side_by_side(turn: Turn, jobs: list[_Job], limit: int) -> None:
             try:
                 if not errors:
                     await run_call(turn, *job, state)
-            except Exception as error:
+            except (Exception, anyio.get_cancelled_exc_class()) as error:
+                if not isinstance(error, Exception):  # a stray one, unless it is raised again here
+                    await anyio.lowlevel.checkpoint_if_cancelled()
                 errors.append(unwrap(error))
                 group.cancel_scope.cancel()
 

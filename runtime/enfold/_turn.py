@@ -16,8 +16,7 @@ from .errors import StateError
 from .messages import NO_USAGE, Message, Usage
 
 if TYPE_CHECKING:
-    from asyncio import Task
-
+    from ._asyncio_backend import NativeCancels
     from ._journal import Journal
     from ._plan import Plan
     from ._requests import RunResult
@@ -45,8 +44,7 @@ class Turn:
     parent: Run | None = None
     over: bool = False
     os_thread: int = 0
-    task: Task[Any] | None = None  # on asyncio
-    cancels: int = 0  # native cancellations of that task from before the run
+    cancels: NativeCancels | None = None  # on asyncio
 
     journal: Journal | None = None
     narrator: Narrator | None = None
@@ -74,6 +72,7 @@ class Turn:
     replied: bool = False
     input: Sequence[Message] = ()
     offered: Sequence[Tool] = ()
+    shadowed: tuple[str, ...] = ()  # tools that a hook had swapped, before a pause or a crash
     calls: dict[int, CallRecord] = field(default_factory=dict)
 
     # Under `wrap_agent`: the history before the input, and the input; the loop's last result.
@@ -88,11 +87,15 @@ class Turn:
         return self._state
 
     def restore(
-        self, messages: History, values: Mapping[str, Any], stored_state: dict[str, bytes]
+        self,
+        messages: History,
+        values: Mapping[str, Any],
+        stored: dict[str, bytes],
+        jump: str | None,
     ) -> None:
         """Undo the updates of a hook that paused, since it will make them again."""
-        self.messages, self.values, self.stored_state = messages, values, stored_state
-        self._state, self.valid = None, 0
+        self.messages, self.values, self.stored_state = messages, values, stored
+        self._state, self.valid, self.jump = None, 0, jump
 
     @property
     def id(self) -> str:
@@ -104,7 +107,7 @@ class Turn:
         for tool in self.offered:
             if tool.name == name:
                 return tool
-        return self.tools.get(name)
+        return None if name in self.shadowed else self.tools.get(name)
 
     def add_usage(self, usage: Usage) -> None:
         self.usage += usage
@@ -161,7 +164,8 @@ class Turn:
         at = saved.at
         self.run_id, self.number, self.usage = at.run, at.turn, saved.usage
         self.phase, self.hook, self.step = at.phase, at.hook, at.step
-        self.input, self.calls = at.input, dict(saved.calls)
+        self.input, self.calls, self.shadowed = at.input, dict(saved.calls), at.shadowed
+        self.jump, self.replied, self.corrections = at.jump, at.replied, at.corrections
         self.valid = len(saved.messages) if at.phase == "done" else 0
 
     async def arrive(self) -> None:
@@ -188,9 +192,18 @@ class Turn:
             self.hook,
             tuple(self.input),
             tuple(waiting),
+            self.jump,
+            self.replied,
+            self.corrections if status == "paused" else 0,  # after an error, it starts afresh
+            self.shadowed or self._swapped_tools(),
         )
         await self.journal.write(entry, status, release=release)
         self.rewritten, self.stored_state = False, {}
+
+    def _swapped_tools(self) -> tuple[str, ...]:
+        """A stand-in cannot be stored, and the real tool must not run in its place."""
+        offered = self.offered if self.phase in ("after_model", "tools") else ()
+        return tuple(t.name for t in offered if self.tools.get(t.name, t).function != t.function)
 
 
 def read_jump(changes: Mapping[str, Any]) -> str | None:
@@ -215,4 +228,8 @@ def _replacement(old: Sequence[Message], given: Any) -> list[Message]:
             'message. To add messages, use the key "append". To start over, set "messages" to [] '
             'and put the new ones under "append".'
         )
+    if new and all(message.role == "tool" for message in new):
+        # Results are dropped without their call, which would leave nothing: keep the whole group.
+        start = next((n for n in range(len(old) - 1, -1, -1) if old[n].role != "tool"), 0)
+        return [*old[start : len(old) - len(new)], *new]
     return new

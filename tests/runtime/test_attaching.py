@@ -19,6 +19,7 @@ from enfold import (
     before_model,
     middleware_scope,
     needs_extra,
+    transform_stream,
     with_middleware,
     wrap_model_call,
     wrap_tool_call,
@@ -246,3 +247,34 @@ async def test_a_hook_s_own_generators_are_still_tracked_by_the_loop():
     await scripted("done", middleware=[look]).run("go")
     assert seen == [sys.get_asyncgen_hooks()]
     assert seen[0].firstiter is not None
+
+
+async def test_an_instance_runs_as_often_as_it_is_listed_but_once_if_in_scope():
+    seen = []
+    hook = before_model(lambda state, run: seen.append(run.id))
+    await scripted("done", middleware=[hook] * 3).run("go")
+    assert len(seen) == 3
+    with middleware_scope(hook), middleware_scope(hook):
+        await scripted("done", middleware=[hook]).run("go")
+    assert len(seen) == 4
+
+
+async def test_a_hook_can_offer_a_plain_function():
+    async def extra():
+        return "offered"
+
+    @wrap_model_call
+    async def offer(request):
+        yield request.replace(tools=[*request.tools, extra])
+
+    result = await scripted(call("extra"), "done", middleware=[offer]).run("go")
+    assert texts(results(result.messages)) == ["offered"]
+
+
+def test_a_guard_that_could_not_keep_anything_from_the_store_is_refused():
+    @transform_stream(guard=True)
+    async def mask(deltas, run):
+        yield
+
+    with pytest.raises(MiddlewareError, match="cannot guard by itself"):
+        scripted(middleware=[mask])

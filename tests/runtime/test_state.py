@@ -26,6 +26,7 @@ from enfold import (
     before_agent,
     before_model,
     dynamic_prompt,
+    wrap_agent,
     wrap_model_call,
     wrap_tool_call,
 )
@@ -261,3 +262,23 @@ async def test_input_in_openai_form():
 async def test_bad_input(input, remedy):
     with pytest.raises((TypeError, ValueError), match=remedy):
         await scripted().run(input)
+
+
+async def test_a_trim_after_the_run_leaves_a_valid_thread():
+    @wrap_agent
+    async def trim(request):
+        yield request
+        request.run.update(messages=request.state["messages"][-2:])
+
+    agent = scripted(call("echo", text="a"), "one", "two", tools=[echo], middleware=[trim])
+    await agent.run("go", thread_id="t")
+    await agent.run("again", thread_id="t")
+    assert texts(agent.model.requests[-1].messages) == ["one", "again"]
+
+
+async def test_a_trim_to_results_alone_keeps_their_call():
+    trim = before_model(lambda state, run: {"messages": state["messages"][-2:]})
+    calls = [call("echo", str(n), text=str(n)) for n in range(3)]
+    agent = scripted(calls, "done", tools=[echo], middleware=[trim])
+    await agent.run("go")
+    assert texts(agent.model.requests[-1].messages) == ["", "0", "1", "2"]

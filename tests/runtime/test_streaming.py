@@ -248,3 +248,9 @@ async def test_a_typed_answer_that_is_a_string_is_told_once():
     events, result = await streamed(agent.stream("go"))
     assert result.output == "no"
     assert [type(event) for event in events] == [TextDelta, Reply]
+
+
+async def test_a_reply_that_recurs_is_told_each_time():
+    again = AssistantMessage("Looking.", [call("echo", text="a")])
+    events, _ = await streamed(scripted(again, again, "done", tools=[echo]).stream("go"))
+    assert [type(event) for event in events if type(event) in (Reply, Withdrawn)] == [Reply] * 3
