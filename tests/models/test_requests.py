@@ -151,6 +151,45 @@ async def test_mistral_on_bedrock_gets_its_form_of_id(server):
     assert len(set(ids)) == 2 and all(len(i) == 9 and i.isalnum() for i in ids)
 
 
+@pytest.mark.parametrize(
+    "name", ["us.meta.llama4-scout", "mistral.pixtral-large", "us.writer.palmyra-x5-v1:0"]
+)
+async def test_some_bedrock_vendors_get_nothing_beside_tool_blocks(server, name):
+    asking, result = called("last")
+    history = [*AWKWARD, asking.replace(content="Let me see."), result, AssistantMessage(" ")]
+    body = await sent("bedrock", server, [*history, UserMessage("Stop.")], name)
+    kinds = [{key for block in turn["content"] for key in block} for turn in body["messages"]]
+    assert kinds.count({"toolUse"}) == kinds.count({"toolResult"}) == 4
+    assert body["messages"][-1]["content"] == [{"text": "Stop."}]
+    assert sdk_complaints("bedrock", body) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "inside"),
+    [(None, True), ("amazon.nova-pro", True), ("meta.llama4", True), ("qwen.qwen3-vl", False)],
+)
+async def test_a_tools_image_stays_in_its_result_where_bedrock_allows_it(server, name, inside):
+    turns = (await sent("bedrock", server, AWKWARD, name))["messages"]
+    results = [block for turn in turns for block in turn["content"] if "toolResult" in block]
+    assert (PNG.inline()[1] in json.dumps(results)) is inside
+    assert json.dumps(turns).count(PNG.inline()[1]) == 2
+
+
+@pytest.mark.parametrize("api", ["anthropic", "bedrock"])
+async def test_the_image_of_a_failed_call_follows_the_results(api, server):
+    asking, failed, fine = called("a", "b")
+    failed = failed.replace(content=["It broke.", PNG], is_error=True)
+    turns = (await sent(api, server, [UserMessage("Hi"), asking, failed, fine]))["messages"]
+    blocks = [json.dumps(block) for block in turns[-1]["content"]]
+    assert "It broke." in blocks[0] and "error" in blocks[0]
+    assert [PNG.inline()[1] in block for block in blocks] == [False, False, False, True]
+
+
+async def test_an_invented_tool_name_does_not_spoil_later_requests(api, server):
+    text = json.dumps(await sent(api, server, AWKWARD))
+    assert "no such" not in text and '"no_such"' in text
+
+
 async def test_a_compatible_server_gets_its_own_form_of_id_back(server):
     history = [UserMessage("Hi"), *called("functions.weather:0")]
     assert call_ids(await sent("openai-chat", server, history, "kimi"))[0] == "functions.weather:0"
@@ -219,7 +258,8 @@ async def test_claude_is_forced_only_where_it_allows_it(api, server, name, setti
 
 async def test_structured_output_by_schema(api, server):
     server.answer(reply(api, '{"city": "Oslo", "size": "large", "rank": null}'))
-    result = await Agent(model_for(api, server.url), output_type=Place).run("Where?")
+    model = model_for(api, server.url, "anthropic.claude-opus-4-6-v1" if api == "bedrock" else None)
+    result = await Agent(model, output_type=Place).run("Where?")
     assert result.output == Place("Oslo", "large")
     assert sdk_complaints(api, server.sent) is None
     assert "json_schema" in json.dumps(server.sent) and "final_answer" not in json.dumps(
@@ -233,6 +273,13 @@ async def test_structured_output_by_tool(api, server, options):
     agent = Agent(model_for(api, server.url, **options), tools=[weather], output_type=Place)
     assert (await agent.run("Where?")).output == Place("Oslo")
     assert "json_schema" not in json.dumps(server.sent)
+
+
+@pytest.mark.parametrize("name", ["us.anthropic.claude-opus-4-7", "anthropic.claude-sonnet-5"])
+async def test_later_claudes_on_bedrock_answer_by_tool(server, name):
+    server.answer(reply("bedrock", calls=[("a", "final_answer", {"city": "Oslo"})]))
+    result = await Agent(model_for("bedrock", server.url, name), output_type=Place).run("Where?")
+    assert result.output == Place("Oslo") and "outputConfig" not in server.sent
 
 
 class Tree(msgspec.Struct):

@@ -34,6 +34,14 @@ async def test_each_prefix_has_its_key_and_address(server, monkeypatch, prefix):
     assert seen.headers["authorization"] == f"Bearer {KEY}"
 
 
+def test_models_that_refuse_tools_in_chat_get_responses(monkeypatch):
+    names = ["openai:gpt-5.5", "openai:gpt-5.6-sol", "openai:gpt-6-astra", "groq:gpt-6"]
+    kinds = [type(resolve_model(name)) for name in names]
+    assert kinds == [OpenAIChat, OpenAIResponses, OpenAIResponses, OpenAIChat]
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://localhost:8080/v1")  # it may serve only Chat
+    assert type(resolve_model("openai:gpt-5.6")) is OpenAIChat
+
+
 @pytest.mark.parametrize(
     ("name", "api", "address", "variable", "path", "header"),
     [

@@ -20,6 +20,7 @@ from ._wire import (
     deferred_tools,
     merged_settings,
     private_data,
+    wire_name,
 )
 
 if TYPE_CHECKING:
@@ -156,7 +157,7 @@ def _content(content: Content) -> list[Json]:
 
 
 def _call(call: ToolCall) -> Json:
-    return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.args}
+    return {"type": "tool_use", "id": call.id, "name": wire_name(call.name), "input": call.args}
 
 
 def _blocks(issuer: str, message: Message, prefix: int) -> list[Json]:

@@ -15,10 +15,11 @@ from ..messages import AssistantMessage, Content, Image, Message, ToolCall, Tool
 from ._aws import EventStreamParser, Signer
 from ._bedrock_reply import BedrockDecoder
 from ._remote import RemoteModel
-from ._schema import schema_name, strict_schema
+from ._schema import strict_schema
 from ._turns import Claude, alternate, has_budget, lacks_thinking, split_system, turns_to_cache
 from ._wire import (
     EMPTY,
+    NOTED,
     Cutter,
     Decoder,
     Json,
@@ -26,7 +27,10 @@ from ._wire import (
     encode,
     merged_settings,
     private_data,
+    wire_name,
+    with_images_moved,
     with_mistral_ids,
+    with_unique_ids,
 )
 
 if TYPE_CHECKING:
@@ -114,7 +118,8 @@ class Bedrock(RemoteModel):
         return await anyio.to_thread.run_sync(self._signer.sign, url, body, self.region)
 
     def _enforces(self, request: ModelRequest) -> bool:
-        return self._claude.enforces(request)
+        # Converse refuses a schema for later Claudes, though Anthropic's own API takes one.
+        return self._claude.version <= (4, 6) and self._claude.enforces(request)
 
     def _prepare(self, request: ModelRequest, stream: bool) -> tuple[str, Json, Decoder]:
         settings = merged_settings(self.settings, request)
@@ -122,8 +127,7 @@ class Bedrock(RemoteModel):
         if request.tool_choice == "none":  # Converse has no such choice
             tools = []
         texts, messages = split_system(request)
-        if "mistral." in self.name:
-            messages = with_mistral_ids(messages)
+        messages = self._fitted(messages)
         render = partial(self._blocks, has_tools=bool(tools))
         turns, prefix = alternate(messages, render, (texts, tools))
         system: list[Json] = [{"text": text} for text in texts]
@@ -137,11 +141,22 @@ class Bedrock(RemoteModel):
             body["toolConfig"] = {"tools": tools, **self._choice(request.tool_choice, thinking)}
         if (output := request.output) is not None:
             schema = encode(strict_schema(output.schema) or output.schema).decode()
-            structure = {"jsonSchema": {"name": schema_name(output.name), "schema": schema}}
+            structure = {"jsonSchema": {"name": wire_name(output.name), "schema": schema}}
             text_format = {"type": "json_schema", "structure": structure}
             body["outputConfig"] = {**body.get("outputConfig", {}), "textFormat": text_format}
         path = f"/model/{quote(self.name, safe='')}/converse{'-stream' if stream else ''}"
         return path, {"messages": turns, **body}, BedrockDecoder(self.id, self._issuer, prefix)
+
+    def _fitted(self, messages: list[Message]) -> list[Message]:
+        """The history within the rules of the model's vendor."""
+        if self._is_nova or self._claude.version[0]:
+            return messages
+        messages = (with_mistral_ids if "mistral." in self.name else with_unique_ids)(messages)
+        if "meta." not in self.name:
+            messages = with_images_moved(messages)
+        if re.search(r"(meta|mistral|writer)\.", self.name):
+            messages = _with_tool_turns_apart(messages)
+        return messages
 
     def _choice(self, choice: str | None, thinking: Any) -> Json:
         choice = self._claude.tool_choice(choice, thinking)
@@ -184,6 +199,22 @@ class Bedrock(RemoteModel):
         return [{"toolResult": result}]
 
 
+def _with_tool_turns_apart(messages: list[Message]) -> list[Message]:
+    """For the models that refuse any text in a turn of calls or of results."""
+    apart: list[Message] = []
+    for message in messages:
+        previous = apart[-1].role if apart else None
+        if not isinstance(message, AssistantMessage):
+            if previous == "tool" and message.role != "tool":
+                apart.append(AssistantMessage(NOTED))
+        elif message.tool_calls:
+            message = message.replace(content="")
+        elif not message.content.strip():
+            continue
+        apart.append(message)
+    return apart
+
+
 def _configuration(settings: Json, turns: list[Json]) -> Json:
     body = {key: settings.pop(key) for key in _FIELDS & settings.keys()}
     if isinstance(settings.get("stop"), str):
@@ -223,8 +254,7 @@ def _content(content: Content) -> list[Json]:
 
 
 def _call(call: ToolCall) -> Json:
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "_"  # a model can invent any name
-    return {"toolUse": {"toolUseId": call.id, "name": name, "input": call.args}}
+    return {"toolUse": {"toolUseId": call.id, "name": wire_name(call.name), "input": call.args}}
 
 
 def _call_as_text(call: ToolCall) -> Json:

@@ -9,16 +9,20 @@ from zlib import crc32
 
 from msgspec import Struct
 
-from ..messages import AssistantMessage, Content, Image, Message, ToolMessage, UserMessage
-from ._schema import schema_name, strict_schema
+from ..messages import AssistantMessage, Content, Message, ToolMessage, UserMessage
+from ._schema import strict_schema
+from ._servers import COMPATIBLE, gpt_version
 from ._wire import (
     GO_ON,
+    NOTED,
     Cutter,
     Json,
     cached_encoding,
     encode,
     merged_settings,
     private_data,
+    wire_name,
+    with_images_moved,
     with_mistral_ids,
     with_unique_ids,
 )
@@ -42,12 +46,11 @@ class Dialect:
         self.provider = provider
         self.issuer = issuer
         lower = name.lower()
-        unknown = provider == "openai-compatible"
+        unknown = provider == COMPATIBLE
         self.openai = provider in ("openai", "azure") or (
             unknown and bool(re.match(r"gpt-\d|o\d", lower))
         )
-        version = re.match(r"gpt-(\d)(?:\.(\d+))?(?!\d)", lower) if self.openai else None
-        self.gpt = (int(version[1]), int(version[2] or 0)) if version else (0, 0)
+        self.gpt = gpt_version(name) if self.openai else (0, 0)
         self.mistral = provider == "mistral" or bool(re.search(r"[a-z][sx]tral", lower))
         self.gemini = provider == "gemini" or (unknown and "gemini" in lower)
         self.deepseek = provider == "deepseek" or (unknown and lower.startswith("deepseek-"))
@@ -127,7 +130,7 @@ def chat_request(
 def json_mode(output: OutputSchema) -> Json:
     strict = strict_schema(output.schema)
     return {
-        "name": schema_name(output.name),
+        "name": wire_name(output.name),
         "schema": strict or output.schema,
         "strict": strict is not None,
     }
@@ -145,9 +148,7 @@ def cache_options(body: Json, request: ModelRequest, dialect: Dialect) -> bool:
 
 def _messages(request: ModelRequest, dialect: Dialect, tools: list[Any]) -> tuple[list[Any], int]:
     wire: list[Any] = [_Said("system", request.system_prompt)] if request.system_prompt else []
-    messages = dialect.with_call_ids(request.messages)
-    if any(not isinstance(message.content, str) for message in messages):
-        messages = _with_images_moved(messages)
+    messages = with_images_moved(dialect.with_call_ids(request.messages))
     if dialect.mistral:
         messages = _padded(messages)
     # Behind a gateway too, Claude binds its signatures to everything before them.
@@ -168,23 +169,6 @@ def _messages(request: ModelRequest, dialect: Dialect, tools: list[Any]) -> tupl
     return wire, crc32(encode(wire[summed:]), prefix) if dialect.claude else 0
 
 
-def _with_images_moved(messages: list[Message]) -> list[Message]:
-    """A tool's message can hold only text, so its images follow the batch, as the user's."""
-    ordered: list[Message] = []
-    images: list[str | Image] = []
-    for message in messages:
-        if isinstance(message, ToolMessage):
-            if not isinstance(message.content, str) and (
-                found := [part for part in message.content if isinstance(part, Image)]
-            ):
-                images += [f"Images from the call {message.tool_call_id}:", *found]
-        elif images:
-            ordered.append(UserMessage(images))
-            images = []
-        ordered.append(message)
-    return [*ordered, UserMessage(images)] if images else ordered
-
-
 def _padded(messages: list[Message]) -> list[Message]:
     """Mistral wants the assistant to speak after a tool, and never last."""
     padded: list[Message] = []
@@ -192,7 +176,7 @@ def _padded(messages: list[Message]) -> list[Message]:
         if isinstance(message, AssistantMessage) and not (message.content or message.tool_calls):
             continue
         if padded and padded[-1].role == "tool" and message.role in ("user", "system"):
-            padded.append(AssistantMessage("OK."))
+            padded.append(AssistantMessage(NOTED))
         padded.append(message)
     if padded and padded[-1].role == "assistant":
         padded.append(UserMessage(GO_ON))
@@ -215,7 +199,7 @@ def _reply(message: AssistantMessage, dialect: Dialect, prefix: int) -> _Reply:
     if message.tool_calls:
         # Broken arguments go back as {}, because many servers parse the calls in the history.
         reply.tool_calls = [
-            _Call(call.id, _Function(call.name, encode(call.args).decode()))
+            _Call(call.id, _Function(wire_name(call.name), encode(call.args).decode()))
             for call in message.tool_calls
         ]
     if message.private is not None and message.private.provider == dialect.issuer:

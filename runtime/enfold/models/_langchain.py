@@ -34,6 +34,7 @@ from ._wire import (
     merged_settings,
     private_data,
     tool_call,
+    wire_name,
     with_unique_ids,
 )
 
@@ -135,12 +136,14 @@ class LangChainModel(Model):
             return lc.ToolMessage(
                 to_blocks(message.content),
                 tool_call_id=message.tool_call_id,
-                name=message.name or None,
+                name=wire_name(message.name) if message.name else None,
                 status="error" if message.is_error else "success",
             )
         if not isinstance(message, AssistantMessage):
             return lc.SystemMessage(message.content)
-        calls = [{"id": c.id, "name": c.name, "args": c.args} for c in message.tool_calls]
+        calls = [
+            {"id": c.id, "name": wire_name(c.name), "args": c.args} for c in message.tool_calls
+        ]
         data = private_data(message, self._issuer)
         if data is None:
             return lc.AIMessage(message.content, tool_calls=calls)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
@@ -36,7 +37,7 @@ def resolve_model(model: Model | str | Any) -> Model:
 
 
 def _named(model: str) -> Model:
-    from ._servers import SERVERS
+    from ._servers import SERVERS, gpt_version
 
     prefix, _, name = model.strip().partition(":")
     prefix = _ALIASES.get(prefix, prefix)
@@ -52,6 +53,8 @@ def _named(model: str) -> Model:
         from ._bedrock import Bedrock
 
         return Bedrock(name)
+    if prefix == "openai" and gpt_version(name) >= (5, 6) and not os.environ.get("OPENAI_BASE_URL"):
+        prefix = "openai-responses"  # on Chat Completions, these refuse tools while they reason
     provider = prefix.removesuffix("-responses")
     if name and provider in SERVERS:
         from ._openai import OpenAIChat, OpenAIResponses

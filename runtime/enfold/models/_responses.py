@@ -24,6 +24,7 @@ from ._wire import (
     merged_settings,
     private_data,
     tool_call,
+    wire_name,
     with_unique_ids,
 )
 
@@ -109,7 +110,7 @@ def _call(call: ToolCall) -> Json:
     return {
         "type": "function_call",
         "call_id": call.id,
-        "name": call.name,
+        "name": wire_name(call.name),
         "arguments": encode(call.args).decode(),
     }
 

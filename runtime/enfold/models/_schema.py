@@ -15,10 +15,6 @@ class _Unenforceable(Exception):
     pass
 
 
-def schema_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "output"
-
-
 def strict_schema(schema: Json) -> Json | None:
     """The schema with closed objects and every field required; None if that cannot be done.
 

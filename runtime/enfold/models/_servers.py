@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -36,6 +37,12 @@ SERVERS = {
 }
 
 COMPATIBLE = "openai-compatible"
+
+
+def gpt_version(name: str) -> tuple[int, int]:
+    """As (5, 6) for "gpt-5.6-sol", and (0, 0) for a model of another family."""
+    found = re.match(r"gpt-(\d)(?:\.(\d+))?(?!\d)", name.lower())
+    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
 
 
 def provider_at(url: str) -> str:

@@ -9,7 +9,7 @@ from zlib import crc32
 
 from ..messages import AssistantMessage, Message, SystemMessage, UserMessage
 from ._schema import is_recursive, strict_schema
-from ._wire import GO_ON, Json, encode, with_unique_ids
+from ._wire import GO_ON, Json, encode, with_images_moved, with_unique_ids
 
 if TYPE_CHECKING:
     from .._requests import ModelRequest
@@ -50,7 +50,8 @@ def alternate(
         else:
             turns.append({"role": role, "content": blocks})
 
-    for message in with_unique_ids(messages):
+    # Claude takes only text in the result of a failed call.
+    for message in with_images_moved(with_unique_ids(messages), only_errors=True):
         if not isinstance(message, AssistantMessage):
             add("user", render(message, prefix))
             awaits_user = False

@@ -6,6 +6,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -18,10 +19,13 @@ from ..events import Delta, TextDelta
 from ..messages import (
     AssistantMessage,
     FinishReason,
+    Image,
     Message,
     ProviderData,
     ToolCall,
+    ToolMessage,
     Usage,
+    UserMessage,
 )
 
 if TYPE_CHECKING:
@@ -37,6 +41,7 @@ SIGN_OF_LIFE: Sequence[Delta] = (TextDelta(""),)
 
 # Fillers for the turns that a provider insists on. They never enter the history.
 GO_ON = "Continue."
+NOTED = "OK."
 EMPTY = "(empty)"
 
 _STOPS = {"", "stop", "end_turn", "stop_sequence", "eos", "tool_calls", "tool_use", "function_call"}
@@ -158,6 +163,12 @@ def tool_call(call_id: str | None, name: str | None, arguments: Any) -> ToolCall
     return ToolCall(call_id, name or "", {}, text)
 
 
+@lru_cache(maxsize=1024)
+def wire_name(name: str) -> str:
+    """A name that providers accept. One that a model invented would fail every later request."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name[:64]) or "_"
+
+
 def with_unique_ids(
     messages: list[Message], accepts: Callable[[str], object] = _PLAIN_ID, length: int = 32
 ) -> list[Message]:
@@ -188,6 +199,26 @@ def with_unique_ids(
 
 def with_mistral_ids(messages: list[Message]) -> list[Message]:
     return with_unique_ids(messages, _MISTRAL_ID, 9)
+
+
+def with_images_moved(messages: list[Message], *, only_errors: bool = False) -> list[Message]:
+    """Where a tool's result can hold only text, its images follow the batch, as the user's."""
+    if all(isinstance(message.content, str) for message in messages):
+        return messages
+    ordered: list[Message] = []
+    images: list[str | Image] = []
+    for message in messages:
+        if isinstance(message, ToolMessage):
+            parts = () if isinstance(message.content, str) else message.content
+            found = [part for part in parts if isinstance(part, Image)]
+            if found and (message.is_error or not only_errors):
+                images += [f"Images from the call {message.tool_call_id}:", *found]
+                message = message.replace(content=message.text)
+        elif images:
+            ordered.append(UserMessage(images))
+            images = []
+        ordered.append(message)
+    return [*ordered, UserMessage(images)] if images else ordered
 
 
 def cached_encoding(describe: Callable[[Tool], Json]) -> Callable[[Tool], msgspec.Raw]:
