@@ -23,9 +23,14 @@ def add_loop_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run_on(loop: str, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-    """Run an async function to its end on the loop that `--loop` chose."""
+def installed(loop: str) -> str:
+    """The loop's name, or an error with the install command."""
     if loop == "trio":
         with needs_extra("trio"):
             import trio  # noqa: F401
-    return anyio.run(function, *args, backend=loop)
+    return loop
+
+
+def run_on(loop: str, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
+    """Run an async function to its end on the loop that `--loop` chose."""
+    return anyio.run(function, *args, backend=installed(loop))

@@ -11,6 +11,7 @@ import msgspec
 
 from enfold import (
     Event,
+    EventStream,
     Paused,
     Progress,
     Reply,
@@ -107,3 +108,20 @@ class EventPrinter:
         self.end_line()
         line = " " * indent + one_line(text, _NOTE_LIMIT)
         print(f"\x1b[2m{line}\x1b[0m" if self._dim else line, file=self._notes, flush=True)
+
+
+async def print_stream(
+    stream: EventStream[Any], *, structured: bool, hide: tuple[type, ...] = ()
+) -> None:
+    """Show a run as it happens. A structured answer is printed once, as JSON."""
+    printer = EventPrinter()
+    hidden = (*hide, TextDelta, Reply) if structured else hide
+    try:
+        async with stream as events:
+            async for event in events:
+                if not isinstance(event, hidden):
+                    printer.show(event)
+        if structured and stream.result.status == "done":
+            printer.write(as_text(stream.result.output))
+    finally:
+        printer.end_line()

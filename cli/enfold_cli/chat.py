@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import anyio
-import msgspec
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from enfold import (
@@ -24,19 +23,17 @@ from enfold import (
     EventStream,
     Interrupt,
     Paused,
-    Reply,
     ResumeError,
-    TextDelta,
     ThreadPausedError,
-    needs_extra,
 )
-from enfold.stores import MemoryStore, open_store
+from enfold.stores import open_store
 
-from ._errors import CommandError, UsageError
+from ._errors import CommandError
 from ._loading import TARGET_HELP, load_agent
-from ._loops import add_loop_option
+from ._loops import add_loop_option, installed
 from ._questions import answer_to, read_line, tell
-from ._terminal import EventPrinter, as_text, one_line
+from ._terminal import one_line, print_stream
+from .run import find_thread, read_context
 from .threads import describe_message
 
 HELP = """\
@@ -66,18 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    try:
-        context = None if args.context is None else msgspec.json.decode(args.context)
-    except ValueError as error:
-        raise UsageError(f"--context is not JSON: {error}") from None
-    if args.loop == "trio":
-        with needs_extra("trio"):
-            import trio  # noqa: F401
+    context, loop = read_context(args.context), installed(args.loop)
     agent = load_agent(args.agent)
     if args.store is not None:
         agent = agent.replace(store=open_store(args.store))
     thread_id = f"chat-{os.urandom(4).hex()}" if args.thread is None else args.thread
-    with start_blocking_portal(args.loop) as portal, portal.wrap_async_context_manager(agent):
+    with start_blocking_portal(loop) as portal, portal.wrap_async_context_manager(agent):
         Chat(portal, agent, thread_id, context).converse()
     return 0
 
@@ -108,12 +99,9 @@ class Chat:
 
     def greet(self) -> str:
         """Say where the thread stands, and return the command to start with."""
-        try:
-            thread = self.portal.call(self.agent.threads.get, self.thread_id)
-        except ValueError as error:
-            raise UsageError(f"--thread: {error}") from None
+        thread = self.portal.call(find_thread, self.agent, self.thread_id)
         kept = "Come back to it with --thread."
-        if isinstance(self.agent.store, MemoryStore):
+        if not self.agent.store.durable:
             kept = "It is in memory only; --store FILE keeps it."
         tell(f"Thread {self.thread_id}. {kept} /help lists the commands.")
         if thread is None:
@@ -186,19 +174,9 @@ class Chat:
         return stream.result.interrupts
 
     async def _show(self, stream: EventStream[Any], scope: anyio.CancelScope) -> None:
-        printer = EventPrinter()
         structured = self.agent.output_type is not None
-        hidden = (Paused, TextDelta, Reply) if structured else (Paused,)
-        try:
-            with scope:
-                async with stream as events:
-                    async for event in events:
-                        if not isinstance(event, hidden):
-                            printer.show(event)
-                if structured and events.result.status == "done":
-                    printer.write(as_text(events.result.output))
-        finally:
-            printer.end_line()
+        with scope:
+            await print_stream(stream, structured=structured, hide=(Paused,))
 
 
 def _read_message() -> str:

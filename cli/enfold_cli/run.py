@@ -8,12 +8,13 @@ from typing import Any
 
 import msgspec
 
-from enfold import Agent, Reply, RunResult, TextDelta
+from enfold import Agent, RunResult
+from enfold.threads import Thread
 
 from ._errors import CommandError, UsageError
 from ._loading import TARGET_HELP, load_agent
 from ._loops import add_loop_option, run_on
-from ._terminal import EventPrinter, as_text
+from ._terminal import print_stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,16 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     prompt = read_prompt(args.prompt)
-    try:
-        context = None if args.context is None else msgspec.json.decode(args.context)
-    except ValueError as error:
-        raise UsageError(f"--context is not JSON: {error}") from None
-    if args.thread == "":
-        raise UsageError("--thread needs an id.")
+    context = read_context(args.context)
     agent = load_agent(args.agent)
     result = run_on(args.loop, print_run, agent, prompt, args.thread, context)
     if result.status == "paused":
-        raise CommandError("The run is paused until it gets an answer. Give one in `enfold chat`.")
+        remedy = "Give one in `enfold chat`, with the same --thread."
+        if not agent.store.durable:
+            remedy = "Its thread was in memory only, so start again in `enfold chat`."
+        raise CommandError(f"The run is paused until it gets an answer. {remedy}")
     return 0
 
 
@@ -50,19 +49,27 @@ def read_prompt(prompt: str) -> str:
     return prompt
 
 
+def read_context(text: str | None) -> Any:
+    try:
+        return None if text is None else msgspec.json.decode(text)
+    except ValueError as error:
+        raise UsageError(f"--context is not JSON: {error}") from None
+
+
+async def find_thread(agent: Agent[Any], thread_id: str) -> Thread | None:
+    """The thread that `--thread` names, if it exists. An id that no thread can have is refused."""
+    try:
+        return await agent.threads.get(thread_id)
+    except ValueError as error:
+        raise UsageError(f"--thread: {error}") from None
+
+
 async def print_run(
     agent: Agent[Any], prompt: str, thread_id: str | None = None, context: Any = None
 ) -> RunResult[Any]:
-    """Show a run as it happens. A structured answer is printed once, as JSON."""
-    printer = EventPrinter()
-    structured = agent.output_type is not None
-    try:
-        async with agent, agent.stream(prompt, thread_id=thread_id, context=context) as events:
-            async for event in events:
-                if not (structured and isinstance(event, TextDelta | Reply)):
-                    printer.show(event)
-        if structured and events.result.status == "done":
-            printer.write(as_text(events.result.output))
-    finally:
-        printer.end_line()
-    return events.result
+    async with agent:
+        if thread_id is not None:
+            await find_thread(agent, thread_id)
+        stream = agent.stream(prompt, thread_id=thread_id, context=context)
+        await print_stream(stream, structured=agent.output_type is not None)
+    return stream.result

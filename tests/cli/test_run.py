@@ -114,7 +114,8 @@ def test_a_model_error_is_one_line(run):
     ("words", "message"),
     [
         ([" "], "prompt is empty"),
-        (["Hi", "--thread", ""], "needs an id"),
+        (["Hi", "--thread", ""], "thread id has 1 to"),
+        (["Hi", "--thread", "a\tb"], "all printable"),
         (["Hi", "--context", "{"], "not JSON"),
     ],
 )
