@@ -93,14 +93,14 @@ class MCPTools(Toolset):
             with anyio.move_on_after(self._connect_timeout):
                 await link.settled.wait()
             if link.client is None:
-                raise self._not_connected(link.failure) from link.failure
+                raise self._not_connected(link) from link.failure
             yield [self._tool(link, listed) for listed in self._chosen(link.tools)]
             group.cancel_scope.cancel()
 
     async def _hold(self, link: _Link) -> None:
         try:
             async with AsyncExitStack() as stack:
-                transport = await self._http(stack) if self._is_http else self._stdio()
+                transport = await self._http(stack, link) if self._is_http else self._stdio()
                 client = mcp.Client(transport, validate_tool_results=False)
                 await stack.enter_async_context(client)
                 link.tools = await _list_tools(client)
@@ -113,10 +113,16 @@ class MCPTools(Toolset):
             link.client = None
             link.settled.set()
 
-    async def _http(self, stack: AsyncExitStack) -> Any:
+    async def _http(self, stack: AsyncExitStack, link: _Link) -> Any:
+        async def note(response: httpx2.Response) -> None:
+            if response.request.method == "POST":
+                link.status = response.status_code  # the client's errors leave it out
+
         # No limit on reading: how long a tool may take is for middleware to say.
         timeout = httpx2.Timeout(None, connect=self._connect_timeout)
-        http = httpx2.AsyncClient(headers=self._headers, timeout=timeout)
+        http = httpx2.AsyncClient(
+            headers=self._headers, timeout=timeout, event_hooks={"response": [note]}
+        )
         await stack.enter_async_context(http)
         return streamable_http_client(
             self._server, http_client=http, keep_open_on_network_error=True
@@ -138,11 +144,13 @@ class MCPTools(Toolset):
         # None inherits the real stderr. A notebook's `sys.stderr` cannot be given to a process.
         return mcp.stdio_client(server, errlog=None)  # type: ignore[arg-type]
 
-    def _not_connected(self, failure: BaseException | None) -> MCPServerError:
-        if failure is None:
+    def _not_connected(self, link: _Link) -> MCPServerError:
+        if link.failure is None:
             cause, remedy = f"no answer in {self._connect_timeout:g} s", "Raise connect_timeout="
         else:
-            cause = str(failure) or type(failure).__name__
+            cause = str(link.failure) or type(link.failure).__name__
+            if link.status >= 300:
+                cause = f"HTTP {link.status}: {cause}"
             remedy = (
                 "Check its URL and headers" if self._is_http else "Check its command and stderr"
             )
@@ -183,6 +191,7 @@ class _Link:
         self.client: mcp.Client | None = None
         self.tools: list[types.Tool] = []
         self.failure: BaseException | None = None
+        self.status = 0  # of the last HTTP reply
 
     async def call(self, name: str, args: dict[str, Any]) -> ToolMessage:
         if self.client is None:

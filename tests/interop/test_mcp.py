@@ -11,6 +11,7 @@ import pytest
 from enfold import Agent, AssistantMessage, Image, ToolCall, task_group, wrap_tool_call
 from enfold.mcp import MCPServerError, MCPTools
 from enfold.testing import FunctionModel
+from support.http_server import Answer, Server
 
 pytestmark = pytest.mark.anyio
 
@@ -100,6 +101,9 @@ async def test_tools_work_through_middleware(transport, url, tmp_path, monkeypat
     await until(lambda: all(map(is_gone, pids)))
 
 
+@pytest.mark.parametrize(
+    "anyio_backend", ["asyncio", pytest.param("trio", marks=pytest.mark.slow)], indirect=True
+)
 async def test_a_dead_program_is_an_error_even_if_its_child_holds_the_pipes():
     async with agent_with(stdio()) as agent:
         pids = (await call(agent, "spawn")).text.split()
@@ -109,6 +113,9 @@ async def test_a_dead_program_is_an_error_even_if_its_child_holds_the_pipes():
     await until(lambda: all(map(is_gone, pids)))
 
 
+@pytest.mark.parametrize(
+    "anyio_backend", ["trio", pytest.param("asyncio", marks=pytest.mark.slow)], indirect=True
+)
 async def test_a_dead_http_server_fails_the_run_and_not_the_block():
     with http_server() as url:
         async with agent_with(MCPTools(url)) as agent:
@@ -158,6 +165,13 @@ async def test_a_program_that_never_answers_is_killed(tmp_path):
 async def test_a_program_that_does_not_start(program, message):
     with pytest.raises(MCPServerError, match=message):
         await call(agent_with(MCPTools(program)), "add")
+
+
+async def test_a_refused_connection_names_the_status():
+    with Server() as server:
+        server.answer(Answer(b"Who are you?", 401, {"content-type": "text/plain"}))
+        with pytest.raises(MCPServerError, match="HTTP 401"):
+            await call(agent_with(MCPTools(server.url)), "add")
 
 
 async def test_a_pickled_agent_connects_for_one_run_and_picks_tools(url):
