@@ -27,7 +27,17 @@ def start_together(*processes):
     return [report(process) for process in processes]
 
 
-@pytest.mark.parametrize("opened", [True, False])
+@pytest.mark.parametrize(
+    ("any_store", "opened"),
+    [
+        ("memory", False),
+        ("sqlite", False),
+        ("sqlite", True),
+        ("postgres", True),
+        pytest.param("postgres", False, marks=pytest.mark.slow),  # a connection for each run
+    ],
+    indirect=["any_store"],
+)
 async def test_fifty_turns_from_one_process(any_store, opened):
     agent, prompts, lengths = make_agent(any_store), [str(n) for n in range(50)], []
 

@@ -13,6 +13,16 @@ pytestmark = pytest.mark.anyio
 ROLES = ["user", "assistant", "tool", "tool", "tool", "assistant", "tool", "assistant"]
 
 
+@pytest.mark.parametrize(
+    ("anyio_backend", "location"),
+    [
+        ("asyncio", "postgres"),
+        ("trio", "sqlite"),
+        pytest.param("asyncio", "sqlite", marks=pytest.mark.slow),
+        pytest.param("trio", "postgres", marks=pytest.mark.slow),
+    ],
+    indirect=True,
+)
 async def test_no_tool_runs_twice_wherever_the_process_dies(location, tmp_path, anyio_backend_name):
     log = tmp_path / "effects"
     with child(crash_everywhere, location, log, anyio_backend_name) as process:
