@@ -117,6 +117,14 @@ async def test_custom_detectors(detector):
     assert await seen("id EMP-12!", PII("staff id", detector=detector)) == "id [REDACTED_STAFF_ID]!"
 
 
+def test_an_async_detector_is_refused():
+    async def find(text):
+        return []
+
+    with pytest.raises(TypeError, match="cannot be async"):
+        PII("name", detector=find)
+
+
 async def test_a_detector_that_returns_values_is_refused_without_quoting_them():
     with pytest.raises(TypeError, match=r"\(start, end\)") as caught:
         await seen("EMP-12", PII("staff", detector=lambda text: [text]))

@@ -1,8 +1,8 @@
 import anyio
 import pytest
 
-from enfold import AssistantMessage, AuthError, TextDelta, Usage, UserMessage, tool
-from enfold_middleware import BlockedError, Moderation
+from enfold import AssistantMessage, AuthError, MiddlewareError, TextDelta, Usage, UserMessage, tool
+from enfold_middleware import PII, BlockedError, Moderation, When
 from support.agents import call, scripted, streamed, texts
 from support.http_server import CUT, Answer, Server
 
@@ -79,6 +79,47 @@ async def test_verdicts(verdict, output):
 
     guard = Moderation(judge, check_output=False, violation_message="{categories}")
     assert (await scripted("ok", middleware=[guard]).run("hi")).output == output
+
+
+@pytest.mark.parametrize("verdict", [0.9, {"hate": 0.01}, (False, 0.1), {"categories": {"a": 0}}])
+async def test_a_score_is_no_verdict_even_when_failing_open(verdict):
+    with pytest.raises(MiddlewareError, match="threshold"):
+        await scripted(middleware=[Moderation(lambda text: verdict, fail_open=True)]).run("hi")
+
+
+async def test_a_sync_classifier_is_not_taken_for_an_outage():
+    guard = Moderation(lambda text: ["violence"], fail_open=True)
+    assert (await scripted(middleware=[guard]).run("hi")).output == NOTICE
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("strategy", ["redact", "reversible"])
+@pytest.mark.parametrize("wrap", [lambda pii: pii, lambda pii: When(bool, pii)])
+async def test_the_classifier_gets_no_pii_in_either_order(order, strategy, wrap):
+    asked = []
+    pii = PII("email", strategy=strategy, apply_to_output=True, apply_to_tool_results=True)
+    guards = [wrap(pii), Moderation(asked.append, check_tool_results=True)][::order]
+    page = tool("page")(lambda to: "c@example.com")
+    agent = scripted(call("page", to="b@example.com"), "d@example.com", tools=[page])
+    await agent.run("a@example.com", middleware=guards)
+    assert len(asked) == 4
+    assert all("EMAIL" in text and "@" not in text for text in asked)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_the_classifier_gets_nothing_that_pii_blocks_and_all_that_it_lets_pass(order):
+    asked = []
+    guards = [PII("email", strategy="block"), Moderation(asked.append)][::order]
+    agent = scripted("b@example.com", middleware=guards)
+    with pytest.raises(BlockedError):
+        await agent.run("a@example.com")
+    await agent.run("hi")
+    assert [text for text in asked if "@" in text] == ["b@example.com"]
+
+
+def test_a_notice_cannot_quote_the_content():
+    with pytest.raises(ValueError, match="one field"):
+        Moderation(classify, violation_message="{original_content}")
 
 
 async def test_each_message_is_checked_once():

@@ -172,6 +172,14 @@ async def test_what_is_blocked_is_not_stored_and_the_thread_goes_on(source, said
     assert "bob@" not in repr([events, stored(tmp_path), traceback.format_exception(error)])
 
 
+async def test_a_reply_that_a_client_sends_back_is_redacted_and_blocks_nothing():
+    resent = [UserMessage("Who?"), AssistantMessage("help@example.com"), UserMessage("Thanks")]
+    agent = scripted("ok", middleware=[PII("email", strategy="block")])
+    assert texts((await agent.run(resent)).messages) == ["Who?", "[REDACTED_EMAIL]", "Thanks", "ok"]
+    with pytest.raises(BlockedError):
+        await agent.run([UserMessage("bob@example.com"), *resent[1:]])
+
+
 async def test_output_streams_while_the_model_is_still_writing():
     heard = anyio.Event()
 

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-from ._guard import Source
 from ._patterns import PatternDetector
 from ._scanning import Detector
 from ._text_guard import TextGuard
@@ -19,6 +18,8 @@ class ContentFilter(TextGuard):
     Words and phrases match whole, in any case; in scripts without spaces they match anywhere.
     A pattern given as a string matches in any case, and a compiled one as its flags say.
     """
+
+    _category = "listed content"
 
     def __init__(
         self,
@@ -46,7 +47,5 @@ class ContentFilter(TextGuard):
             raise ValueError("ContentFilter has nothing to look for. Give it words or patterns.")
         self._detectors = detectors
 
-    def _replace(self, value: str, source: Source) -> str:
-        if self.strategy == "block":
-            raise self._blocked(source, "listed content")
-        return self.replacement if self.strategy == "redact" else "*" * len(value)
+    def _replace(self, value: str) -> str:
+        return "*" * len(value) if self.strategy == "mask" else self.replacement

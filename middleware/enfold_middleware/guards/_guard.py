@@ -49,11 +49,12 @@ class Guard(Middleware, ABC):
     guard = True
 
     def __init__(self, input: bool, output: bool, tool_results: bool) -> None:
-        if not (input or output or tool_results):
+        wanted = {"input": input, "output": output, "tool result": tool_results}
+        self._sources = {source for source, is_on in wanted.items() if is_on}
+        if not self._sources:
             raise ValueError(
                 f"{self.name} would check nothing. Turn it on for input, output or tool results."
             )
-        self._input, self._output, self._tool_results = input, output, tool_results
 
     @abstractmethod
     async def _screen(self, message: M, source: Source, run: Run) -> M:
@@ -61,10 +62,10 @@ class Guard(Middleware, ABC):
 
     def uses(self, hook: str) -> bool:
         if hook == "transform_input":
-            return self._input
+            return "input" in self._sources
         if hook.startswith("wrap_tool"):
-            return self._tool_results or self._output
-        return self._output
+            return self._sources != {"input"}
+        return "output" in self._sources
 
     async def transform_input(self, messages: list[Message], run: Run) -> list[Message]:
         return [
@@ -74,7 +75,7 @@ class Guard(Middleware, ABC):
 
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
         reply = yield await self._to_model(request)
-        if request.purpose == "reply" and self._output:
+        if request.purpose == "reply" and "output" in self._sources:
             reply = await self._screen(reply, "output", request.run)
             request.run.locals[Guard, "reply"] = reply
             yield reply
@@ -89,7 +90,7 @@ class Guard(Middleware, ABC):
         try:
             result = yield request
         except Exception as error:
-            if self._tool_results:  # a middleware may yet turn its text into a result
+            if "tool result" in self._sources:  # a middleware may yet turn its text into a result
                 await self._screen_error(error, run)
             raise
         if source := self._source_of(request):
@@ -125,9 +126,9 @@ class Guard(Middleware, ABC):
         error.__cause__, error.__suppress_context__ = None, True
 
     def _source_of(self, request: ToolRequest) -> Source | None:
-        if self._output and request.tool is not None and request.tool.return_direct:
+        if "output" in self._sources and request.tool is not None and request.tool.return_direct:
             return "output"
-        return "tool result" if self._tool_results else None
+        return "tool result" if "tool result" in self._sources else None
 
     def _blocked(self, source: Source, *categories: str) -> BlockedError:
         return BlockedError(

@@ -10,22 +10,25 @@ from typing import Literal, cast
 import anyio
 import msgspec
 
-from enfold import AssistantMessage, AuthError, Message, Run, State, Update
+from enfold import AssistantMessage, AuthError, Message, MiddlewareError, Run, State, Update
 
+from .._calling import settled
 from ._guard import BlockedError, Guard, M, Source
+from ._pii import without_pii
 
 logger = logging.getLogger("enfold.guards")
 
 Verdict = bool | str | Iterable[str] | Mapping[str, bool] | None
-Classifier = Callable[[str], Awaitable[Verdict]]
+Classifier = Callable[[str], Awaitable[Verdict] | Verdict]
 
 _OPENAI = "https://api.openai.com/v1"
 
 
 class Moderation(Guard):
-    """Screens text with `await classifier(text)`, by default OpenAI's moderation endpoint.
+    """Screens text with `classifier(text)`, by default OpenAI's moderation endpoint.
 
-    A classifier returns the categories that it flags, or True; for clean text, none or False.
+    A classifier may be async. It returns the categories that it flags, or True; for clean text,
+    none or False. It gets no value that a `PII` guard removes, wherever that is listed.
     Flagged content is never stored or streamed. `exit_behavior` says what follows: "replace" puts
     `violation_message` in its place, "end" also ends the run with that as the answer, and
     "error" raises `BlockedError`. So does a classifier that fails or takes more than `timeout`
@@ -52,9 +55,9 @@ class Moderation(Guard):
                 f'exit_behavior is "end", "error" or "replace", not {exit_behavior!r}.'
             )
         if classifier is not None and not callable(classifier):
-            raise TypeError(
-                "classifier is an async function of the text. Name a model with model=."
-            )
+            raise TypeError("classifier is a function of the text. Name a model with model=.")
+        if "{original_content}" in violation_message or "{category_scores}" in violation_message:
+            raise ValueError("violation_message has one field, {categories}. Leave the others out.")
         super().__init__(check_input, check_output, check_tool_results)
         self.classifier = classifier
         self.exit_behavior = exit_behavior
@@ -82,8 +85,8 @@ class Moderation(Guard):
         return {"append": [AssistantMessage(notice)], "jump_to": "end"}
 
     async def _screen(self, message: M, source: Source, run: Run) -> M:
-        text = _text_of(message)
-        if not text or not (categories := await self._flagged(text, source, run)):
+        text = _text_of(await without_pii(message, source, run))
+        if not text or not (categories := _categories(await self._verdict(text, source, run))):
             return message
         is_typed = run.agent is not None and run.agent.output_type is not None
         ends = self.exit_behavior == "end" or source == "output"
@@ -97,20 +100,20 @@ class Moderation(Guard):
             return cast(M, AssistantMessage(notice, usage=old.usage, model=old.model))
         return cast(M, old.replace(content=notice))
 
-    async def _flagged(self, text: str, source: Source, run: Run) -> list[str]:
+    async def _verdict(self, text: str, source: Source, run: Run) -> Verdict:
         try:
             with anyio.fail_after(self.timeout):
                 if self._endpoint is not None:
                     return await self._endpoint.classify(text, run)
                 assert self.classifier is not None
-                return _categories(await self.classifier(text))
+                return await settled(self.classifier(text))
         except Exception as error:
             problem = type(error).__name__  # its text may quote the content
             if status := getattr(error, "status", None):
                 problem += f" {status}"
         if self.fail_open:
             logger.warning("%s let the %s pass unchecked: %s", self.name, source, problem)
-            return []
+            return None
         raise BlockedError(
             f"{self.name} could not check the {source} ({problem}), so it was not let through. "
             "Fix the classifier, or pass fail_open=True.",
@@ -130,13 +133,23 @@ def _text_of(message: Message) -> str:
 
 
 def _categories(verdict: Verdict) -> list[str]:
+    """A verdict that cannot be read is a bug and not an outage, so `fail_open` does not hide it."""
     if verdict is None or isinstance(verdict, bool):
         return ["flagged"] if verdict else []
     if isinstance(verdict, str):
         return [verdict] if verdict else []
     if isinstance(verdict, Mapping):
-        return [name for name, flagged in verdict.items() if flagged]
-    return [*map(str, verdict)]
+        if all(flagged in (True, False, None) for flagged in verdict.values()):
+            return [name for name, flagged in verdict.items() if flagged]
+    elif isinstance(verdict, Iterable):
+        names = [*verdict]
+        if all(isinstance(name, str) for name in names):
+            return names
+    raise MiddlewareError(
+        f"The classifier of Moderation returned a {type(verdict).__name__} that is no verdict. "
+        "Return a boolean, the flagged categories, or a dict of booleans; compare scores with a "
+        "threshold first."
+    )
 
 
 class _Result(msgspec.Struct):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+import inspect
 import re
 import secrets
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from enfold import (
     AgentFlow,
     AgentRequest,
     AssistantMessage,
+    Middleware,
     ModelRequest,
     OutputSchema,
     Run,
@@ -70,7 +72,7 @@ class PII(TextGuard):
         reversible = strategy == "reversible"
         tool_results = reversible if apply_to_tool_results is None else apply_to_tool_results
         super().__init__(apply_to_input, apply_to_output, tool_results)
-        self.pii_type = pii_type
+        self.pii_type = self._category = pii_type
         self.strategy = strategy
         self._label = re.sub(r"\W", "_", pii_type.upper())
         self._detectors = [_detector(pii_type, detector, regions)]
@@ -84,9 +86,7 @@ class PII(TextGuard):
             return self._placeholders is not None
         return (self._placeholders is not None and hook in _TO_REVERSE) or super().uses(hook)
 
-    def _replace(self, value: str, source: Source) -> str:
-        if self.strategy == "block":
-            raise self._blocked(source, self.pii_type)
+    def _replace(self, value: str) -> str:
         if self.strategy == "mask":
             return _masked(self.pii_type, value)
         if self.strategy == "hash":
@@ -123,20 +123,43 @@ class PII(TextGuard):
         restorer = self._placeholders.restorer(request.run)
         return request.replace(tool_call=await rewrite_call(request.tool_call, restorer))
 
+    def unstored_values(self, run: Run) -> dict[str, str]:
+        """The vault's values in this tool call, by placeholder. An approval stores only those."""
+        return self._placeholders.in_vault(repr(run.tool_call), run) if self._placeholders else {}
+
     async def wrap_agent(self, request: AgentRequest) -> AgentFlow:
-        """Put the real values into the output. The history keeps its placeholders."""
+        """Put the real values into the output or the questions. The store keeps placeholders."""
         result = yield request
         run = request.run
         assert self._placeholders is not None
         restorer = self._placeholders.restorer(run)
+        if result.status == "paused":
+            outer = run.parent.hooks["wrap_agent"] if run.parent else ()
+            if not any(hook.owner is self for hook in outer):  # or the parent would store them
+                asked = [
+                    msgspec.structs.replace(one, payload=await rewrite_data(one.payload, restorer))
+                    for one in result.interrupts
+                ]
+                yield result.replace(interrupts=asked)
+            return
         output_type = run.agent.output_type if run.agent else None
-        if output_type is None or result.status != "done":
+        if output_type is None:
             yield result.replace(output=await rewrite_data(result.output, restorer))
             return
         data = msgspec.to_builtins(result.output, enc_hook=_dump_model)
         if (restored := await rewrite_data(data, restorer)) != data:
             answer = AssistantMessage(msgspec.json.encode(restored).decode())
             yield result.replace(output=OutputSchema(output_type).parse(answer))
+
+
+async def without_pii(message: M, source: Source, run: Run) -> M:
+    """A copy for a third party, less what the run's `PII` guards have yet to take out of it."""
+    for one in run.middleware:
+        while isinstance(inner := getattr(one, "middleware", None), Middleware):
+            one = inner  # under a switch such as `When`
+        if isinstance(one, PII) and source in one._sources:
+            message = await one._redacted(message)
+    return message
 
 
 def _dump_model(model: Any) -> Any:
@@ -146,6 +169,8 @@ def _dump_model(model: Any) -> Any:
 def _detector(pii_type: str, given: object, regions: Sequence[str]) -> Detector:
     if isinstance(given, str | re.Pattern):
         return PatternDetector(given)
+    if inspect.iscoroutinefunction(given):
+        raise TypeError("A detector cannot be async. To ask a service, use Moderation.")
     if callable(given):
         return FunctionDetector(given)
     if given is not None:

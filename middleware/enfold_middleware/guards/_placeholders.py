@@ -60,5 +60,9 @@ class Placeholders:
         elif new:
             run.update(pii_placeholders=new)
 
+    def in_vault(self, text: str, run: Run) -> dict[str, str]:
+        vault = {} if self._vault is None else self._vault(run)
+        return {one: vault[one] for one in _ANY.findall(text) if one in vault}
+
     def restorer(self, run: Run) -> Rewriter:
         return Rewriter(self._detectors, lambda found: self._known(run).get(found, found))

@@ -15,15 +15,27 @@ from ._scanning import Detector, Rewriter
 
 class TextGuard(Guard):
     _detectors: Sequence[Detector]
+    _category: str
+    strategy: str
 
     @abstractmethod
-    def _replace(self, value: str, source: Source) -> str:
-        """What stands in for a value. To block, raise."""
+    def _replace(self, value: str) -> str:
+        """What stands in for a value."""
 
     def _rewriter(self, source: Source) -> Rewriter:
-        return Rewriter(self._detectors, lambda value: self._replace(value, source))
+        def block(value: str) -> str:
+            raise self._blocked(source, self._category)
+
+        return Rewriter(self._detectors, block if self.strategy == "block" else self._replace)
+
+    async def _redacted(self, message: M) -> M:
+        """The message without its values, even where the strategy is to block."""
+        return await rewrite_message(message, Rewriter(self._detectors, self._replace))
 
     async def _screen(self, message: M, source: Source, run: Run) -> M:
+        if source == "input" and message.role != "user":
+            # A client has sent an earlier reply back. To block that would block every later turn.
+            return await self._redacted(message)
         return await rewrite_message(message, self._rewriter(source))
 
     async def transform_stream(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -17,6 +16,8 @@ from enfold import (
     ToolMessage,
     UserMessage,
 )
+
+from .._calling import settled
 
 Validate = Callable[[Any], Awaitable[bool | str | None] | bool | str | None]
 
@@ -64,9 +65,7 @@ class OutputValidator(Middleware):
             except ValueError:
                 return None  # the loop corrects an answer of the wrong form
         try:
-            verdict = self.validate(answer)
-            if inspect.isawaitable(verdict):
-                verdict = await verdict
+            verdict = await settled(self.validate(answer))
         except ValueError as error:
             verdict = str(error) or False
         if not isinstance(verdict, bool | str | None):
