@@ -71,6 +71,7 @@ WORK += [*group("f", "c", "d", size=400), *group("g", "e", size=400)]
         ({"keep": 0}, "-----"),
         ({"keep": 1, "clear_at_least": 150}, "--cde"),
         ({"keep": 1, "exclude_tools": "g"}, "-bcde"),
+        ({"keep": 1, "exclude_tools": [tool("g")(lambda: "")]}, "-bcde"),
         ({"keep": 1, "trigger": ("fraction", 0.3)}, "----e"),
     ],
 )
@@ -128,6 +129,7 @@ async def test_what_the_cap_lets_pass():
     long, limit = "a" * 5000, ToolResultLimit(100)
     assert (await capped("a" * 400, limit)).text == "a" * 400
     assert (await capped(long, ToolResultLimit(100, exclude_tools=["echo"]))).text == long
+    assert (await capped(long, ToolResultLimit(100, exclude_tools=[echo]))).text == long
     assert (await capped(long, limit, tools=[echo.replace(return_direct=True)])).text == long
 
 

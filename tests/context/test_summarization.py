@@ -98,7 +98,9 @@ async def test_keeping_by_tokens(keep):
     assert outline(await summarized(chat(5), keep=keep)) == ["q0", "S", "q3", "a3", "q4"]
 
 
-@pytest.mark.parametrize(("options", "window"), [({"chunk_tokens": 400}, None), ({}, 500)])
+@pytest.mark.parametrize(
+    ("options", "window"), [({"trim_tokens_to_summarize": 400}, None), ({}, 500)]
+)
 @pytest.mark.parametrize("padding", ["pad " * 100, "填" * 900])
 async def test_everything_removed_is_summarized_in_pieces(options, window, padding):
     asked = []
@@ -114,9 +116,27 @@ async def test_everything_removed_is_summarized_in_pieces(options, window, paddi
 )
 async def test_a_failed_summary_leaves_the_history_alone(failure, caplog):
     history, model = work(6, padding="pad " * 50), ScriptedModel(["first piece", failure])
-    assert await summarized(history, model, keep=("messages", 2), chunk_tokens=100) == history
+    options = {"keep": ("messages", 2), "trim_tokens_to_summarize": 100}
+    assert await summarized(history, model, **options) == history
     assert "left the history alone" in caplog.text
     assert "fact0" not in caplog.text
+
+
+async def facts_of(messages):
+    return " ".join(facts(" ".join(texts(messages))))
+
+
+@pytest.mark.parametrize("summarizer", [facts_of, note_taker([])])
+async def test_a_summarizer_takes_the_models_place(summarizer):
+    unused = ScriptedModel([])
+    messages = await summarized(work(3), unused, keep=("messages", 2), summarizer=summarizer)
+    assert facts(messages[0].text) == ["fact0", "fact1"]
+
+
+@pytest.mark.parametrize("text", [" ", None])
+async def test_a_function_that_gives_no_summary_leaves_the_history_alone(text):
+    options = {"keep": ("messages", 2), "summarizer": lambda messages: text}
+    assert await summarized(work(3), **options) == work(3)
 
 
 async def test_the_summary_is_silent_counted_and_stored():

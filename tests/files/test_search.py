@@ -111,6 +111,11 @@ async def test_output_is_capped_and_what_was_left_out_is_said(tmp_path):
     assert wide.text.endswith("hi [cut]\n[Not searched: 1 file(s) too large or unreadable.]")
 
 
+async def test_a_glob_may_start_with_the_roots_real_path(tmp_path):
+    (found,) = await use(FileSearch(make(tmp_path, {"a/b.py": ""})), glob(f"{tmp_path}/**/*.py"))
+    assert found.text == "a/b.py"
+
+
 async def test_a_name_that_is_not_utf8_is_still_text(tmp_path):
     make(tmp_path, {os.fsdecode(b"caf\xe9"): "hit"})
     assert texts(await use(FileSearch(tmp_path), glob("*"), grep("hit"))) == ["caf?", "caf?:1:hit"]

@@ -196,7 +196,7 @@ async def turn(world, agent):
     return "cancelled"
 
 
-@pytest.mark.parametrize("batch", range(2))
+@pytest.mark.parametrize("batch", [0, pytest.param(1, marks=pytest.mark.slow)])
 async def test_every_history_sent_to_a_model_is_valid(batch, tmp_path):
     endings, used, sent = Counter(), set(), 0
     for seed in range(batch * 100, batch * 100 + 100):

@@ -81,13 +81,23 @@ async def test_the_cap_counts_real_picks_only(reply, expected):
 
 
 @pytest.mark.parametrize("reply", ["{}", "Sure!", '{"tools": 1}', picks("nope"), ServerError()])
-@pytest.mark.parametrize(("policy", "expected"), [("all", NAMES), ("none", [])])
+@pytest.mark.parametrize(
+    ("policy", "expected"), [("all", NAMES), ("none", []), (["track"], ["track"])]
+)
 async def test_an_unusable_selection(reply, policy, expected, caplog):
     selector = ToolSelector(ScriptedModel([reply]), on_parsing_failure=policy)
     agent = scripted("ok", tools=TOOLS, middleware=[selector])
     await agent.run("hi")
     assert offered(agent) == [expected]
-    assert f"offers {policy} tools" in caplog.text
+    assert f"falls back on {len(expected)} tools" in caplog.text
+
+
+async def test_an_unusable_selection_is_asked_for_again():
+    model = ScriptedModel(["Sure!", picks("nope"), picks("track")])
+    selector = ToolSelector(model, max_retries=2, always_include=TOOLS[0])
+    agent = scripted("ok", tools=TOOLS, middleware=[selector])
+    await agent.run("hi")
+    assert offered(agent) == [["get_weather", "track"]]
 
 
 async def test_an_unusable_selection_can_be_an_error():
@@ -126,6 +136,18 @@ async def test_what_parallel_searches_find_stays_for_the_thread():
     assert results(result.messages)[-1].text == "ran refund"
     assert offered(agent)[2] == ["get_weather", "refund", "perevod", "tool_search"]
     assert offered(agent)[4] == ["perevod", "tool_search"]
+
+
+async def test_the_result_of_a_search_can_be_worded():
+    search = ToolSearch(TOOLS[0], format_results=lambda found: f"{len(found)} found")
+    calls = [call("tool_search", query="weather"), call("tool_search", "2", query="tea")]
+    result = await scripted(calls, "ok", middleware=[search]).run("hi")
+    assert [one.text for one in results(result.messages)] == ["1 found", "0 found"]
+
+
+def test_a_function_is_no_catalogue():
+    with pytest.raises(TypeError, match="list of tools"):
+        ToolSearch(lambda state, run: [])
 
 
 async def test_a_retriever_cannot_find_what_an_outer_hook_hides():

@@ -72,7 +72,7 @@ async def test_an_emulated_tool_does_not_run_and_others_do():
 
     emulator = ScriptedModel(["invented"])
     calls = [call("launch", count=3), call("echo", "2", text="real")]
-    middleware = [ToolEmulator(emulator, [launch]), inner]
+    middleware = [ToolEmulator(emulator, tools=[launch]), inner]
     agent = scripted(calls, "ok", tools=[launch, echo], middleware=middleware)
     _, result = await streamed(agent.stream("hi"))
     assert texts(results(result.messages)) == sorted(seen) == ["invented", "real"]

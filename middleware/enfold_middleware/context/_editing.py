@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from enfold import AssistantMessage, Message, Middleware, ModelFlow, ModelRequest, ToolMessage
 
+from .._tool_names import Tools, names_of
 from ._sizes import Size, TokenCounter, absolute, checked_size, group_end, group_start
 from ._tally import Tally
 from ._tokens import estimate_tokens
@@ -27,7 +26,7 @@ class ContextEditing(Middleware):
         keep: int = 3,
         clear_at_least: int = 0,
         clear_tool_inputs: bool = False,
-        exclude_tools: Iterable[str] | str = (),
+        exclude_tools: Tools = (),
         placeholder: str = "[cleared]",
         token_counter: TokenCounter = estimate_tokens,
     ) -> None:
@@ -39,7 +38,7 @@ class ContextEditing(Middleware):
         self.keep = keep
         self.clear_at_least = clear_at_least
         self.clear_tool_inputs = clear_tool_inputs
-        self.exclude_tools = {exclude_tools} if isinstance(exclude_tools, str) else {*exclude_tools}
+        self.exclude_tools = frozenset(names_of(exclude_tools))
         self.placeholder = placeholder
         self.token_counter = token_counter
         self._key = f"{self.name}:{self.trigger[1]}:{','.join(sorted(self.exclude_tools))}"

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from enfold import Image, Middleware, ToolFlow, ToolRequest
 
+from .._tool_names import Tools, names_of
 from ._tokens import estimate_tokens, fitting
 
 _NOTE = "\n[{} characters left out here. To see them, ask for less.]\n"
@@ -18,11 +17,11 @@ class ToolResultLimit(Middleware):
     `return_direct` tool, which is the run's answer.
     """
 
-    def __init__(self, max_tokens: int = 10_000, *, exclude_tools: Iterable[str] | str = ()):
+    def __init__(self, max_tokens: int = 10_000, *, exclude_tools: Tools = ()) -> None:
         if max_tokens < 25:
             raise ValueError("max_tokens starts at 25, which the note about the cut needs.")
         self.max_tokens = max_tokens
-        self.exclude_tools = {exclude_tools} if isinstance(exclude_tools, str) else {*exclude_tools}
+        self.exclude_tools = frozenset(names_of(exclude_tools))
 
     async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
         result = yield request

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from enfold import (
@@ -19,6 +19,7 @@ from enfold import (
 )
 from enfold.models import resolve_model
 
+from .._calling import settled
 from ._mark import as_summary, is_summary
 from ._sizes import Size, TokenCounter, Unit, absolute, checked_size, group_start, preamble
 from ._summarizer import PROMPT, summarize
@@ -28,9 +29,10 @@ from ._tokens import estimate_tokens
 logger = logging.getLogger("enfold.context")
 
 Condition = Size | Mapping[Unit, float]
+Summarizer = Callable[[list[Message]], Awaitable[str] | str]
 
 _LONGEST_OPENING = 1000  # tokens of a first request that is kept after later ones have come
-_DEFAULT_PIECE = 16_000
+_DEFAULT_WINDOW = 32_000
 
 
 class _Cut(NamedTuple):
@@ -49,8 +51,11 @@ class Summarization(Middleware):
 
     A size is ("tokens", n), ("messages", n) or ("fraction", f) of the agent's window. As the
     trigger, a list of sizes means any of them, a dict all of them, and None only an overflow
-    error, which always triggers. `model` writes the summary, reading at most `chunk_tokens` in
-    one call; it defaults to the agent's. If it fails, the history stays as it is.
+    error, which always triggers.
+
+    `model`, by default the agent's, writes the summary. It reads all that is removed, in pieces
+    of `trim_tokens_to_summarize`. `summarizer` takes its place: another model, or a function
+    from those messages to the summary. If either fails, the history stays as it is.
     """
 
     def __init__(
@@ -61,16 +66,22 @@ class Summarization(Middleware):
         keep: Size = ("messages", 20),
         summary_prompt: str = PROMPT,
         token_counter: TokenCounter = estimate_tokens,
-        chunk_tokens: int | None = None,
+        trim_tokens_to_summarize: int | None = None,
+        summarizer: Model | str | Summarizer | None = None,
     ) -> None:
-        if chunk_tokens is not None and chunk_tokens < 1:
-            raise ValueError("chunk_tokens starts at 1.")
+        if trim_tokens_to_summarize is not None and trim_tokens_to_summarize < 1:
+            raise ValueError("trim_tokens_to_summarize starts at 1.")
+        self._function = None
+        if callable(summarizer):
+            self._function = summarizer
+        elif summarizer is not None:
+            model = summarizer
         self.model = None if model is None else resolve_model(model)
         self.models = [self.model] if self.model else []
         self.keep = checked_size(keep, "keep")
         self.summary_prompt = summary_prompt
         self.token_counter = token_counter
-        self.chunk_tokens = chunk_tokens
+        self.trim_tokens_to_summarize = trim_tokens_to_summarize
         conditions = trigger if isinstance(trigger, list) else [] if trigger is None else [trigger]
         self._triggers = [_all_of(condition) for condition in conditions]
 
@@ -161,20 +172,24 @@ class Summarization(Middleware):
         return start
 
     async def _summary(self, cut: _Cut, messages: list[Message], main: Model) -> Message | None:
-        model = self.model or main
-        piece = self.chunk_tokens or (model.context_window or 2 * _DEFAULT_PIECE) // 2
         # The requests that stay are shown too, since they say what matters in the rest.
         shown = [*cut.ahead[preamble(messages) :], *cut.removed]
         shown += [n for n in cut.behind[:1] if n < cut.removed[-1]]
         try:
-            text = await summarize(
-                [messages[n] for n in sorted(shown)], model, self.summary_prompt, piece
-            )
+            return as_summary(await self._write([messages[n] for n in sorted(shown)], main))
         except Exception as error:
             problem = type(error).__name__  # its text may quote the conversation
-            logger.warning("%s left the history alone: %s raised %s", self.name, model.id, problem)
+            logger.warning("%s left the history alone: the summary raised %s", self.name, problem)
             return None
-        return as_summary(text)
+
+    async def _write(self, messages: list[Message], main: Model) -> str:
+        if self._function is not None:
+            if not (text := (await settled(self._function(messages))).strip()):
+                raise ValueError("The summary is empty.")
+            return text
+        model = self.model or main
+        piece = self.trim_tokens_to_summarize or (model.context_window or _DEFAULT_WINDOW) // 2
+        return await summarize(messages, model, self.summary_prompt, piece)
 
 
 def _all_of(condition: Condition) -> list[Size]:

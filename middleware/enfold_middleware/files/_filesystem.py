@@ -25,8 +25,9 @@ from enfold import (
     run_to_end,
 )
 
+from .._instructions import instructed
+from .._tool_names import names_of
 from ..context import estimate_tokens
-from ..tooling._common import instructed
 from ._deadline import Deadline, OutOfTime
 from ._paths import Refused, capped, printable
 from ._root import Root
@@ -76,7 +77,7 @@ class Filesystem(Middleware):
             "write_file": Tool(self._write, run_alone=True),
             "edit_file": Tool(self._edit, run_alone=True),
         }
-        described = custom_tool_descriptions or {}
+        tools, described = names_of(tools), custom_tool_descriptions or {}
         if unknown := {*tools, *described} - known.keys():
             raise ValueError(f"No file tool is named {sorted(unknown)}. Choose from {[*known]}.")
         if tool_token_limit_before_evict is not None and "read_file" not in tools:

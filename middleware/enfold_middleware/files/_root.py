@@ -35,10 +35,14 @@ class Root:
         self.max_bytes = int(max_file_size_mb * 2**20)
         self._spellings = [os.path.join(p, "") for p in (self.path, os.path.abspath(path))]
 
-    def names(self, path: str) -> tuple[str, ...]:
-        """The names that lead to a path, with links resolved. The root's real path works too."""
+    def stripped(self, path: str) -> str:
+        """A path or a glob without the root's real path, which a shell shows the model."""
         prefix = next((p for p in self._spellings if f"{path}/".startswith(p)), "")
-        inside = os.path.join(self.path, relative(path[len(prefix) :]))
+        return path[len(prefix) :]
+
+    def names(self, path: str) -> tuple[str, ...]:
+        """The names that lead to a path, with links resolved."""
+        inside = os.path.join(self.path, relative(self.stripped(path)))
         try:
             real = os.path.realpath(inside)
         except (OSError, RecursionError):

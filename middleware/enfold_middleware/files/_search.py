@@ -69,7 +69,7 @@ class FileSearch(Middleware):
 
         def collect() -> None:
             try:
-                for found in self._files(path, Glob(pattern), deadline):
+                for found in self._files(path, Glob(self._root.stripped(pattern)), deadline):
                     dated.append((-found.info.st_mtime_ns, _shown(found)))
             finally:
                 dated.sort()

@@ -17,8 +17,8 @@ from enfold import (
     Toolset,
 )
 
+from .._instructions import instructed
 from ..approval import HumanInTheLoop
-from ..tooling._common import instructed
 
 _DESCRIPTION = """\
 Hand a self-contained task to another agent, and get its answer. The agent sees nothing of this \

@@ -2,24 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
-from typing import Any
 
 from enfold import Message, MiddlewareError, ModelRequest, Tool, ToolMessage
 
-Named = Tool | Callable[..., Any] | str
-
 _RECENT_MESSAGES = 5
 _EXCERPT = 2000
-
-
-def names_of(tools: Iterable[Named] | str) -> frozenset[str]:
-    return frozenset(map(name_of, [tools] if isinstance(tools, str) else tools))
-
-
-def name_of(tool: Any) -> str:
-    return tool if isinstance(tool, str) else str(getattr(tool, "name", None) or tool.__name__)
 
 
 def check_known(owner: str, names: Iterable[str], tools: Mapping[str, Tool]) -> None:
@@ -28,14 +17,6 @@ def check_known(owner: str, names: Iterable[str], tools: Mapping[str, Tool]) -> 
             f"{owner} names {', '.join(unknown)}, which the agent lacks. Correct the name, or add "
             f"the tool; it has {', '.join(tools) or 'none'}."
         )
-
-
-def instructed(request: ModelRequest, text: str | None) -> ModelRequest:
-    """The request with a paragraph added to its system prompt."""
-    if not text:
-        return request
-    earlier = request.system_prompt
-    return request.replace(system_prompt=f"{earlier}\n\n{text}" if earlier else text)
 
 
 def without(request: ModelRequest, hidden: frozenset[str] | set[str]) -> ModelRequest:

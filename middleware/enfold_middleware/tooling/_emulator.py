@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import msgspec
 
 from enfold import Middleware, Model, Tool, ToolFlow, ToolMessage, ToolRequest
 from enfold.models import resolve_model
 
-from ._common import Named, check_known, names_of
+from .._tool_names import Tools, names_of
+from ._common import check_known
 
 _PROMPT = """\
 You stand in for a tool in a software test. You get the tool's description and the arguments of \
@@ -23,12 +24,10 @@ class ToolEmulator(Middleware):
     and wrong arguments are refused as usual.
     """
 
-    def __init__(
-        self, model: Model | str | None = None, tools: Iterable[Named] | str | None = None
-    ) -> None:
+    def __init__(self, model: Model | str | None = None, *, tools: Tools | None = None) -> None:
         self.model = None if model is None else resolve_model(model)
         self.models = [self.model] if self.model else []
-        self.emulated = None if tools is None else names_of(tools)
+        self.emulated = None if tools is None else frozenset(names_of(tools))
 
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
         check_known(self.name, self.emulated or (), tools)  # a misspelt one would really run

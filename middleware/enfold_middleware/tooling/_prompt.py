@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Awaitable, Callable
 
 from enfold import Middleware, MiddlewareError, ModelFlow, ModelRequest
 
-from ._common import instructed
+from .._calling import settled
+from .._instructions import instructed
 
 Instructions = Callable[[ModelRequest], Awaitable[str | None] | str | None]
 
@@ -25,9 +25,7 @@ class SystemPrompt(Middleware):
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
         given = self.instructions
-        text = given if isinstance(given, str) else given(request)
-        if inspect.isawaitable(text):
-            text = await text
+        text = given if isinstance(given, str) else await settled(given(request))
         if not isinstance(text, str | None):
             raise MiddlewareError(
                 f"The function of {self.name} returned {type(text).__name__}. "

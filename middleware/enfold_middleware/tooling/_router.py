@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 
@@ -19,6 +18,7 @@ from enfold import (
 )
 from enfold.models import resolve_model
 
+from .._calling import settled
 from ._common import recent_talk
 
 logger = logging.getLogger("enfold.tooling")
@@ -78,9 +78,7 @@ class ModelRouter(Middleware):
         classifier = self.classifier or request.model
         if isinstance(classifier, Model):
             return await self._ask(classifier, request)
-        label = classifier(request)
-        if inspect.isawaitable(label):
-            label = await label
+        label = await settled(classifier(request))
         if label is not None and label not in [*self.choices]:
             raise MiddlewareError(
                 f"The classifier of {self.name} returned {label!r}. Return None or one of "

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Annotated, TypedDict
 
 from enfold import Middleware, ModelFlow, ModelRequest, Run, Tool
 
-from ._common import Named, check_known, name_of, names_of, without
+from .._calling import settled
+from .._tool_names import Named, Tools, names_of
+from ._common import check_known, without
 from ._ranking import rank
 
 Retriever = Callable[[str, Sequence[Tool]], Awaitable[Iterable[Named]] | Iterable[Named]]
@@ -23,6 +24,12 @@ def _union(old: list[str], new: list[str]) -> list[str]:
     return [*dict.fromkeys(old + new)]
 
 
+def _listing(found: Sequence[Tool]) -> str:
+    if not found:
+        return "No tool matches. Try other words, or another language."
+    return "You can now call:" + "".join(f"\n- {t.name}: {t.description[:200]}" for t in found)
+
+
 class SearchState(TypedDict):
     found_tools: Annotated[list[str], _union]
 
@@ -33,27 +40,34 @@ class ToolSearch(Middleware):
     They are tools, which join the agent's, or names of the agent's; by default, all of its tools.
     A search finds up to `k`, which stay on offer for the thread, in the state key "found_tools".
     `retriever(query, tools)` returns tools or names, best first, and may be async; the default is
-    BM25. Hiding a tool does not forbid it.
+    BM25. `format_results(tools)` words the result. Hiding a tool does not forbid it.
     """
 
     state_schema = SearchState
 
     def __init__(
         self,
-        searchable_tools: Iterable[Named] | str | None = None,
+        searchable_tools: Tools | None = None,
         *,
         k: int = 5,
         retriever: Retriever = rank,
+        format_results: Callable[[Sequence[Tool]], str] = _listing,
         search_tool_name: str = "tool_search",
         search_tool_description: str = _DESCRIPTION,
     ) -> None:
         if k < 1:
             raise ValueError("k starts at 1.")
-        given = [searchable_tools] if isinstance(searchable_tools, str) else searchable_tools
+        given = [searchable_tools] if isinstance(searchable_tools, str | Tool) else searchable_tools
+        if given is not None and not isinstance(given, Iterable):
+            raise TypeError(
+                "searchable_tools is a list of tools or names. To vary it from run to run, hide "
+                "tools in a hook that is listed before ToolSearch."
+            )
         listed = [*(given or ())]
-        self.searchable = None if given is None else names_of(listed)
+        self.searchable = None if given is None else frozenset(names_of(listed))
         self.k = k
         self.retriever = retriever
+        self.format_results = format_results
         self._search_name = search_tool_name
         search = Tool(
             self._search,
@@ -84,13 +98,9 @@ class ToolSearch(Middleware):
             query: A few words for what the tool should do.
         """
         catalogue = run.locals[self] if self in run.locals else self._catalogue(run.tools.values())
-        ranked = self.retriever(query[:_LONGEST_QUERY], catalogue)
-        if inspect.isawaitable(ranked):
-            ranked = await ranked
+        ranked = await settled(self.retriever(query[:_LONGEST_QUERY], catalogue))
         tools = {tool.name: tool for tool in catalogue}
-        names = [name for name in dict.fromkeys(map(name_of, ranked)) if name in tools][: self.k]
-        if not names:
-            return "No tool matches. Try other words, or another language."
-        run.update(found_tools=names)
-        listing = "".join(f"\n- {name}: {tools[name].description[:200]}" for name in names)
-        return f"You can now call:{listing}"
+        names = [name for name in dict.fromkeys(names_of(ranked)) if name in tools][: self.k]
+        if names:
+            run.update(found_tools=names)
+        return self.format_results([tools[name] for name in names])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
@@ -22,7 +23,8 @@ from enfold import (
 )
 from enfold.models import resolve_model
 
-from ._common import Named, check_known, names_of, recent_talk, without
+from .._tool_names import Named, Tools, names_of
+from ._common import check_known, recent_talk, without
 
 logger = logging.getLogger("enfold.tooling")
 
@@ -43,8 +45,9 @@ class ToolSelector(Middleware):
     """Once per user turn, have `model` pick the tools to offer; by default the request's model.
 
     `always_include` are offered on top of `max_tools`. Names that the model makes up are ignored.
-    If it fails or its reply is unusable, `on_parsing_failure` says what is offered: "all",
-    "none", or "error" to raise. Hiding a tool does not forbid it.
+    An unusable reply is asked for again `max_retries` times. After that, or if the model fails,
+    `on_parsing_failure` says what is offered: "all", "none", a list of tools, or "error" to
+    raise. Hiding a tool does not forbid it.
     """
 
     def __init__(
@@ -52,23 +55,29 @@ class ToolSelector(Middleware):
         model: Model | str | None = None,
         *,
         max_tools: int | None = None,
-        always_include: Iterable[Named] | str = (),
+        always_include: Tools = (),
         system_prompt: str = _PROMPT,
-        on_parsing_failure: Literal["all", "none", "error"] = "all",
+        max_retries: int = 0,
+        on_parsing_failure: Literal["all", "none", "error"] | list[Named] = "all",
     ) -> None:
         if max_tools is not None and max_tools < 1:
             raise ValueError("max_tools starts at 1.")
-        if on_parsing_failure not in ("all", "none", "error"):
-            raise ValueError('on_parsing_failure is "all", "none" or "error".')
+        if max_retries < 0:
+            raise ValueError("max_retries starts at 0.")
+        is_list = isinstance(on_parsing_failure, list)
+        if not is_list and on_parsing_failure not in ("all", "none", "error"):
+            raise ValueError('on_parsing_failure is "all", "none", "error" or a list of tools.')
         self.model = None if model is None else resolve_model(model)
         self.models = [self.model] if self.model else []
         self.max_tools = max_tools
-        self.always_include = names_of(always_include)
+        self.always_include = frozenset(names_of(always_include))
         self.system_prompt = system_prompt
+        self.max_retries = max_retries
         self.on_parsing_failure = on_parsing_failure
+        self._fallback = names_of(on_parsing_failure) if is_list else []
 
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
-        check_known(self.name, self.always_include, tools)
+        check_known(self.name, [*self.always_include, *self._fallback], tools)
 
     def transform_input(self, messages: list[Message], run: Run) -> None:
         run.update(unselected_tools=None)
@@ -85,13 +94,17 @@ class ToolSelector(Middleware):
 
     async def _pick(self, request: ModelRequest, tools: list[Tool]) -> list[str]:
         try:
-            return (await self._ask(request, tools))[: self.max_tools]
+            for _ in range(self.max_retries):
+                with suppress(BadReplyError):
+                    return await self._ask(request, tools)
+            return await self._ask(request, tools)
         except ModelError as error:
             if self.on_parsing_failure == "error":
                 raise
+            names = [t.name for t in tools] if self.on_parsing_failure == "all" else self._fallback
             problem = type(error).__name__
-            logger.warning("%s offers %s tools: %s", self.name, self.on_parsing_failure, problem)
-            return [tool.name for tool in tools if self.on_parsing_failure == "all"]
+            logger.warning("%s falls back on %d tools: %s", self.name, len(names), problem)
+            return names
 
     async def _ask(self, request: ModelRequest, tools: list[Tool]) -> list[str]:
         names = [tool.name for tool in tools]
@@ -115,4 +128,4 @@ class ToolSelector(Middleware):
         known = [*dict.fromkeys(one for one in given if one in names)]
         if not known and any(str(one) not in self.always_include for one in given):
             raise BadReplyError("The reply names no tool that exists.", model=model.id)
-        return known
+        return known[: self.max_tools]

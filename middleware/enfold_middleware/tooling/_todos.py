@@ -17,7 +17,7 @@ from enfold import (
     ToolMessage,
 )
 
-from ._common import instructed
+from .._instructions import instructed
 
 _PROMPT = """\
 For work of three or more steps, keep a plan with write_todos. Mark a step in_progress when you \
