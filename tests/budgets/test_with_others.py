@@ -1,13 +1,15 @@
 """The limits beside the other built-ins."""
 
+import anyio
 import pytest
 
-from enfold import AssistantMessage, Usage
-from enfold.testing import ScriptedModel
+from enfold import Agent, AssistantMessage, Usage
+from enfold.testing import FunctionModel, ScriptedModel
 from enfold_middleware import (
     Approve,
     Budget,
     CircuitBreaker,
+    Hedge,
     LimitError,
     ModelCallLimit,
     ModelFallback,
@@ -64,3 +66,14 @@ async def test_a_typed_subagent_at_the_limit_is_not_retried():
     with pytest.raises(LimitError):
         await agent.run("go", thread_id="t")
     assert len(child.model.requests) == 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("limit", [ModelCallLimit(run_limit=1), Budget(tokens=8)])
+async def test_a_hedge_that_is_refused_leaves_the_first_call_alone(limit, order):
+    async def slow(request):
+        await anyio.sleep(0.01)
+        return "real"
+
+    agent = Agent(FunctionModel(slow), middleware=[Hedge(0), limit][::order])
+    assert (await agent.run("x")).output == "real"

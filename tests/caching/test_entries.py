@@ -247,3 +247,10 @@ def test_mistakes_are_refused_at_once(tmp_path):
         Cache(tmp_path / "missing" / "cache.db")
     with pytest.raises(MiddlewareError, match="'ecko'"):
         scripted(tools=[echo], middleware=[Cache(tools=["ecko"])])
+
+
+async def test_sqlites_name_for_memory_makes_no_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    agent = scripted("once", middleware=[Cache(":memory:")])
+    assert [(await agent.run("go")).output for _ in range(2)] == ["once", "once"]
+    assert not [*tmp_path.iterdir()]

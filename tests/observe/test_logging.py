@@ -6,12 +6,12 @@ import pytest
 from enfold import (
     Agent,
     AssistantMessage,
+    Middleware,
     RateLimitError,
     ToolMessage,
     after_model,
     before_model,
     with_middleware,
-    wrap_agent,
     wrap_tool_call,
 )
 from enfold.testing import FunctionModel, ScriptedModel
@@ -76,11 +76,15 @@ async def test_what_a_guard_removes_is_never_logged(family, caplog, order):
 
 
 async def test_a_guard_around_the_whole_run_is_respected(caplog):
-    @wrap_agent(guard=True)
-    async def answer(request):
-        yield (yield request).replace(output="[removed]")
+    class Answer(Middleware):
+        guard = True
 
-    await scripted("secret", middleware=[answer, Logging(content=True)]).run("go")
+        def before_agent(self, state, run): ...
+
+        async def wrap_agent(self, request):
+            yield (yield request).replace(output="[removed]")
+
+    await scripted("secret", middleware=[Answer(), Logging(content=True)]).run("go")
     assert len(caplog.records) == 2
     assert "secret" not in everything(caplog)
 

@@ -1,11 +1,13 @@
 import pytest
 
-from enfold import Agent, Middleware, MiddlewareError, TextDelta, after_model
+from enfold import Agent, BadRequestError, Middleware, MiddlewareError, TextDelta, after_model
 from enfold.testing import FunctionModel
 from enfold_middleware import (
+    PII,
     HumanInTheLoop,
     Logging,
     Profiler,
+    RateLimit,
     Sampled,
     ToolPermission,
     When,
@@ -85,6 +87,17 @@ async def test_sampling_takes_about_its_share(rate, low, high):
     assert low <= sum(["sampled" in (await agent.run("go")).state for _ in range(400)]) <= high
 
 
+async def test_a_switched_rate_limit_is_divided_among_workers():
+    part = Sampled(1, RateLimit(tokens_per_minute=1000)).divided(10)
+    with pytest.raises(BadRequestError, match="more than 100 "):
+        await scripted("ok", middleware=[part]).run("word " * 200)
+
+
+class Bundle(Middleware):
+    def hooks(self):
+        return PII("email").hooks()
+
+
 def test_the_environment_switches_by_name(monkeypatch, caplog):
     logs, profiler, rest = Logging(), Profiler(), Everything()
     assert switched_by_env([logs, profiler]) == [logs, profiler]
@@ -102,6 +115,8 @@ def test_the_environment_switches_by_name(monkeypatch, caplog):
         HumanInTheLoop("*"),
         ToolPermission(deny="*"),
         When(bool, HumanInTheLoop("*")),
+        When(bool, When(bool, ToolPermission(deny="*"))),
+        Bundle(),
     ],
 )
 def test_the_environment_cannot_switch_guards_or_approvals(monkeypatch, caplog, safety, value):

@@ -8,9 +8,12 @@ from typing import Any, Literal
 import anyio
 import msgspec
 
-from enfold import Model, OutputSchema, ToolRequest, UserMessage
+from enfold import Model, OutputSchema, Run, ToolRequest, UserMessage
 from enfold.models import resolve_model
 
+from .._clock import off_the_clock
+from .._options import check_numbers
+from ..context._mark import is_summary
 from ._decisions import Approve, Decision
 from ._human import HumanInTheLoop, ask
 from ._rules import InterruptOn, Rule
@@ -49,6 +52,7 @@ class AutoApprove(HumanInTheLoop):
         check_names: bool = True,
     ) -> None:
         super().__init__(tools, max_rejections=max_rejections, check_names=check_names)
+        check_numbers(timeout=timeout)
         self.model = resolve_model(model)
         self.models = [self.model]
         self.instructions = instructions
@@ -80,16 +84,14 @@ class AutoApprove(HumanInTheLoop):
         guarded = any(hook.owner.guard for hook in run.hooks["wrap_tool_call"])
         if guarded and request.tool_call != run.tool_call:
             return None  # a guard has put back values, as `PII` does, that no model may see
-        # Tool results and the assistant's words are left out: injected text arrives by them.
-        said = [one.text for one in request.state["messages"] if isinstance(one, UserMessage)]
         evidence = {
-            "user_messages": said[-_USER_MESSAGES:],
+            "user_messages": _said_by_user(run)[-_USER_MESSAGES:],
             "tool": request.tool_call.name,
             "tool_description": request.tool.description if request.tool else "",
             "arguments": request.tool_call.args,
         }
         try:
-            with anyio.fail_after(self.timeout):
+            with off_the_clock(request), anyio.fail_after(self.timeout):  # the tool has not begun
                 reply = await self.model.ask(
                     msgspec.json.encode(evidence).decode(),
                     system_prompt=f"{_PROMPT}\n{self.instructions}".strip(),
@@ -101,3 +103,15 @@ class AutoApprove(HumanInTheLoop):
             logger.warning("%s asks a person: rating failed (%s)", self.name, type(error).__name__)
             return None
         return rating
+
+
+def _said_by_user(run: Run) -> list[str]:
+    """Injected text arrives by tool results, and so by all that a model wrote after them.
+
+    That includes a summary and a child's task, although both have the user's role.
+    """
+    top, outer = run, run.parent
+    while outer is not None:
+        top, outer = outer if outer.agent else top, outer.parent
+    said = (one for one in top.state["messages"] if isinstance(one, UserMessage))
+    return [one.text for one in said if not is_summary(one)]

@@ -24,8 +24,11 @@ from enfold import (
 )
 
 from .._calling import rehook, settled
+from .._edits import note_edit, with_edit_notice
+from .._options import check_count
 from .._tool_names import refuse_unknown
 from ._decisions import Approve, Decision, Edit, Reject, Respond
+from ._hidden import concealed, hidden_values, swapped
 from ._rules import InterruptOn, Rule, read_rules
 
 _Declined = list[list[Any]]  # the run's id, the round, and the call's fingerprint
@@ -58,8 +61,7 @@ class HumanInTheLoop(Middleware):
         max_rejections: int = 5,
         check_names: bool = True,
     ) -> None:
-        if max_rejections < 1:
-            raise ValueError("max_rejections starts at 1.")
+        check_count("max_rejections", max_rejections, 1)
         self._rules = read_rules(interrupt_on)
         self.description_prefix = description_prefix
         self.max_rejections = max_rejections
@@ -125,8 +127,12 @@ class HumanInTheLoop(Middleware):
             case Approve():
                 yield request
             case Edit(args):
-                result = yield request.replace(tool_call=call.replace(args=args, broken_args=None))
-                yield _with_notice(result, args) if args != call.args else result
+                hidden = hidden_values(run)
+                edited = call.replace(args=swapped(args, hidden), broken_args=None)
+                if changed := edited.args != call.args:
+                    note_edit(run, concealed(args, hidden))
+                result = yield request.replace(tool_call=edited)
+                yield with_edit_notice(result, concealed(args, hidden)) if changed else result
             case Respond(message):
                 yield ToolMessage(message)
             case Reject(message):
@@ -140,12 +146,13 @@ class HumanInTheLoop(Middleware):
         call, tool, text = request.tool_call, _tool_of(request), rule.description
         if not isinstance(text, str):
             text = await settled(text(request))
+        hidden = hidden_values(request.run)
         return {
             "type": "approval",
             "tool": call.name,
-            "args": call.args,
+            "args": concealed(call.args, hidden),
             "tool_call_id": call.id,
-            "description": text or f"{self.description_prefix}: {call.name}",
+            "description": concealed(text, hidden) or f"{self.description_prefix}: {call.name}",
             "allowed_decisions": rule.allowed,
             "parameters": tool.parameters if tool else {},
         }
@@ -164,7 +171,7 @@ def ask(
         if on_answer is not None:
             on_answer(decision)
         if isinstance(decision, Edit) and (tool := _tool_of(request)) is not None:
-            tool.validate(decision.args)
+            tool.validate(swapped(decision.args, hidden_values(request.run)))
 
     # The key ties the answer to the arguments: if a hook changes them, that is a new question.
     key = f"{_fingerprint(request.tool_call)}:{','.join(rule.allowed)}"
@@ -197,14 +204,3 @@ def _fingerprint(call: ToolCall) -> str:
     from hashlib import sha256
 
     return sha256(msgspec.json.encode([call.name, call.args], order="sorted")).hexdigest()[:32]
-
-
-def _with_notice(result: ToolMessage, args: dict[str, Any]) -> ToolMessage:
-    notice = (
-        f"A person edited this call. Its arguments became {msgspec.json.encode(args).decode()}. "
-        "That replaces your request: do not make the original call. The result:"
-    )
-    content = result.content
-    return result.replace(
-        content=f"{notice}\n{content}" if isinstance(content, str) else [notice, *content]
-    )

@@ -42,6 +42,8 @@ class ToolPermission(Middleware):
     ) -> None:
         if allow is None and not deny and check is None:
             raise ValueError("ToolPermission would permit everything. Give allow, deny or check.")
+        if not (check is None or callable(check)):
+            raise TypeError(f"check is {check!r}. Give a function of the request.")
         self._allow = _fixed("*" if allow is None else allow)
         self._deny = _fixed(deny)
         self._check = check

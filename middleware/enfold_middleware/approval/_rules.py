@@ -30,6 +30,10 @@ class Rule:
                 f"allowed_decisions is {allowed_decisions!r}. "
                 f"Give a list of one or more of: {', '.join(DECISIONS)}."
             )
+        if not (when is None or callable(when)):
+            raise TypeError(f"when is {when!r}. Give a function of the request.")
+        if not (isinstance(description, str) or callable(description)):
+            raise TypeError(f"description is {description!r}. Give text, or a function.")
         self.allowed = [*dict.fromkeys(given)]
         self.answer_type: Any = reduce(or_, (DECISIONS[name] for name in self.allowed))
         self.description = description

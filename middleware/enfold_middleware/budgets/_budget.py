@@ -8,9 +8,10 @@ from typing import Literal
 from enfold import MiddlewareError, ModelFlow, ModelRequest, Usage
 
 from .._cache_hits import from_cache
+from .._options import check_numbers, one_of
 from ..context import estimate_tokens
 from ._cost import Prices, checked_prices, cost_of, price_list
-from ._ledger import Ledger, Per, one_of
+from ._ledger import Ledger, Per
 from ._model_calls import ModelLimit
 
 
@@ -45,9 +46,7 @@ class Budget(ModelLimit):
         self._limits = {unit: limit for unit, limit in given.items() if limit is not None}
         if not self._limits:
             raise ValueError(f"Give a Budget at least one of: {', '.join(given)}.")
-        for unit, limit in self._limits.items():
-            if not isinstance(limit, int | float) or not limit >= 0:
-                raise ValueError(f"{unit} is {limit!r}. Give a number, from 0.")
+        check_numbers(zero=True, none=False, **self._limits)
         self._per: Per = per
         self._key = "used_tokens" if cost is None else "used_money"
         self._prices = checked_prices(prices)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any, Literal
 
 from enfold import (
@@ -33,11 +32,11 @@ class Ledger:
 
     def __init__(self, run: Run, key: str) -> None:
         self.run, self._key = run, key
-        saved = run.state.get(key, {})
-        resumed = saved.get("run_id") == run.id
+        saved = {} if run.thread_id is None else run.state.get(key, {})
+        resumed = bool(saved) and saved.get("run_id") == run.id
         self.used: dict[Per, dict[str, float]] = {
             "run": dict(saved["run"]) if resumed else {},
-            "thread": dict(saved.get("thread", {})),
+            "thread": dict(saved.get("thread", ())),
         }
         self.notes: dict[str, Any] = dict(saved["notes"]) if resumed else {}
         self.reserved: dict[str, float] = {}  # by requests in flight
@@ -57,9 +56,8 @@ class Limit(Middleware):
     _key: str  # the ledger's place in the state
 
     async def wrap_agent(self, request: AgentRequest) -> AgentFlow:
-        run = request.run
-        is_top = self._ledger(run).run is run
-        with middleware_scope(self) if is_top else nullcontext():
+        self._ledger(request.run)  # now, so that children find it
+        with middleware_scope(self):
             yield request
 
     def _ledger(self, run: Run) -> Ledger:
@@ -99,8 +97,3 @@ def call_limits(run_limit: int | None, thread_limit: int | None) -> dict[Per, in
     if len(limits) == 2 and limits["run"] > limits["thread"]:
         raise ValueError("run_limit is above thread_limit, so it would never apply. Lower it.")
     return limits
-
-
-def one_of(option: str, value: str, *choices: str) -> None:
-    if value not in choices:
-        raise ValueError(f"{option} is {value!r}. Give one of: {', '.join(map(repr, choices))}.")

@@ -6,10 +6,11 @@ from typing import Literal
 
 from enfold import ModelFlow, ModelRequest, Run, State, ToolFlow, ToolMessage, ToolRequest, Update
 
-from ._ledger import Ledger, Limit, LimitError, call_limits, can_end_in_words, notice, one_of
+from .._options import one_of
+from ._ledger import Ledger, Limit, LimitError, call_limits, can_end_in_words, notice
 
 
-class Refusal(LimitError):
+class ModelLimitError(LimitError):
     """A request was not sent. The hooks further out turn this into a notice where they can."""
 
     problem = ""
@@ -25,24 +26,30 @@ class ModelLimit(Limit):
         raise NotImplementedError
 
     def before_model(self, state: State, run: Run) -> Update:
-        if self._ends_in_words(run) and (problem := self._exhausted(self._ledger(run))):
+        if (problem := self._exhausted(self._ledger(run))) and self._ends_in_words(run):
             return {"append": [notice(problem)], "jump_to": "end"}
         return None  # an error is raised at the attempt, when the count has been stored
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
+        run = request.run
+        calls = run.locals.setdefault((self, "calls"), [])  # several at once, under a hedge
+        calls.append(None)
         try:
             yield request
-        except Refusal as refusal:
-            mine = refusal.owner_id == id(self)
-            if not mine or refusal.__cause__ or not self._ends_in_words(request.run):
+        except ModelLimitError as refusal:
+            # A notice must not win a race against a real reply.
+            mine = refusal.owner_id == id(self) and len(calls) == 1
+            if not mine or refusal.__cause__ or not self._ends_in_words(run):
                 raise
-            request.run.update(jump_to="end")
+            run.update(jump_to="end")
             yield notice(refusal.problem)
+        finally:
+            calls.pop()
 
     async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
         try:
             yield request
-        except Refusal as refusal:
+        except ModelLimitError as refusal:
             if refusal.owner_id != id(self) or request.run.agent is None:
                 raise
             yield ToolMessage(f"The tool was stopped, because {refusal.problem}.", is_error=True)
@@ -56,7 +63,7 @@ class ModelLimit(Limit):
         run = request.run
         if problem is None or (request.purpose != "reply" and run.agent and not run.tool_call):
             return  # a hook's side call, such as a guard's check of the last reply, must go on
-        refusal = Refusal(str(self._error(problem)), limit=self.name)
+        refusal = ModelLimitError(str(self._error(problem)), limit=self.name)
         refusal.problem, refusal.owner_id = problem, id(self)
         # A retry that is refused must not hide the failure that led to it.
         step, failure = run.locals.get((self, "failure"), (None, None))

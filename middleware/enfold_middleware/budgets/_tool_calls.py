@@ -17,8 +17,9 @@ from enfold import (
     Update,
 )
 
+from .._options import check_count, one_of
 from .._tool_names import Named, name_of, refuse_unknown
-from ._ledger import Ledger, Limit, call_limits, can_end_in_words, notice, one_of
+from ._ledger import Limit, call_limits, can_end_in_words, notice
 
 
 class _Round(TypedDict):
@@ -28,6 +29,9 @@ class _Round(TypedDict):
     admitted: dict[str, bool]  # by the call's id
     problem: str
     refusals: int  # how many of the run's rounds had a call refused
+
+
+_NO_ROUND = _Round(step=0, admitted={}, problem="", refusals=0)
 
 
 class ToolCallLimit(Limit):
@@ -49,14 +53,15 @@ class ToolCallLimit(Limit):
         check_names: bool = True,
     ) -> None:
         one_of("exit_behavior", exit_behavior, "continue", "end", "error")
-        if max_refusals < 1:
-            raise ValueError("max_refusals starts at 1.")
+        check_count("max_refusals", max_refusals, 1)
         self._limits = call_limits(run_limit, thread_limit)
         self.tool_name = None if tool_name is None else name_of(tool_name)
         self.exit_behavior = exit_behavior
         self._max_refusals = max_refusals if exit_behavior == "continue" else 1
         self._check_names = check_names
         self._key = "used_tool_calls" + (f":{self.tool_name}" if self.tool_name else "")
+        what = f"call(s) to {self.tool_name}" if self.tool_name else "tool call(s)"
+        self._problems = {p: f"this {p} is limited to {n} {what}" for p, n in self._limits.items()}
 
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
         if self._check_names and self.tool_name and not self._inherited():
@@ -86,28 +91,23 @@ class ToolCallLimit(Limit):
 
     def _admit(self, run: Run, calls: list[ToolCall]) -> _Round:
         ledger = self._ledger(run)
-        fresh = _Round(step=run.step, admitted={}, problem="", refusals=0)
-        latest: _Round = ledger.notes.get(run.id, fresh)
+        latest: _Round = ledger.notes.get(run.id, _NO_ROUND)
         known = latest["admitted"] if latest["step"] == run.step else {}
-        counted = (call.id for call in calls if self.tool_name in (None, call.name))
-        new = [id for id in dict.fromkeys(counted) if id not in known]
+        new = {c.id: 0 for c in calls if c.id not in known and self.tool_name in (None, c.name)}
         if not new:
             return latest | {"admitted": known}
-        room, problem = self._room(ledger)
-        if len(new) > room and self.exit_behavior != "continue":
+        room, per = min(
+            [(top - ledger.used[per].get("calls", 0), per) for per, top in self._limits.items()]
+        )
+        if room < 0 or (len(new) > room and self.exit_behavior != "continue"):
             room = 0
         admitted = known | {id: n < room for n, id in enumerate(new)}
         refusals = latest["refusals"] + (len(new) > room and all(known.values()))
-        latest = _Round(step=run.step, admitted=admitted, problem=problem, refusals=refusals)
+        problem = self._problems[per]
+        latest = {"step": run.step, "admitted": admitted, "problem": problem, "refusals": refusals}
         ledger.notes[run.id] = latest
         ledger.add({"calls": min(room, len(new))})
         return latest
-
-    def _room(self, ledger: Ledger) -> tuple[int, str]:
-        left = {per: top - ledger.used[per].get("calls", 0) for per, top in self._limits.items()}
-        per = min(left, key=left.__getitem__)
-        what = f"call(s) to {self.tool_name}" if self.tool_name else "tool call(s)"
-        return max(0, int(left[per])), f"this {per} is limited to {self._limits[per]} {what}"
 
 
 def _open_calls(run: Run) -> list[ToolCall]:

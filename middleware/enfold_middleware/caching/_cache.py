@@ -7,7 +7,7 @@ import math
 import os
 import sqlite3
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
 from time import time
@@ -30,8 +30,9 @@ from enfold import (
 )
 
 from .._calling import settled
+from .._options import check_count, check_numbers
 from .._privacy import output_is_guarded
-from .._tool_names import Named, names_of, refuse_unknown
+from .._tool_names import Tools, names_of, refuse_unknown
 from ._entries import Answer, model_key, pack, tool_key, unpack
 from ._flights import Fetch, Flight
 from ._shelves import MemoryShelf, SQLiteShelf
@@ -58,15 +59,15 @@ class Cache(Middleware):
         ttl: float | None = None,
         max_entries: int = 10_000,
         scope: Callable[[Run], Any] | None = None,
-        tools: Named | Iterable[Named] | None = None,
+        tools: Tools | None = None,
         model_calls: bool = True,
         check_names: bool = True,
     ) -> None:
-        if max_entries < 1 or not (ttl is None or ttl > 0):
-            raise ValueError("max_entries starts at 1, and ttl is None or seconds above zero.")
+        check_count("max_entries", max_entries, 1)
+        check_numbers(ttl=ttl)
         if scope is not None and not callable(scope):
             raise TypeError("scope is a function of the run, as in lambda run: run.context.user.")
-        self._path = None if path is None else os.path.abspath(path)
+        self._path = None if path is None or path == ":memory:" else os.path.abspath(path)
         if self._path and not os.path.isdir(folder := os.path.dirname(self._path)):
             raise FileNotFoundError(f"The cache's folder {folder} does not exist. Create it.")
         self._ttl = math.inf if ttl is None else ttl

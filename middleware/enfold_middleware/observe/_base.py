@@ -1,28 +1,21 @@
-"""What the observers share: reaching child runs, sampling, and naming how a call ended."""
+"""What the observers share: recording a call once, sampling, and naming how a call ended."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
 from hashlib import sha256
 
 import anyio
 import msgspec
 
-from enfold import Middleware, Run, middleware_scope
+from enfold import Middleware, Run
 
 
 class Observer(Middleware):
-    def _destination(self) -> Hashable:
-        return id(self)
+    """One that writes to a destination, such as a logger, which another may share."""
 
-    def _in_children(self, run: Run) -> AbstractContextManager[None]:
-        """Hold this around a run, and the runs that it starts get this middleware too."""
-        run.locals[self, "scoped"] = True
-        outer = run.parent
-        while outer is not None and (self, "scoped") not in outer.locals:
-            outer = outer.parent
-        return middleware_scope(self) if outer is None else nullcontext()
+    def _destination(self) -> Hashable:
+        raise NotImplementedError
 
     def _gives_way(self, run: Run) -> bool:
         """A child with its own observer for the same destination is not recorded twice."""

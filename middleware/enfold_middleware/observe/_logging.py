@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from time import perf_counter
 from typing import Any
 
@@ -13,13 +12,16 @@ import msgspec
 from enfold import (
     AgentFlow,
     AgentRequest,
+    AssistantMessage,
     ModelError,
     ModelFlow,
     ModelRequest,
-    Run,
+    RunResult,
     ToolFlow,
+    ToolMessage,
     ToolRequest,
     Usage,
+    middleware_scope,
 )
 
 from .._cache_hits import from_cache
@@ -34,6 +36,9 @@ from ._base import Observer, as_text, checked_rate, is_sampled, status_of
 
 MAX_CONTENT = 10_000
 Fields = dict[str, Any]
+Request = AgentRequest | ModelRequest | ToolRequest
+
+_EVENTS = {AgentRequest: "run", ModelRequest: "model", ToolRequest: "tool"}
 
 
 class Logging(Observer):
@@ -63,59 +68,37 @@ class Logging(Observer):
         return self._logger
 
     async def wrap_agent(self, request: AgentRequest) -> AgentFlow:
-        run = request.run
-        with self._in_children(run), self._record("run", run) as fields:
-            try:
-                result = yield request
-            finally:
-                fields |= {"steps": run.step, **_tokens(run.usage)}
-            fields["status"] = "ok" if result.status == "done" else result.status
-            if self._content and result.status == "done" and may_record_result(run):
-                fields["output"] = as_text(result.output)
-
-    async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
-        with self._record("model", request.run) as fields:
-            fields |= {"model": request.model.id, "purpose": request.purpose}
-            if self._content and request.messages and may_record_request(request):
-                fields["input"] = request.messages[-1].text
-            reply = yield request
-            fields |= _tokens(reply.usage)
-            fields["finish_reason"] = reply.finish_reason
-            fields["cache_hit"] = from_cache(reply) or None
-            if self._content and may_record_reply(request):
-                fields["output"] = reply.text
-
-    async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
-        call = request.tool_call
-        with self._record("tool", request.run) as fields:
-            fields |= {"tool": call.name, "tool_call_id": call.id}
-            if content := self._content and not output_is_guarded(request.run):
-                fields["input"] = as_text(call.args)
-            result = yield request
-            fields["status"] = "error" if result.is_error else "ok"
-            if content:
-                fields["output"] = result.text
-
-    @contextmanager
-    def _record(self, event: str, run: Run) -> Iterator[Fields]:
-        fields: Fields = {"status": "ok"}
         start = perf_counter()
         try:
-            yield fields
+            with middleware_scope(self):
+                result = yield request
         except BaseException as error:
-            fields["status"] = status_of(error)
-            if isinstance(error, Exception):
-                fields["error"] = type(error).__name__
-                fields["http_status"] = error.status if isinstance(error, ModelError) else None
-                if self._content and not input_is_guarded(run):
-                    fields["error_text"] = str(error)
+            self._log(request, error, status_of(error), start)
             raise
-        finally:
-            self._log(event, run, fields, perf_counter() - start)
+        self._log(request, result, "ok" if result.status == "done" else result.status, start)
 
-    def _log(self, event: str, run: Run, fields: Fields, duration: float) -> None:
-        level = self._level
-        if fields["status"] == "error":
+    async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
+        start = perf_counter()
+        try:
+            reply = yield request
+        except BaseException as error:
+            self._log(request, error, status_of(error), start)
+            raise
+        self._log(request, reply, "ok", start)
+
+    async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
+        start = perf_counter()
+        try:
+            result = yield request
+        except BaseException as error:
+            self._log(request, error, status_of(error), start)
+            raise
+        self._log(request, result, "error" if result.is_error else "ok", start)
+
+    def _log(self, request: Request, outcome: object, status: str, start: float) -> None:
+        """`outcome` is the response or the exception. Nothing is built for an unwanted record."""
+        run, level, event = request.run, self._level, _EVENTS[type(request)]
+        if status == "error":
             level = max(level, logging.ERROR if event == "run" else logging.WARNING)
         if not self._logger.isEnabledFor(level) or not is_sampled(run, self._sample_rate):
             return
@@ -123,8 +106,10 @@ class Logging(Observer):
             return
         fields = {
             "event": event,
-            **fields,
-            "duration": round(duration, 6),
+            "status": status,
+            **_facts(request, outcome),
+            **(_content(request, outcome) if self._content else {}),
+            "duration": round(perf_counter() - start, 6),
             "agent": run.agent and run.agent.name,
             "run_id": run.id,
             "thread_id": run.thread_id,
@@ -132,8 +117,43 @@ class Logging(Observer):
         }
         fields = {k: v[:MAX_CONTENT] if isinstance(v, str) else v for k, v in fields.items()}
         # `repr` escapes line breaks, so that no text can pass for another record.
-        line = " ".join(f"{key}={value!r}" for key, value in fields.items() if value is not None)
+        line = " ".join([f"{key}={value!r}" for key, value in fields.items() if value is not None])
         self._logger.log(level, "%s", line, extra=fields)
+
+
+def _facts(request: Request, outcome: object) -> Fields:
+    fields: Fields
+    if isinstance(request, ModelRequest):
+        fields = {"model": request.model.id, "purpose": request.purpose}
+    elif isinstance(request, ToolRequest):
+        fields = {"tool": request.tool_call.name, "tool_call_id": request.tool_call.id}
+    else:
+        fields = {"steps": request.run.step, **_tokens(request.run.usage)}
+    if isinstance(outcome, AssistantMessage):
+        fields |= _tokens(outcome.usage)
+        fields |= {"finish_reason": outcome.finish_reason, "cache_hit": from_cache(outcome) or None}
+    elif isinstance(outcome, Exception):
+        fields["error"] = type(outcome).__name__
+        fields["http_status"] = outcome.status if isinstance(outcome, ModelError) else None
+    return fields
+
+
+def _content(request: Request, outcome: object) -> Fields:
+    run, fields = request.run, {}
+    if isinstance(request, ModelRequest):
+        if request.messages and may_record_request(request):
+            fields["input"] = request.messages[-1].text
+        if isinstance(outcome, AssistantMessage) and may_record_reply(request):
+            fields["output"] = outcome.text
+    elif isinstance(request, ToolRequest) and not output_is_guarded(run):
+        fields["input"] = as_text(request.tool_call.args)
+        if isinstance(outcome, ToolMessage):
+            fields["output"] = outcome.text
+    elif isinstance(outcome, RunResult) and outcome.status == "done" and may_record_result(run):
+        fields["output"] = as_text(outcome.output)
+    if isinstance(outcome, Exception) and not input_is_guarded(run):
+        fields["error_text"] = str(outcome)
+    return fields
 
 
 def _tokens(usage: Usage) -> Fields:

@@ -15,15 +15,17 @@ from enfold import (
     AgentHandler,
     AgentRequest,
     Hook,
+    Middleware,
     ModelHandler,
     ModelRequest,
     Run,
     ToolHandler,
     ToolRequest,
+    middleware_scope,
 )
 
 from .._calling import rehook, settled
-from ._base import Observer, status_of
+from ._base import status_of
 
 MAX_SPANS = 5_000
 Handler = Callable[[Any], Awaitable[Any]]
@@ -101,7 +103,7 @@ class _Span:
 _OPEN: ContextVar[dict[Profiler, _Span]] = ContextVar("enfold.profiler")
 
 
-class Profiler(Observer):
+class Profiler(Middleware):
     """Time every other hook, each model request and tool, and the loop, with child runs.
 
     `table()` and `rows()` add up all runs so far. `last` has the spans of the latest run, and a
@@ -136,7 +138,7 @@ class Profiler(Observer):
 
     # Its own three hooks make sure that the loop, a model and a tool always have a hook around.
     async def wrap_agent(self, request: AgentRequest, handler: AgentHandler) -> Any:
-        with self._in_children(request.run):
+        with middleware_scope(self):
             inner = self._timing_the_core(self, "wrap_agent", handler)
             return await self._reporting(request, inner)
 

@@ -50,7 +50,6 @@ class When(Middleware):
         self.middleware = middleware
         self.name = middleware.name
         self.guard = middleware.guard
-        self.approves = getattr(middleware, "approves", False)
         self.tools = middleware.tools
         self.models = middleware.models
         self.state_schema = middleware.state_schema
@@ -70,6 +69,11 @@ class When(Middleware):
 
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
         self.middleware.check_tools(tools)
+
+    def divided(self, parts: int) -> When:
+        """For one of a batch's workers: a switched `RateLimit` is shared out like any other."""
+        divided = getattr(self.middleware, "divided", None)
+        return self if divided is None else When(self._predicate, divided(parts))
 
     async def _is_on(self, run: Run) -> bool:
         if self not in run.locals:
@@ -145,7 +149,7 @@ def switched_by_env(
     given, kept = [*middleware], []
     for one in given:
         rate = rates.get(one.name, 1)
-        if rate < 1 and (one.guard or getattr(one, "approves", False)):
+        if rate < 1 and _must_stay_on(one):
             logger.warning("%s stays on: %s cannot switch a guard or approval.", one.name, variable)
             rate = 1
         if rate:
@@ -154,6 +158,12 @@ def switched_by_env(
     for name in sorted(rates.keys() - names):
         logger.warning("%s names %r, which is not among: %s.", variable, name, ", ".join(names))
     return kept
+
+
+def _must_stay_on(middleware: Middleware) -> bool:
+    """It may be a bundle that passes on the hooks of a guard or an approval."""
+    owners = [middleware, *(hook.owner for hook in middleware.hooks())]
+    return any(one.guard or getattr(one, "approves", False) for one in owners)
 
 
 def _read_rates(variable: str) -> dict[str, float]:

@@ -19,6 +19,7 @@ from enfold import (
     Run,
     ToolFlow,
     ToolRequest,
+    middleware_scope,
     needs_extra,
 )
 
@@ -114,7 +115,7 @@ class Tracing(Observer):
             "gen_ai.provider.name": conventions.provider_name(agent.model),
             "gen_ai.agent.name": agent.name,
         }
-        with self._in_children(run), self._span(run, agent.name, labels) as span:
+        with middleware_scope(self), self._span(run, agent.name, labels) as span:
             result = yield request
             if result.status == "paused":
                 span.set_attribute("enfold.status", "paused")

@@ -9,11 +9,19 @@ from typing import Any
 
 from msgspec import Struct
 
-from enfold import AgentFlow, AgentRequest, ModelFlow, ModelRequest, Run, Usage
+from enfold import (
+    AgentFlow,
+    AgentRequest,
+    Middleware,
+    ModelFlow,
+    ModelRequest,
+    Run,
+    Usage,
+    middleware_scope,
+)
 
 from .._cache_hits import from_cache
 from ..budgets._cost import Prices, checked_prices, cost_of, price_list
-from ._base import Observer
 
 MAX_KEYS = 10_000
 OTHER = "(other)"
@@ -38,7 +46,7 @@ class Total(Struct, frozen=True):
         )
 
 
-class UsageTracker(Observer):
+class UsageTracker(Middleware):
     """Add up every answered model request, with side calls and child runs.
 
     Read `total`, `by_model` and `by_tag`. `tag(run)` names a top run's tag, or several; its
@@ -69,7 +77,7 @@ class UsageTracker(Observer):
 
     async def wrap_agent(self, request: AgentRequest) -> AgentFlow:
         self._tags(request.run)
-        with self._in_children(request.run):
+        with middleware_scope(self):
             yield request
 
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from ..resilience._clock import now
+from .._clock import now
 
 
 class Holds:

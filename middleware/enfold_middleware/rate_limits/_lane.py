@@ -10,7 +10,7 @@ from itertools import count
 
 import anyio
 
-from ..resilience._clock import now
+from .._clock import now
 from ._errors import RateLimitWaitError
 from ._holds import Holds
 from ._local import LocalMeter

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from ..resilience._clock import now
+from .._clock import now
 from ._permit import Limits, Permit
 
 if TYPE_CHECKING:

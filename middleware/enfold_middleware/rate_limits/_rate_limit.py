@@ -23,10 +23,10 @@ from enfold import (
     ToolRequest,
 )
 
-from ..resilience._clock import Request, off_the_clock
-from ..resilience._endpoint import endpoint, innermost
-from ..resilience._errors import LONGEST_ADVICE, advised_delay
-from ..resilience._options import ForTools, Tools, check_count, check_numbers
+from .._clock import LONGEST_ADVICE, Request, advised_delay, off_the_clock
+from .._endpoint import endpoint, innermost
+from .._options import ForTools, check_count, check_numbers
+from .._tool_names import Tools
 from ._errors import RateLimitWaitError
 from ._holds import Holds
 from ._lane import Lane

@@ -15,8 +15,8 @@ import msgspec
 
 from enfold import needs_extra, task_group
 
-from ..resilience._clock import now
-from ..resilience._options import check_numbers
+from .._clock import now
+from .._options import check_numbers, one_of
 from . import _scripts
 from ._errors import LimiterUnavailableError
 
@@ -49,9 +49,8 @@ class RedisBackend:
             raise ValueError("The URL needs a scheme and a host, as in redis://localhost:6379.")
         if not name or not isinstance(name, str):
             raise ValueError('name tells this limit from others, as in name="openai-production".')
-        if on_outage not in ("local", "error"):
-            raise ValueError(f'on_outage is {on_outage!r}. Use "local" or "error".')
-        check_numbers(timeout=timeout, lease=lease)
+        one_of("on_outage", on_outage, "local", "error")
+        check_numbers(timeout=timeout, lease=lease, none=False)
         with needs_extra("redis"):
             import coredis  # noqa: F401 - here, because importing it would stall a running loop
         self.name, self.on_outage, self.timeout, self.lease = name, on_outage, timeout, lease

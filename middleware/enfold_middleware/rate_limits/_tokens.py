@@ -6,8 +6,8 @@ import msgspec
 
 from enfold import ModelRequest
 
+from .._endpoint import innermost
 from ..context import estimate_tokens
-from ..resilience._endpoint import innermost
 
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 

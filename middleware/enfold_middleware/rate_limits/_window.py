@@ -6,7 +6,7 @@ import math
 
 import anyio
 
-from ..resilience._clock import now
+from .._clock import now
 
 _START = 4.0
 _SMALLEST = 1e-3

@@ -9,9 +9,10 @@ from functools import partial
 
 import anyio
 
-from ._budget import RetryBudget
-from ._errors import Matcher, advised_delay, error_types, is_transient, matcher
-from ._options import check_count, check_numbers
+from .._clock import advised_delay
+from .._options import check_count, check_numbers
+from ._budget import RetryBudget, check_budget
+from ._errors import Matcher, error_types, is_transient, matcher
 
 _random = random.SystemRandom()  # seeded or forked workers must not retry in step
 
@@ -29,9 +30,8 @@ class Backoff:
     def __post_init__(self) -> None:
         check_count("max_retries", self.max_retries, 0)
         delays = ("initial_delay", "backoff_factor", "max_delay", "max_retry_after")
-        check_numbers(zero=True, **{name: getattr(self, name) for name in delays})
-        if not isinstance(self.budget, RetryBudget | None):
-            raise TypeError(f"budget is {self.budget!r}. Give a RetryBudget.")
+        check_numbers(zero=True, none=False, **{name: getattr(self, name) for name in delays})
+        check_budget(self.budget)
 
     def count_call(self) -> None:
         if self.budget is not None:

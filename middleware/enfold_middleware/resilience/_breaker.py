@@ -9,10 +9,10 @@ import anyio
 
 from enfold import Middleware, ModelFlow, ModelRequest, RateLimitError
 
-from ._clock import countdowns, now
-from ._endpoint import endpoint
+from .._clock import countdowns, now
+from .._endpoint import endpoint
+from .._options import check_count, check_numbers
 from ._errors import CircuitOpenError, Matcher, ModelTimeoutError, is_transient, matcher
-from ._options import check_count, check_numbers
 
 _MAX_CIRCUITS = 1024
 
@@ -43,7 +43,7 @@ class CircuitBreaker(Middleware):
         trip_on: Matcher = _is_outage,
     ) -> None:
         check_count("failure_threshold", failure_threshold, 1)
-        check_numbers(reset_after=reset_after)
+        check_numbers(reset_after=reset_after, none=False)
         self._threshold, self._reset_after = failure_threshold, reset_after
         self._trip_on = matcher("trip_on", trip_on)
         self._circuits: dict[Hashable, _Circuit] = {}  # only for models whose last attempt failed

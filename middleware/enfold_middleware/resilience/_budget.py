@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from ._clock import now
-from ._options import check_numbers
+from .._clock import now
+from .._options import check_numbers
 
 
 class RetryBudget:
@@ -16,8 +16,8 @@ class RetryBudget:
     """
 
     def __init__(self, ratio: float = 0.2, *, minimum: float = 10, window: float = 10.0) -> None:
-        check_numbers(ratio=ratio, minimum=minimum, zero=True)
-        check_numbers(window=window)
+        check_numbers(ratio=ratio, minimum=minimum, zero=True, none=False)
+        check_numbers(window=window, none=False)
         self._ratio, self._minimum, self._window = ratio, minimum, window
         self._balance = 0.0
         self._updated = 0.0
@@ -42,3 +42,8 @@ class RetryBudget:
         elapsed = max(0.0, now() - self._updated)
         self._balance *= math.exp(-elapsed / self._window)
         self._updated += elapsed
+
+
+def check_budget(budget: object) -> None:
+    if not isinstance(budget, RetryBudget | None):
+        raise TypeError(f"budget is {budget!r}. Give a RetryBudget.")

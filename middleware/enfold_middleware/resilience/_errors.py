@@ -12,9 +12,6 @@ from enfold import EnfoldError, ModelError, TransportError
 Errors = type[Exception] | Iterable[type[Exception]]
 Matcher = Errors | Callable[[Exception], bool]
 
-LONGEST_ADVICE = 300.0
-"""Seconds. A provider that asks for a longer wait is, for now, down."""
-
 _BUGS = (AssertionError, AttributeError, ImportError, NameError, NotImplementedError, TypeError)
 
 
@@ -44,11 +41,6 @@ def is_failure(error: Exception) -> bool:
 def is_transient(error: Exception) -> bool:
     """Whether the same call may succeed later. An error can say so itself, with `retryable`."""
     return bool(getattr(error, "retryable", is_failure(error)))
-
-
-def advised_delay(error: Exception) -> float:
-    delay = getattr(error, "retry_after", None)
-    return delay if isinstance(delay, int | float) and delay > 0 else 0.0
 
 
 def error_types(option: str, given: Any) -> tuple[type[Exception], ...] | None:

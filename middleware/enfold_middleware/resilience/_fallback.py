@@ -5,8 +5,9 @@ from __future__ import annotations
 from enfold import Middleware, Model, ModelError, ModelFlow, ModelRequest
 from enfold.models import resolve_model
 
-from ._endpoint import innermost
-from ._errors import Matcher, advised_delay, is_failure, is_transient, matcher
+from .._clock import advised_delay
+from .._endpoint import innermost
+from ._errors import Matcher, is_failure, is_transient, matcher
 
 _PORTABLE_SETTINGS = ("max_tokens", "stop", "temperature", "top_p")
 

@@ -7,10 +7,10 @@ import anyio
 from enfold import AssistantMessage, Middleware, Model, ModelHandler, ModelRequest, task_group
 from enfold.models import resolve_model
 
-from ._budget import RetryBudget
-from ._clock import Countdown
+from .._clock import Countdown
+from .._options import check_numbers
+from ._budget import RetryBudget, check_budget
 from ._fallback import addressed, most_hopeful
-from ._options import check_numbers
 
 
 class Hedge(Middleware):
@@ -23,7 +23,8 @@ class Hedge(Middleware):
     def __init__(
         self, delay: float, *, model: Model | str | None = None, budget: RetryBudget | None = None
     ) -> None:
-        check_numbers(delay=delay, zero=True)
+        check_numbers(delay=delay, zero=True, none=False)
+        check_budget(budget)
         self.models = [] if model is None else [resolve_model(model)]
         self._delay, self._budget = delay, budget
 

@@ -14,15 +14,17 @@ from enfold import (
     ModelFlow,
     ModelRequest,
     ToolFlow,
-    ToolMessage,
     ToolRequest,
 )
 
 from .._calling import settled
+from .._clock import LONGEST_ADVICE
+from .._edits import failure_result
+from .._options import ForTools
+from .._tool_names import Tools
 from ._backoff import Backoff, read_retry_on
 from ._budget import RetryBudget
-from ._errors import LONGEST_ADVICE, Matcher, ToolTimeoutError
-from ._options import ForTools, Tools
+from ._errors import Matcher, ToolTimeoutError
 from ._tool_error import describe
 
 ToText = Callable[[Exception], str | Awaitable[str]]
@@ -136,7 +138,7 @@ class ToolRetry(ForTools):
                         text = f"{name} failed after {attempts} attempt(s). {describe(error)}"
                     else:  # around a plain function, too, where there is no model to tell
                         raise
-                    yield ToolMessage(text, is_error=True)
+                    yield failure_result(text, request.run)
                     return
             await anyio.sleep(delay)
 

@@ -21,10 +21,10 @@ from enfold import (
 )
 from enfold.events import Emit
 
+from .._clock import Countdown
+from .._options import ForTools, check_numbers
 from .._tool_names import name_of
-from ._clock import Countdown
 from ._errors import ModelTimeoutError, RunTimeoutError, ToolTimeoutError
-from ._options import ForTools, check_numbers
 
 
 class Timeout(ForTools):

@@ -7,11 +7,13 @@ from functools import partial
 from inspect import signature
 from typing import cast
 
-from enfold import Image, ToolFlow, ToolMessage, ToolRequest
+from enfold import Image, ToolFlow, ToolRequest
 
 from .._calling import settled
+from .._edits import failure_result
+from .._options import ForTools
+from .._tool_names import Tools
 from ._errors import Errors, error_types
-from ._options import ForTools, Tools
 
 Told = str | Sequence[str | Image] | None
 Handler = Callable[[Exception, ToolRequest], Told | Awaitable[Told]]
@@ -39,7 +41,7 @@ class ToolError(ForTools):
             told = await settled(self._on_error(error, request)) if self._covers(request) else None
             if told is None:
                 raise
-            yield ToolMessage(told, is_error=True)
+            yield failure_result(told, request.run)
 
 
 def _as_handler(given: Errors | Handler) -> Handler:

@@ -1,4 +1,4 @@
-"""Time: a clock that outlasts an event loop, and countdowns that stop while a call is queued."""
+"""Time: a clock that outlasts a loop, advised waits, and countdowns that stop in a queue."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ from enfold import ModelRequest, ToolRequest
 
 Request = ModelRequest | ToolRequest
 
+LONGEST_ADVICE = 300.0
+"""Seconds. A provider that asks for a longer wait is, for now, down."""
+
 _OFFSET: RunVar[float] = RunVar("enfold.clock")
 _RUNNING: ContextVar[tuple[Countdown, ...]] = ContextVar("enfold.countdowns", default=())
 
@@ -24,6 +27,11 @@ def now() -> float:
     if (offset := _OFFSET.get(None)) is None:
         _OFFSET.set(offset := time.monotonic() - anyio.current_time())
     return anyio.current_time() + offset
+
+
+def advised_delay(error: Exception) -> float:
+    delay = getattr(error, "retry_after", None)
+    return delay if isinstance(delay, int | float) and delay > 0 else 0.0
 
 
 class Countdown:

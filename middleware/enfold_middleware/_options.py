@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from enfold import Middleware, Tool, ToolRequest
 
-from .._tool_names import Named, names_of, refuse_unknown
-
-Tools = Named | Iterable[Named]
+from ._tool_names import Tools, names_of, refuse_unknown
 
 
-def check_numbers(*, zero: bool = False, **options: float | None) -> None:
-    """Each must be None, or finite and above zero; `zero` allows that too."""
+def check_numbers(*, zero: bool = False, none: bool = True, **options: float | None) -> None:
+    """Each must be finite and above zero. `zero` and `none` say whether those will do too."""
     for name, value in options.items():
-        if value is None:
+        if value is None and none:
             continue
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        if not (is_number and 0 <= value < math.inf and (zero or value)):
+        in_range = isinstance(value, int | float) and 0 <= value < math.inf and (zero or value)
+        if not in_range or isinstance(value, bool):
             bound = "from zero up" if zero else "above zero"
             raise ValueError(f"{name} is {value!r}. Give a finite number {bound}.")
 
@@ -26,6 +24,11 @@ def check_numbers(*, zero: bool = False, **options: float | None) -> None:
 def check_count(name: str, value: int, least: int) -> None:
     if not isinstance(value, int) or isinstance(value, bool) or value < least:
         raise ValueError(f"{name} is {value!r}. Give a whole number from {least} up.")
+
+
+def one_of(option: str, value: str, *choices: str) -> None:
+    if value not in choices:
+        raise ValueError(f"{option} is {value!r}. Give one of: {', '.join(map(repr, choices))}.")
 
 
 class ForTools(Middleware):
