@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextvars import copy_context
 from functools import partial
 from typing import Any, Generic, Literal, Self, TypedDict, Unpack
 
@@ -109,6 +110,11 @@ class Actors(Generic[OutputT]):
                     supervisor.close()
         finally:
             self._supervisor = self._block = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether their `async with` block has been entered, and not yet left."""
+        return self._supervisor is not None
 
     @property
     def active(self) -> list[str]:
@@ -219,6 +225,8 @@ class Actors(Generic[OutputT]):
         supervisor = self._open()
         letter.narrator, letter.supervisor = narrator, supervisor
         _refuse_deadlock(letter)
+        if current_run() is None:
+            letter.variables = copy_context()  # as in `agent.run`: a parent span, a request id
         asker = letter.asker = HANDLING.get()
         lender = letter.lender = supervisor.calling_turn()
         if asker is not None:

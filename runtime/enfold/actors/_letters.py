@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextvars import Context
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import anyio
@@ -42,6 +43,7 @@ class Letter:
 
     told = False  # whether it came by `tell`, so that nobody waits for the outcome
     narrator: Narrator | None = None
+    variables: Context | None = None  # those of a sender that waits, outside any run
     asker: Letter | None = None  # the turn of another actor that waits for this one
     lender: Letter | None = None  # the nearest such turn under the same supervisor
     slot: Slot | None = None  # while its turn runs

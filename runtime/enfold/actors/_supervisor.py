@@ -191,6 +191,8 @@ class Supervisor:
 
     async def _work(self, actor: Actor, letter: Letter, lender: Letter | None) -> None:
         assert letter.scope is not None
+        for variable, value in (letter.variables or {}).items():
+            variable.set(value)
         HANDLING.set(letter)
         again = False
         try:
