@@ -206,6 +206,23 @@ async def test_cancel_still_hands_out_what_has_finished(autojump_clock):
 
 
 @virtual
+async def test_the_end_of_a_batch_cuts_off_no_other_task(autojump_clock):
+    agent, outputs = agent_of(nap), []
+
+    async def batch(seconds):
+        async with agent.batch([seconds]) as items:
+            outputs.extend([item.result.output async for item in items])
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(batch, "2")
+        await anyio.sleep(1)
+        tasks.start_soon(batch, "3")
+        async with agent.stream("4") as events:
+            assert [event async for event in events]
+    assert (outputs, events.result.output) == (["2", "3"], "4")
+
+
+@virtual
 async def test_the_timeout_counts_from_each_items_start(autojump_clock):
     batch = agent_of(nap).batch(["4", "9", "4"], concurrency=1, timeout=5)
     first, slow, last = await collect(batch)

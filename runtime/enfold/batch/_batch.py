@@ -15,7 +15,6 @@ from .._concurrency import reraise, run_to_end, task_group
 from .._extras import needs_extra
 from .._input import Input
 from .._requests import OutputT
-from .._scope import SCOPED
 from ..agent import Agent
 from ._failures import Failures
 from ._items import BatchInput, BatchItem, Inputs, Price
@@ -100,15 +99,11 @@ class Batch(Generic[OutputT]):
                 f"A batch takes a list or another iterable of inputs, not {type(inputs).__name__}. "
                 "For one input, use agent.run."
             )
-        for name, count in {
-            "concurrency": concurrency,
-            "window": window,
-            "workers": workers,
-        }.items():
-            if not (
-                count >= 1 if isinstance(count, int) else count is None and name != "concurrency"
-            ):
-                raise ValueError(f"{name} is a whole number from 1, not {count!r}.")
+        _check_count("concurrency", concurrency)
+        if window is not None:
+            _check_count("window", window)
+        if workers is not None:
+            _check_count("workers", workers)
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout is a number of seconds above 0, or None; not {timeout!r}.")
         if max_failure_rate is not None and not 0 <= max_failure_rate < 1:
@@ -151,13 +146,11 @@ class Batch(Generic[OutputT]):
 
     async def _task_group(self) -> anyio.abc.TaskGroup:
         """In an open agent the consumer holds no cancel scope, so it may yield from a generator."""
-        agent = self._agent
-        session = agent._sessions.find()
         if isinstance(self._runner, LocalRunner):
-            needed = agent._plans.get(SCOPED.get()).lifespans
-            if session is None or any(id(hook.owner) not in session.resources for hook in needed):
-                await self._stack.enter_async_context(agent)
-                session = agent._sessions.find()
+            await self._runner.open_agent(self._stack)
+            session = self._runner.sessions.find()
+        else:
+            session = self._agent._sessions.find()
         return session.tasks if session else await self._stack.enter_async_context(task_group())
 
     async def __aexit__(self, kind: type[BaseException] | None, *exc_info: Any) -> None:
@@ -258,6 +251,11 @@ class Batch(Generic[OutputT]):
                 self._ready.append(self._early.pop(due))
         self._news.ring()
         self._room.ring()
+
+
+def _check_count(name: str, count: object) -> None:
+    if not isinstance(count, int) or count < 1:
+        raise ValueError(f"{name} is a whole number from 1, not {count!r}.")
 
 
 async def _each(inputs: Inputs) -> AsyncGenerator[Input | BatchInput]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,9 +12,11 @@ import anyio
 
 from .._concurrency import task_group
 from .._hooks import Middleware, ModelFlow
+from .._input import Input
 from .._lifecycle import resume, start
 from .._requests import ModelRequest, RunResult
-from .._scope import middleware_scope
+from .._scope import SCOPED, middleware_scope
+from .._sessions import Sessions, conduct
 from .._turn import Turn
 from ..agent import Agent, _new_messages
 from ..messages import NO_USAGE
@@ -48,10 +50,23 @@ class LocalRunner:
         price: Price | None,
     ) -> None:
         self.capacity = concurrency
+        self.sessions = agent._sessions
         self._agent = agent
         self._finish = finish
         self._timeout = timeout
         self._meter = None if price is None else _Meter(price)
+
+    async def open_agent(self, stack: AsyncExitStack) -> None:
+        """Open for the whole batch what the agent needs and does not have open."""
+        plan = self._agent._plans.get(SCOPED.get())
+        session = self.sessions.find()
+        if session is None:
+            # Other tasks would take up an `async with agent` here, and be cut off at its end.
+            self.sessions = Sessions()
+        elif all(id(hook.owner) in session.resources for hook in plan.lifespans):
+            return
+        await self.sessions.enter(plan, self._agent.store)
+        stack.push_async_exit(self.sessions.exit)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -97,13 +112,17 @@ class LocalRunner:
         """`agent.run`, but on a turn that is at hand afterwards: a failure has its usage too."""
         if given.key is not None:
             return self._play_once(turn, given)
-        return self._agent._conduct(turn, start, _new_messages(given.input), given.state, False)
+        return self._start(turn, given.input, given.state)
+
+    def _start(
+        self, turn: Turn, input: Input, state: Mapping[str, Any] | None
+    ) -> Awaitable[RunResult[Any]]:
+        return conduct(turn, self.sessions.find(), start, _new_messages(input), state, False)
 
     async def _play_once(self, turn: Turn, given: BatchInput) -> RunResult[Any]:
         if given.thread_id is None:
             raise ValueError("An input's key is kept in its thread. Give it a thread_id too.")
         thread = await self._agent.threads.get(given.thread_id)
         if thread is not None and thread.state.get(_KEY) == given.key:
-            return await self._agent._conduct(turn, resume, None)
-        state = {**(given.state or {}), _KEY: given.key}
-        return await self._agent._conduct(turn, start, _new_messages(given.input), state, False)
+            return await conduct(turn, self.sessions.find(), resume, None)
+        return await self._start(turn, given.input, {**(given.state or {}), _KEY: given.key})
