@@ -76,6 +76,7 @@ def test_sigterm_lets_a_run_finish_and_then_closes_the_agent(tmp_path, loop):
         assert server.stdout.read().endswith("closed\n")
 
 
+@pytest.mark.slow
 @LOOPS
 def test_a_run_that_outlasts_the_drain_is_cut(tmp_path, loop):
     with started(tmp_path, "app:agent", "--loop", loop, "--drain", "0") as (server, client):

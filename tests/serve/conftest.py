@@ -77,7 +77,11 @@ def serve(server_kind):
             if not isinstance(served, FastAPI):
                 add_routes(app := FastAPI(), served, path, **options)
             url = stack.enter_context(running(app, server_kind))
-            client = httpx.Client(base_url=url + path, timeout=60, trust_env=False, verify=False)
+            # hypercorn drops a connection, unannounced, if it has answered before the body came.
+            unpooled = httpx.Limits(max_keepalive_connections=0)
+            client = httpx.Client(
+                base_url=url + path, timeout=60, limits=unpooled, trust_env=False, verify=False
+            )
             return stack.enter_context(client)
 
         yield start

@@ -1,11 +1,15 @@
 """The routes as part of someone's app."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
+import anyio
 import httpx
 import pytest
 from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request
+from fastapi.testclient import TestClient
 from pydantic import BaseModel
 
 from enfold import Agent, Middleware
@@ -48,7 +52,7 @@ async def test_the_agent_opens_once_inside_the_apps_lifespan():
 
 
 @pytest.mark.anyio
-async def test_without_a_lifespan_all_but_cancel_works(agent):
+async def test_without_a_lifespan_threads_work(agent):
     add_routes(app := FastAPI(), agent)
     async with local(app) as client:
         paused = (await client.post("/threads/t/messages", json={"input": "pay"})).json()
@@ -56,8 +60,46 @@ async def test_without_a_lifespan_all_but_cancel_works(agent):
         done = await client.post("/threads/t/resume", json={"answers": answers, "stream": True})
         assert "Paid 5" in done.text
         assert len(await agent.history("t")) == 4
-        assert (await client.post("/threads/t/cancel")).status_code == 501
+        assert (await client.post("/threads/t/cancel")).json() == {"cancelled": False}
         assert (await client.delete("/threads/t")).status_code == 200
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_without_a_lifespan_a_run_can_be_cancelled(backend, stream, eventually):
+    calls = []
+
+    async def stuck_once(request):
+        calls.append(request)
+        if len(calls) == 1:
+            await anyio.sleep_forever()
+        return "done"
+
+    add_routes(app := FastAPI(), Agent(FunctionModel(stuck_once)))
+    client = TestClient(app, backend=backend)
+    with ThreadPoolExecutor() as pool:
+        sent = pool.submit(client.post, "/threads/t/messages", json=X | {"stream": stream})
+        eventually(lambda: calls)
+        assert client.post("/threads/t/cancel").json() == {"cancelled": True}
+    assert "The run was cancelled." in sent.result().text
+    assert client.post("/threads/t/resume").json()["content"] == "done"
+
+
+def test_a_run_sees_its_own_requests_context_variables():
+    variable = ContextVar("request", default="unset")
+
+    async def remember(x_request: str = Header("")):
+        if x_request:
+            variable.set(x_request)
+
+    agent = Agent(FunctionModel(lambda request: f"<{variable.get()}>"))
+    add_routes(app := FastAPI(), agent, dependencies=[remember])
+    with TestClient(app) as client:
+        for route in "/invoke", "/stream":
+            for config in {}, {"configurable": {"thread_id": "t"}}:
+                body = X | {"config": config}
+                assert "<7>" in client.post(route, json=body, headers={"x-request": "7"}).text
+                assert "<unset>" in client.post(route, json=body).text
 
 
 @pytest.mark.anyio

@@ -65,7 +65,7 @@ def test_a_failure_is_raised_and_not_retried(connect, both_servers):
 
 def test_refusals(connect, agent):
     client = connect(agent)
-    with pytest.raises(openai.UnprocessableEntityError, match="system_messages"):
+    with pytest.raises(openai.UnprocessableEntityError, match="--allow system_messages"):
         client.chat.completions.create(model="m", messages=[{"role": "system", "content": "x"}])
     with pytest.raises(openai.UnprocessableEntityError, match="its own tools"):
         chat(client, "x", tools=[{"type": "function", "function": {"name": "f"}}])

@@ -93,6 +93,7 @@ def test_an_approval_by_keyboard_with_markup_everywhere(visit):
     assert page.locator("body script, main img, main b").count() == 0
 
 
+@pytest.mark.slow
 def test_editing_one_call_and_rejecting_another_on_a_phone(visit):
     big = 2**63 + 1
     page = visit(poster({"text": "a\u202e", "account": big}, {"text": "x" * 300}))
@@ -120,6 +121,7 @@ def test_editing_one_call_and_rejecting_another_on_a_phone(visit):
     expect(page.locator(".waterfall")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_streaming_stopping_and_threads_behind_a_token(visit):
     calls = []
 
@@ -161,6 +163,7 @@ def test_streaming_stopping_and_threads_behind_a_token(visit):
     expect(page.locator(".open span")).to_have_text(["second"])
 
 
+@pytest.mark.slow
 def test_a_tools_own_question(visit):
     @tool
     async def ask(run: Run) -> str:
@@ -175,6 +178,7 @@ def test_a_tools_own_question(visit):
     expect(page.locator(".result pre")).to_have_text("Ada True")
 
 
+@pytest.mark.slow
 def test_a_function(visit):
     async def double(numbers: list[int]) -> list[int]:
         return [2 * number for number in numbers]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Hashable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from hashlib import sha256
 from typing import Any
 from urllib.parse import quote
@@ -18,6 +18,7 @@ from ..agent import Agent
 from ..errors import ContextError, StateError
 from ..messages import Message
 from ._admission import Admission
+from ._cancelling import Cancellable
 from ._errors import Refusal
 from ._incoming import input_schema, read_input
 from ._langserve import MAX_THREAD_ID, Chunks, Configurable, Target, Watcher
@@ -63,6 +64,7 @@ class AgentTarget(Target[Job]):
         if isinstance(served, Agent):
             served = Actors(served, on_full="reject", max_running=policy.limits.max_runs)
         self._actors, self.agent = served, served.agent
+        self._direct = Cancellable()  # for when the app's lifespan does not open the actors
         self.policy, self.admission = policy, admission
         self.name = self.agent.name
         self.structured = self.agent.output_type is not None
@@ -70,17 +72,8 @@ class AgentTarget(Target[Job]):
         self.output_schema = answer_schema(self.agent.output_type)
         self.configurable = ("thread_id", *sorted(policy.allow & {"state", "context"}))
 
-    @property
-    def actors(self) -> Actors[Any] | None:
-        """None where the app's lifespan does not run, as in a mounted app."""
-        return self._actors if self._actors._supervisor is not None else None
-
-    @asynccontextmanager
-    async def opened(self) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
-            if self.actors is None:
-                await stack.enter_async_context(self._actors)
-            yield
+    def opened(self) -> AbstractAsyncContextManager[object]:
+        return nullcontext() if self._actors.is_open else self._actors
 
     def prepare(self, caller: Caller, input: Any, config: Configurable) -> Job:
         return self.job(caller, read_input(input, self.policy), config)
@@ -115,24 +108,45 @@ class AgentTarget(Target[Job]):
         return job.key or object()
 
     async def run(self, job: Job) -> RunResult[Any]:
-        actors, key = self.actors, job.key
-        if job.messages is None:
-            assert key is not None
-            return await (actors or self.agent).resume(key, job.answers, context=job.context)
-        if actors is not None and key is not None:
-            return await actors.ask(key, job.messages, context=job.context, state=job.state)
-        return await self.agent.run(
-            job.messages, thread_id=key, context=job.context, state=job.state
-        )
+        key, messages, context, state = job.key, job.messages, job.context, job.state
+        if key is None:
+            assert messages is not None
+            return await self.agent.run(messages, context=context, state=state)
+        if self._actors.is_open:
+            if messages is None:
+                return await self._actors.resume(key, job.answers, context=context)
+            return await self._actors.ask(key, messages, context=context, state=state)
+        with self._direct.run_on(key):
+            if messages is None:
+                return await self.agent.resume(key, job.answers, context=context)
+            return await self.agent.run(messages, thread_id=key, context=context, state=state)
 
-    def events(self, job: Job) -> EventStream[Any]:
-        actors, key = self.actors, job.key
-        if job.messages is None:
-            assert key is not None
-            return (actors or self.agent).stream_resume(key, job.answers, context=job.context)
-        if actors is not None and key is not None:
-            return actors.stream(key, job.messages, context=job.context, state=job.state)
-        return self.agent.stream(job.messages, thread_id=key, context=job.context, state=job.state)
+    def events(self, job: Job) -> AbstractAsyncContextManager[EventStream[Any]]:
+        key, messages, context, state = job.key, job.messages, job.context, job.state
+        if key is None:
+            assert messages is not None
+            return self.agent.stream(messages, context=context, state=state)
+        if self._actors.is_open:
+            if messages is None:
+                return self._actors.stream_resume(key, job.answers, context=context)
+            return self._actors.stream(key, messages, context=context, state=state)
+        if messages is None:
+            stream = self.agent.stream_resume(key, job.answers, context=context)
+        else:
+            stream = self.agent.stream(messages, thread_id=key, context=context, state=state)
+        return self._cancellable(key, stream)
+
+    @asynccontextmanager
+    async def _cancellable(
+        self, key: str, stream: EventStream[Any]
+    ) -> AsyncIterator[EventStream[Any]]:
+        with self._direct.run_on(key):
+            async with stream:
+                yield stream
+
+    async def cancel(self, key: str) -> bool:
+        """Stop a thread's run and those that wait behind it. Return whether there were any."""
+        return await (self._actors if self._actors.is_open else self._direct).cancel(key)
 
     async def invoke(self, job: Job) -> Answer[Any]:
         return answer(await self.run(job), job.thread_id)

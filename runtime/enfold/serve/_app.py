@@ -83,7 +83,9 @@ def add_routes(
 
 
 def _extend_lifespan(
-    router: APIRouter, opened: Callable[[], AbstractAsyncContextManager[None]], admission: Admission
+    router: APIRouter,
+    opened: Callable[[], AbstractAsyncContextManager[object]],
+    admission: Admission,
 ) -> None:
     outer = router.lifespan_context
 

@@ -72,12 +72,18 @@ class Gate:
         server = scope.get("server")
         checked = self._hosts or (server and _is_loopback(server[0]))
         if checked and not _is_loopback(name) and self._hosts.isdisjoint((name, host, "*")):
-            raise Refusal(403, "This server does not answer to that Host. See allowed_hosts.")
+            raise Refusal(
+                403,
+                "This server does not answer to that Host. Its owner can name it in "
+                "allowed_hosts, or with `enfold serve --allow-host`.",
+            )
         if origin is None or origin.partition("://")[2] == host:
             return
         if self.origins.isdisjoint((origin, "*")):
             raise Refusal(
-                403, "Pages of that Origin may not call this server. See allowed_origins."
+                403,
+                "Pages of that Origin may not call this server. Its owner can name it in "
+                "allowed_origins, or with `enfold serve --allow-origin`.",
             )
 
 
@@ -92,7 +98,10 @@ class Policy:
     def require(self, permission: Permission, what: str) -> None:
         if permission not in self.allow:
             raise Refusal(
-                422, f"A client may not send {what}. The server can allow {permission!r}."
+                422,
+                f"A client may not send {what}. Leave that out of the request, or have the server "
+                f"allow it: `enfold serve --allow {permission}`, or allow=[{permission!r}] in "
+                "add_routes.",
             )
 
     async def read(self, request: Request, kind: type[T]) -> T:

@@ -174,16 +174,12 @@ class ThreadRoutes:
 
     async def cancel(self, caller: Caller, thread_id: str) -> Response:
         """Stop a thread's run, and drop the messages that wait behind it."""
-        key = key_of(caller, thread_id)
-        if (actors := self._target.actors) is None:
-            raise Refusal(501, "Cancelling needs the app's lifespan, which has not been run.")
-        return json_response(Cancelled(await actors.cancel(key)))
+        return json_response(Cancelled(await self._target.cancel(key_of(caller, thread_id))))
 
     async def delete_thread(self, caller: Caller, thread_id: str) -> Response:
         """Stop a thread's run, and erase the thread."""
         key = key_of(caller, thread_id)
-        actors = self._target.actors
-        stopped = actors is not None and await actors.cancel(key)
+        stopped = await self._target.cancel(key)
         if not await self._threads.delete(key) and not stopped:
             raise no_thread()
         return json_response(Deleted(True))
