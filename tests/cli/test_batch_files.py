@@ -96,6 +96,7 @@ def test_a_template_fills_in_fields_once_and_as_they_are(read):
         ("in.jsonl", '{"id":1,"input":"a"}\n{"id":"1","input":"b"}', "line 2: duplicate id"),
         ("in.jsonl", JSONL + "plain words\n", "line 3: .*--format text"),
         ("in.jsonl", '[{"input":"a"}]', "line 1: .*jq"),
+        ("in.json", '[\n  {"input":"a"}\n]', "line 1: this is a JSON array"),
         ("in.jsonl", '{"input":5}', "line 1: input is text"),
         ("in.jsonl", '{"input":"a","id":[1]}', "line 1: id is text or a whole number"),
         ("in.jsonl", '{"input":"\\ud800"}', "line 1: "),

@@ -67,6 +67,12 @@ def json_records(lines: Iterator[str], wanted: Sequence[str]) -> Iterator[Record
     for number, line in enumerate(lines, 1):
         if not (line := line.strip()):
             continue
+        if line.startswith("["):
+            raise BadRow(
+                number,
+                "this is a JSON array, and JSON Lines has one object on each line. To convert "
+                "the file, use jq -c '.[]'. For lines of text, use --format text.",
+            )
         try:
             value = msgspec.json.decode(line)
         except (msgspec.DecodeError, RecursionError) as error:
@@ -78,11 +84,7 @@ def json_records(lines: Iterator[str], wanted: Sequence[str]) -> Iterator[Record
         if isinstance(value, str):
             value = {"input": value}
         if not isinstance(value, dict):
-            raise BadRow(
-                number,
-                'a row is an object, as in {"input": "Hello"}. '
-                "To turn a JSON array into lines, use jq -c '.[]'.",
-            )
+            raise BadRow(number, 'a row is an object, as in {"input": "Hello"}.')
         names = [field_name(name) for name in value]
         _check_distinct(number, names, wanted)
         yield number, dict(zip(names, value.values(), strict=True))
