@@ -9,6 +9,7 @@ import anyio.abc
 
 from enfold import EnfoldError, ModelError, run_to_end
 
+from ..rate_limits import RateLimitWaitError
 from ._entries import Answer
 
 Fetch = Callable[[], Awaitable[tuple[Answer, bytes | None]]]
@@ -64,11 +65,8 @@ class Flight:
             await self._settled.wait()
         finally:
             await self._leave()
-        # The rest of enfold's errors, such as a spent budget, are the first caller's own affair.
-        error = self.error
-        private = isinstance(error, EnfoldError) and not isinstance(error, ModelError)
-        if self.data is None and isinstance(error, Exception) and not private:
-            raise error
+        if self.data is None and isinstance(self.error, Exception) and not _is_personal(self.error):
+            raise self.error
 
     def settle(self, data: bytes) -> None:
         """Give the others an answer that came by another way, such as a hedge."""
@@ -100,3 +98,10 @@ class Flight:
     def _close(self) -> None:
         if self._table.get(self._key) is self:
             del self._table[self._key]
+
+
+def _is_personal(error: Exception) -> bool:
+    """A spent budget, or a tenant's full queue, is the first caller's own affair."""
+    if isinstance(error, ModelError):
+        return isinstance(error, RateLimitWaitError)
+    return isinstance(error, EnfoldError)
