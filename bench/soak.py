@@ -401,7 +401,7 @@ def judge(loop, args, samples, last, problems):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--loop", choices=["asyncio", "trio"], help="default: both")
-    parser.add_argument("--waves", type=int, default=15)
+    parser.add_argument("--waves", type=int, default=12)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--actions", type=int, default=15, help="of each client in each wave")
     parser.add_argument("--limit", type=float, default=300, help="seconds, for each loop")

@@ -101,7 +101,7 @@ def replace_models(reply: Callable[[ModelRequest], AssistantMessage]) -> None:
     Model.__init_subclass__ = classmethod(replace)  # type: ignore[assignment,method-assign]
 
 
-def _descendants(kind: type) -> list[type[Model]]:
+def _descendants(kind: Any) -> list[type[Model]]:
     return [one for child in kind.__subclasses__() for one in (child, *_descendants(child))]
 
 
