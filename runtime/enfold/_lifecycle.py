@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from ._asyncio_backend import NativeCancels, native_task
+from ._driver import compose
 from ._format import Entry
 from ._history import open_calls
 from ._journal import hold, not_found
@@ -68,12 +69,24 @@ def resume(run: Run, answers: Mapping[str, Any] | None) -> Awaitable[Result]:
         if answers is not None and (checked := checked_answers(answers, saved.interrupts())):
             await journal.write(Entry(answers=checked), "unfinished")
         elif saved.at.waiting and saved.interrupts():
-            return _result(turn, saved.interrupts())
+            return await _past_guards(run, _result(turn, saved.interrupts()))
         if turn.phase == "done":
-            return _result(turn)
+            return await _past_guards(run, _result(turn))
         return await _through_hooks(run)
 
     return _on_thread(run, go_on)
+
+
+async def _past_guards(run: Run, stored: Result) -> Result:
+    """Nothing is left to run, but the caller must get the result as the guards would give it."""
+
+    async def recall(request: AgentRequest) -> Result:
+        return stored
+
+    run._inner_ran = True  # so these hooks cannot pause
+    guards = [hook for hook in run._turn.plan.hooks["wrap_agent"] if hook.owner.guard]
+    result: Result = await compose(guards, recall)(AgentRequest(run, []))
+    return result
 
 
 async def _on_thread(run: Run, body: Callable[[], Awaitable[Result]]) -> Result:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from ._state import State
     from .models import Model
     from .tools import Tool
+else:  # they import this module; yet `help` and `inspect.signature` resolve a struct's annotations
+    OutputSchema = Run = Model = Tool = Any
 
 OutputT = TypeVar("OutputT")
 
