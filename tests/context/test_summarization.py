@@ -188,7 +188,12 @@ async def test_an_overflow_triggers_a_summary_and_then_a_deeper_one(limit, sent)
     assert outline(await agent.history("t"))[:-1] == sent.split()
 
 
-@pytest.mark.parametrize(("limit", "script"), [(1, ["a", "b"]), (5, [RateLimitError()])])
+async def test_an_overflow_within_keep_spares_the_first_request():
+    agent = Agent(narrow(4), middleware=[Summarization(note_taker([]))])
+    assert (await agent.run(chat(5))).output == "q0 S q4"
+
+
+@pytest.mark.parametrize(("limit", "script"), [(1, ["a", "b", "c"]), (5, [RateLimitError()])])
 async def test_an_overflow_that_cannot_be_cured_is_raised(limit, script):
     middleware = Summarization(ScriptedModel(script), keep=("messages", 3))
     with pytest.raises(ContextOverflowError):

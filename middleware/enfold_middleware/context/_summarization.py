@@ -102,8 +102,9 @@ class Summarization(Middleware):
         return None if summary is None else {"messages": cut.apply(messages, summary)}
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
-        """On an overflow, summarize down to `keep`, and then down to the newest message."""
-        attempts: list[tuple[Size, int]] = [(self.keep, _LONGEST_OPENING), (("messages", 1), 0)]
+        """On an overflow, summarize down to `keep`, then further. The first request goes last."""
+        least: Size = ("messages", 1)
+        attempts = [(self.keep, _LONGEST_OPENING), (least, _LONGEST_OPENING), (least, 0)]
         while True:
             try:
                 yield request
