@@ -26,6 +26,8 @@ async def filtered(text, *args, **options):
         (["坏话", "spam"], "别说坏话和spam了", "别说#和#了"),
         (["spam"], "ｓｐａｍ sp\u200bam \\nspam", "# # \\n#"),
         (["café"], "cafe\u0301 CAFÉ cafe", "# # cafe"),
+        (["cafe"], "cafe\u0301 cafe", "cafe\u0301 #"),
+        (["राम", "मी"], "राम। रामायण कामी मी", "#। रामायण कामी #"),
         (["c++", "a.b"], "c++x axb a.b", "#x axb #"),
         (["", " ", "x"], "x y", "# y"),
         ("word", "word w", "# w"),
@@ -33,6 +35,11 @@ async def filtered(text, *args, **options):
 )
 async def test_words(words, text, expected):
     assert await filtered(text, words) == expected
+
+
+def test_a_pattern_among_the_words_is_refused():
+    with pytest.raises(TypeError, match="patterns="):
+        ContentFilter(["a", re.compile("b")])
 
 
 async def test_ten_thousand_words():

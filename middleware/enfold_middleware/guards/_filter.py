@@ -41,7 +41,10 @@ class ContentFilter(TextGuard):
             PatternDetector(re.compile(one, re.IGNORECASE) if isinstance(one, str) else one)
             for one in ([patterns] if isinstance(patterns, str | re.Pattern) else patterns)
         ]
-        if listed := [one for one in ([words] if isinstance(words, str) else words) if one.strip()]:
+        listed = [words] if isinstance(words, str) else [*words]
+        if not all(isinstance(one, str) for one in listed):
+            raise TypeError("words are strings. Pass regular expressions as patterns=.")
+        if any(map(str.strip, listed)):
             detectors.append(WordDetector(listed))
         if not detectors:
             raise ValueError("ContentFilter has nothing to look for. Give it words or patterns.")

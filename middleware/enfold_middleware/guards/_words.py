@@ -10,7 +10,8 @@ from functools import lru_cache
 from ._scanning import Detector, Span
 
 _UNSPACED = "\u0e00-\u0eff\u1100-\u11ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
-_LETTER = rf"[^\W_{_UNSPACED}]"  # of a script that puts spaces between its words
+_MARKS = "\u0300-\u036f\u0900-\u0963\u0970-\u0dff"  # `\w` lacks accents and Indic vowel signs
+_LETTER = rf"(?:[^\W_{_UNSPACED}]|[{_MARKS}])"  # of a script that puts spaces between its words
 _is_letter = re.compile(_LETTER).match
 # An entry may begin anywhere but inside a word. JSON writes a line break as \n.
 _BEGINNINGS = re.compile(rf"(?:(?<!{_LETTER})|(?!{_LETTER})|(?<=\\[nrt]))\S")
