@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import math
 import os
 import random
 import resource
@@ -15,6 +16,8 @@ from collections import Counter
 from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import anyio
 
@@ -32,8 +35,9 @@ async def answer(request):
     if kind == "wait":
         await anyio.sleep(float(amount))
     elif kind == "work":
+        began, used = time.monotonic(), time.thread_time()
         sum(n * n for n in range(int(amount)))
-        return f"{text} {os.getpid()}"
+        return f"{text} {os.getpid()} {began} {time.thread_time() - used}"
     return text
 
 
@@ -169,36 +173,63 @@ def differences(seen, expected):
     return (expected - seen).total(), (seen - expected).total()
 
 
+class Trial(NamedTuple):
+    rate: float  # rows a second, from the start of the first row to the arrival of the last
+    whole_rate: float  # the same, with the cluster's start and end
+    cores: float  # CPU seconds that went to the rows' own work, each second
+    seen: Counter
+
+
 async def on_dask(rows, workers, kill_at=None):
-    """The seconds from the first item to the last, the seconds in all, and the rows seen."""
-    seen, start, first = Counter(), time.perf_counter(), None
+    """Processes of one machine share `time.monotonic`, so a row can say when it began."""
+    seen, start, first, work = Counter(), time.monotonic(), math.inf, 0.0
     inputs = (f"work 200000 {n}" for n in range(rows))
     with anyio.fail_after(120):
         async with agent.batch(inputs, workers=workers) as items:
             async for item in items:
-                last = time.perf_counter()
-                first = first or last
-                *_, number, pid = item.result.output.split()
+                last = time.monotonic()
+                *_, number, pid, began, used = item.result.output.split()
+                first, work = min(first, float(began)), work + float(used)
                 seen[item.index, int(number)] += 1
                 if seen.total() == kill_at:
                     os.kill(int(pid), signal.SIGKILL)
-    return last - first, time.perf_counter() - start, seen
+    seconds, whole = last - first, time.monotonic() - start
+    return Trial(rows / seconds, rows / whole, work / seconds, seen)
 
 
 def dask(args):
-    rows = args.dask_rows
-    run = partial(anyio.run, on_dask, backend=args.loop)
-    (one, whole_one, _), (two, whole_two, _) = run(rows, 1), run(rows, 2)
-    without = run(rows // 4, None)[1] * 4
+    """A machine's speed drifts, which alone can put the ratio of two rates above 2.
+
+    So the set-ups take turns and medians count, and the ratio is taken twice: of rows a second,
+    and of the CPU time spent in rows each second, which no drift changes. Both must be met.
+    """
+    rows, run = args.dask_rows, partial(anyio.run, on_dask, backend=args.loop)
+    trials = {None: [], 1: [], 2: []}
+    for number in range(args.dask_rounds):
+        for workers in reversed(trials) if number % 2 else trials:
+            trials[workers].append(run(rows, workers))
+    for workers, name in zip(trials, ("without Dask", "one worker", "two workers"), strict=True):
+        each = (
+            f"{one.rate:.0f} rows/s at {1000 * one.cores / one.rate:.1f} ms a row"
+            for one in trials[workers]
+        )
+        cores = median(one.cores for one in trials[workers])
+        print(f"{name}: {', '.join(each)}; {cores:.2f} cores spent in rows")
+    rate, whole, cores = (
+        median(
+            getattr(two, figure) / getattr(one, figure)
+            for one, two in zip(trials[1], trials[2], strict=True)
+        )
+        for figure in ("rate", "whole_rate", "cores")
+    )
     speed = (
-        f"{rows:,} CPU-bound rows: {rows / one:.0f} rows/s on one worker and {rows / two:.0f} on "
-        f"two, {one / two:.2f}x (at least 1.7x); {whole_one / whole_two:.2f}x with start-up; "
-        f"{rows / without:.0f} rows/s without Dask"
+        f"{rows:,} CPU-bound rows: two workers reach {rate:.2f}x the rate of one, and "
+        f"{cores:.2f}x its CPU time in rows (at least 1.7x); {whole:.2f}x with start-up"
     )
     rows //= 2
-    lost, extra = differences(run(rows, 2, rows // 3)[2], ((n, n) for n in range(rows)))
+    lost, extra = differences(run(rows, 2, rows // 3).seen, ((n, n) for n in range(rows)))
     kill = f"{rows:,} rows with a worker killed: {lost} lost, {extra} duplicated or wrong (none)"
-    return [report(speed, one / two >= 1.7), report(kill, not lost and not extra)]
+    return [report(speed, min(rate, cores) >= 1.7), report(kill, not lost and not extra)]
 
 
 PARTS = {
@@ -217,7 +248,8 @@ def main():
     parser.add_argument("--in-flight", type=int, default=50_000)
     parser.add_argument("--kill-rows", type=int, default=20_000)
     parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--dask-rows", type=int, default=2000)
+    parser.add_argument("--dask-rows", type=int, default=1000)
+    parser.add_argument("--dask-rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--loop", choices=["asyncio", "trio"], default="asyncio")
     parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
