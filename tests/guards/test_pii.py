@@ -265,6 +265,13 @@ async def test_placeholders_outlive_the_process_and_stay_in_their_thread(tmp_pat
     assert sent == [EMAIL, EMAIL, first.messages[0].text]
 
 
+async def test_resuming_a_finished_thread_gives_the_value_again():
+    parrot = FunctionModel(lambda request: request.messages[-1].text)
+    agent = Agent(parrot, middleware=[PII("email", strategy="reversible")])
+    await agent.run("bob@example.com", thread_id="t")
+    assert (await agent.resume("t")).output == "bob@example.com"
+
+
 async def test_a_vault_keeps_values_out_of_the_store(tmp_path):
     sent, vault = [], {}
     guard = PII("email", strategy="reversible", vault=lambda run: run.context)
