@@ -7,8 +7,6 @@ from collections.abc import Hashable
 from time import perf_counter
 from typing import Any
 
-import msgspec
-
 from enfold import (
     AgentFlow,
     AgentRequest,
@@ -34,7 +32,7 @@ from .._privacy import (
 )
 from ._base import Observer, as_text, checked_rate, is_sampled, status_of
 
-MAX_CONTENT = 10_000
+MAX_TEXT = 10_000
 Fields = dict[str, Any]
 Request = AgentRequest | ModelRequest | ToolRequest
 
@@ -104,21 +102,33 @@ class Logging(Observer):
             return
         if self._gives_way(run):
             return
+        agent, parent = run.agent, run.parent
         fields = {
             "event": event,
             "status": status,
             **_facts(request, outcome),
-            **(_content(request, outcome) if self._content else {}),
             "duration": round(perf_counter() - start, 6),
-            "agent": run.agent and run.agent.name,
+            "agent": agent and agent.name,
             "run_id": run.id,
             "thread_id": run.thread_id,
-            "parent_run_id": run.parent and run.parent.id,
+            "parent_run_id": parent and parent.id,
         }
-        fields = {k: v[:MAX_CONTENT] if isinstance(v, str) else v for k, v in fields.items()}
+        if self._content:
+            fields |= {key: text[:MAX_TEXT] for key, text in _content(request, outcome).items()}
+        self._logger.log(level, "%s", _Line(fields), extra=fields)
+
+
+class _Line:
+    """A record's message. It is written out only if a handler wants it."""
+
+    def __init__(self, fields: Fields) -> None:
+        self._fields = fields
+
+    def __str__(self) -> str:
         # `repr` escapes line breaks, so that no text can pass for another record.
-        line = " ".join([f"{key}={value!r}" for key, value in fields.items() if value is not None])
-        self._logger.log(level, "%s", line, extra=fields)
+        return " ".join(
+            [f"{k}={v!r}" for k, v in self._fields.items() if v is not None]
+        )
 
 
 def _facts(request: Request, outcome: object) -> Fields:
@@ -126,12 +136,14 @@ def _facts(request: Request, outcome: object) -> Fields:
     if isinstance(request, ModelRequest):
         fields = {"model": request.model.id, "purpose": request.purpose}
     elif isinstance(request, ToolRequest):
-        fields = {"tool": request.tool_call.name, "tool_call_id": request.tool_call.id}
+        call = request.tool_call
+        fields = {"tool": call.name[:MAX_TEXT], "tool_call_id": call.id[:MAX_TEXT]}
     else:
         fields = {"steps": request.run.step, **_tokens(request.run.usage)}
     if isinstance(outcome, AssistantMessage):
         fields |= _tokens(outcome.usage)
-        fields |= {"finish_reason": outcome.finish_reason, "cache_hit": from_cache(outcome) or None}
+        fields["finish_reason"] = outcome.finish_reason
+        fields["cache_hit"] = from_cache(outcome) or None
     elif isinstance(outcome, Exception):
         fields["error"] = type(outcome).__name__
         fields["http_status"] = outcome.status if isinstance(outcome, ModelError) else None
@@ -157,5 +169,8 @@ def _content(request: Request, outcome: object) -> Fields:
 
 
 def _tokens(usage: Usage) -> Fields:
-    counts = msgspec.structs.asdict(usage)
-    return {k: n for k, n in counts.items() if n or k in ("input_tokens", "output_tokens")}
+    counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
+    for name in ("cache_read_tokens", "cache_write_tokens", "reasoning_tokens"):
+        if count := getattr(usage, name):
+            counts[name] = count
+    return counts
