@@ -126,9 +126,7 @@ class _Line:
 
     def __str__(self) -> str:
         # `repr` escapes line breaks, so that no text can pass for another record.
-        return " ".join(
-            [f"{k}={v!r}" for k, v in self._fields.items() if v is not None]
-        )
+        return " ".join([f"{k}={v!r}" for k, v in self._fields.items() if v is not None])
 
 
 def _facts(request: Request, outcome: object) -> Fields:
