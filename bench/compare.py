@@ -29,16 +29,19 @@ PEERS = {
 }
 COLUMNS = ["enfold", "enfold_trio", *PEERS, "aiohttp"]
 
-IMPORT = """
-import time
-start = time.process_time()
-from peers.on_{} import build
+MODULES = {"openai_agents": "agents"}
+START_UP = {
+    "import": "import {module}",
+    "build": """
+from peers.on_{name} import build
 from peers.work import Work
 try:
     build(Work()).__aenter__().send(None)
 except (StopIteration, RuntimeError):  # built; or built, and now in need of an event loop
-    print(time.process_time() - start)
-"""
+    pass
+""",
+}
+TIMED = "import time; start = time.process_time()\n{}\nprint(time.process_time() - start)"
 
 
 @contextmanager
@@ -52,10 +55,12 @@ def measure(column, rows, port, seconds):
     name, loop = ("enfold", "trio") if column == "enfold_trio" else (column, "asyncio")
     if column == "aiohttp":
         rows = [row for row in rows if row == "in_flight"]
-    timed = [row for row in rows if row != "import"]
+    timed = [row for row in rows if row not in START_UP]
     figures = child("-m", "peers.measure", name, loop, port, seconds, *timed, cwd=HERE, timeout=900)
-    if "import" in rows and loop == "asyncio":
-        figures["import"] = child("-c", IMPORT.format(name), cwd=HERE)
+    for row in rows:
+        if row in START_UP and loop == "asyncio":
+            code = START_UP[row].format(name=name, module=MODULES.get(name, name))
+            figures[row] = child("-c", TIMED.format(code), cwd=HERE)
     return figures
 
 

@@ -25,7 +25,7 @@ def production_stack():
 async def build(work):
     async def reply(request):
         messages = request.messages
-        if calls := await work.think(messages[work.history].text, messages[-1].role == "tool"):
+        if calls := await work.think(messages[work.history].content, messages[-1].role == "tool"):
             return AssistantMessage("", [ToolCall(id, name, {**args}) for id, name, args in calls])
         return AssistantMessage(ANSWER)
 

@@ -25,7 +25,8 @@ ROWS = {
     "history": Row("1,000-message history, HTTP", {"history": 1000}, 0),
     "in_flight": Row("1,000 in flight, HTTP", {}, 500),
     "parked": Row("parked run", {}, unit="KiB"),
-    "import": Row("import and build", {}, unit="ms"),
+    "import": Row("import the package", {}, unit="ms"),
+    "build": Row("import and build an agent", {}, unit="ms"),
 }
 
 # The row, what enfold is set against, and the most that enfold's share of that may be.

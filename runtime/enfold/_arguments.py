@@ -55,7 +55,9 @@ class Arguments:
                 )
         if checked:
             try:
-                self._kind = _pydantic_model(self.fields) or _struct(self.fields)
+                model = _pydantic_model(self.fields)
+                self._kind = model or _struct(self.fields)
+                self._as_dict: Callable[[Any], Any] = dict if model else msgspec.structs.asdict
                 self._schema = json_schema(self._kind)
             except TypeError as error:
                 raise TypeError(
@@ -75,10 +77,8 @@ class Arguments:
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
         if self._kind is None:
             return dict(args)
-        value = convert(args, self._kind)
-        if isinstance(value, msgspec.Struct):
-            return msgspec.structs.asdict(value)
-        return {name: getattr(value, name) for name in self.fields}
+        found: dict[str, Any] = self._as_dict(convert(args, self._kind))
+        return found
 
 
 def _struct(fields: Mapping[str, tuple[Any, Any]]) -> type:

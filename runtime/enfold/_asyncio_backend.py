@@ -8,10 +8,15 @@ from __future__ import annotations
 import sys
 import types
 from collections.abc import Awaitable, Generator
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import anyio.lowlevel
 
 if TYPE_CHECKING:
     from asyncio import Task
+
+    from anyio.abc import AsyncBackend
 
 T = TypeVar("T")
 
@@ -49,7 +54,9 @@ class NativeCancels:
             return False
         return outstanding > sum(map(_ended_in_task_group, self._thrown))
 
-    def raise_if_swallowed(self) -> None:
+    async def check(self) -> None:
+        """Raise any cancellation that is due. A scope's comes first, as it knows only its own."""
+        await _anyio_backend().checkpoint_if_cancelled()
         if self.swallowed():
             raise sys.modules["asyncio"].CancelledError
 
@@ -72,6 +79,11 @@ class NativeCancels:
             return end.value  # type: ignore[no-any-return]
         finally:
             error, self._thrown = None, ()  # their tracebacks hold this frame: avoid a cycle
+
+
+@cache
+def _anyio_backend() -> type[AsyncBackend]:
+    return anyio.lowlevel.current_token().backend_class
 
 
 def _ended_in_task_group(error: BaseException) -> bool:

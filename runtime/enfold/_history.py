@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Sequence
 
-from .messages import AssistantMessage, Message, ToolCall, ToolMessage
+from .messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 
 OUTCOME_UNKNOWN = (
     "No result was recorded for this call: outcome unknown. It may or may not have taken effect."
@@ -21,6 +21,8 @@ def error_result(call: ToolCall, text: str) -> ToolMessage:
 def is_valid(messages: Sequence[Message], start: int = 0) -> bool:
     rest = iter(messages[start:] if start else messages)
     for message in rest:
+        if type(message) is UserMessage:
+            continue
         if isinstance(message, AssistantMessage):
             for call in message.tool_calls:
                 result = next(rest, None)

@@ -226,6 +226,8 @@ def _result(turn: Turn, interrupts: Sequence[Interrupt] = ()) -> Result:
 def _output(turn: Turn, messages: list[Message]) -> Any:
     """Read from the history, so that what `after_agent` hooks wrote counts."""
     schema = turn.agent._output if turn.agent else None
+    if schema is None and messages and type(last := messages[-1]) is AssistantMessage:
+        return last.content
     answer: AssistantMessage | str = ""
     accepted = False
     for message in reversed(messages):

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
@@ -48,10 +48,10 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
         if turn.jumped:
             turn.jumped = False
             await checkpoint()  # a loop of jumps might otherwise never let a cancellation in
-        if cancels is not None and cancels.swallowed():
-            await _stop_if_cancelled(turn)
 
         if turn.phase == "before_model":
+            if cancels is not None and cancels.swallowed():
+                await _stop_if_cancelled(turn)
             if turn.inbox is not None and (steered := turn.inbox()):
                 turn.append(await screened(run, steered))
             if plan.before_model:
@@ -111,8 +111,8 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
             await _tools(turn, agent)
 
         if turn.phase == "after_agent":
-            make_valid(turn)
             if plan.after_agent:
+                make_valid(turn)
                 if journal is not None and "after_agent" not in plan.guarded:
                     await turn.arrive()
                 await _nodes(run, plan.after_agent)
@@ -120,17 +120,14 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
                 turn.step += turn.jump == "tools"  # its calls need positions of their own
                 _go(turn, agent, "done")
             else:
-                if plan.after_agent:
-                    make_valid(turn)
+                make_valid(turn)
                 await _stop_if_cancelled(turn)
                 turn.jump, turn.phase = None, "done"
 
 
-async def _stop_if_cancelled(turn: Turn) -> None:
+def _stop_if_cancelled(turn: Turn) -> Awaitable[None]:
     """A hook or a tool may have swallowed a cancellation."""
-    await checkpoint_if_cancelled()  # first, since a scope knows only its own exception
-    if turn.cancels is not None:
-        turn.cancels.raise_if_swallowed()
+    return checkpoint_if_cancelled() if turn.cancels is None else turn.cancels.check()
 
 
 def _go(turn: Turn, agent: Agent[Any], default: Phase) -> None:
@@ -161,11 +158,11 @@ def _pending(turn: Turn) -> Mapping[int, ToolCall]:
 
 
 def _after_reply(turn: Turn, agent: Agent[Any]) -> Phase:
-    for reply in reversed(turn.messages):
-        if isinstance(reply, AssistantMessage):
-            break
-    else:
-        return "after_agent"
+    reply = turn.messages[-1] if turn.messages else None
+    if not isinstance(reply, AssistantMessage):  # a hook has added or removed messages
+        reply = next((m for m in reversed(turn.messages) if isinstance(m, AssistantMessage)), None)
+        if reply is None:
+            return "after_agent"
     if reply.tool_calls:
         return "tools"
     if reply.finish_reason == "paused":

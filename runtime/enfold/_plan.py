@@ -39,8 +39,10 @@ class Plan:
         self.transform_input = hooks["transform_input"]
         self.transform_stream = hooks["transform_stream"]
         self.call_agent = compose(hooks["wrap_agent"], call_loop) if hooks["wrap_agent"] else None
-        self.call_model = compose(hooks["wrap_model_call"], dispatch)
         self.attempt_model = compose(hooks["wrap_model_attempt"], generate)
+        self.call_model = compose(hooks["wrap_model_call"], dispatch)
+        if agent and not hooks["wrap_model_call"] and not isinstance(agent.model, BoundModel):
+            self.call_model = self.attempt_model  # nothing can change the model
         self.call_tool = compose(hooks["wrap_tool_call"] + hooks["wrap_tool_attempt"], execute)
 
         models = [model for one in self.middleware for model in one.models]

@@ -116,14 +116,17 @@ async def lifespans(
 
 
 async def conduct(
-    turn: Turn, session: Session | None, body: Callable[[Run, *Args], Awaitable[T]], *args: *Args
+    turn: Turn,
+    session: Session | None,
+    body: Callable[[Run, *Args], Awaitable[T]],
+    *args: *Args,
 ) -> T:
     """Await `body` as the current run, with all that its plan needs open."""
     __tracebackhide__ = True
     plan, run = turn.plan, Run(turn)
     lender: Session | Turn | None = session
     turn.os_thread = threading.get_ident()
-    turn.parent = parent = current_run()
+    turn.parent = parent = CURRENT.get() and current_run()
     if parent is not None and parent._turn.os_thread == turn.os_thread:  # so, on the same loop
         turn.resources, lender = parent._turn.resources, session or parent._turn
     if session is not None and session.resources:

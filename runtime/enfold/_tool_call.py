@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from ._concurrency import reraise, run_to_end, unwrap
 from ._format import UNTOUCHED, CallRecord
 from ._history import error_result
 from ._input import to_messages
+from ._journal import Journal
 from ._pauses import Asker, Pause
 from ._requests import ToolRequest
 from ._run import CURRENT, Run
@@ -169,7 +170,8 @@ async def execute(request: ToolRequest) -> ToolMessage:
     run._invalid, run._kept, run._body_asker = False, None, None
     try:
         if tool._is_async:
-            await _mark_start(run, tool)
+            if writing := _mark_start(run, tool):
+                await writing
             result = to_result(await tool.function(**arguments), call)
         else:
             result = await _in_thread(run, tool, call, partial(tool.function, **arguments))
@@ -183,18 +185,23 @@ async def execute(request: ToolRequest) -> ToolMessage:
         run._in_body, run._inner_ran = False, True
 
 
-async def _mark_start(run: ToolRun, tool: Tool) -> None:
-    turn = run._turn
-    earlier = turn.calls.get(run._position, UNTOUCHED)
-    if earlier is not _STARTED:
-        run._record(_REPEATABLE if tool.idempotent else _STARTED)
-        if turn.journal is not None:
-            try:
-                await turn.journal.flush(turn.usage)
-            except BaseException:
-                run._record(earlier)  # the function will not be called after all
-                raise
+def _mark_start(run: ToolRun, tool: Tool) -> Awaitable[None] | None:
+    """Note that the function is about to be called. On a thread, there is a write to await."""
+    turn, mark = run._turn, _REPEATABLE if tool.idempotent else _STARTED
     run._in_body, run._inner_ran = True, run._completed
+    earlier = turn.calls.get(run._position, UNTOUCHED)
+    if earlier is _STARTED:
+        return None
+    run._record(mark)
+    return None if turn.journal is None else _write_mark(run, turn.journal, earlier)
+
+
+async def _write_mark(run: ToolRun, journal: Journal, earlier: CallRecord) -> None:
+    try:
+        await journal.flush(run.usage)
+    except BaseException:
+        run._record(earlier)  # the function will not be called after all
+        raise
 
 
 async def _in_thread(
@@ -210,7 +217,8 @@ async def _in_thread(
         return value
 
     async with anyio.to_thread.current_default_thread_limiter():  # this wait can be cancelled
-        await _mark_start(run, tool)
+        if writing := _mark_start(run, tool):
+            await writing
         # A thread cannot be stopped, so wait for it: no side effect may outlive its call.
         in_thread = partial(anyio.to_thread.run_sync, work, limiter=anyio.CapacityLimiter(1))
         value = await run_to_end(in_thread)

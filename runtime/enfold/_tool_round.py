@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -24,19 +24,25 @@ from .tools import Tool
 _Job = tuple[int, ToolCall, Tool | None]
 
 
-async def run_calls(turn: Turn, calls: Mapping[int, ToolCall], limit: int) -> None:
+def run_calls(turn: Turn, calls: Mapping[int, ToolCall], limit: int) -> Awaitable[None]:
     """Give each call a result in `turn.calls`, or raise one `Pause` for all that must wait."""
+    if len(calls) == 1 and not turn.calls and turn.journal is None:  # it cannot pause, either
+        [(position, call)] = calls.items()
+        return run_call(turn, position, call, turn.find_tool(call.name))
+    return _run_calls(turn, calls, limit)
+
+
+async def _run_calls(turn: Turn, calls: Mapping[int, ToolCall], limit: int) -> None:
     __tracebackhide__ = True
     records = turn.calls
-    if len(calls) == 1 and not records:
-        [(position, call)] = calls.items()
-        await run_call(turn, position, call, turn.find_tool(call.name))
+    jobs = [
+        (position, call, turn.find_tool(call.name))
+        for position, call in calls.items()
+        if position not in records or await _must_run(turn, position, call)
+    ]
+    if len(calls) == len(jobs) == 1:
+        await run_call(turn, *jobs[0])
     else:
-        jobs = [
-            (position, call, turn.find_tool(call.name))
-            for position, call in calls.items()
-            if position not in records or await _must_run(turn, position, call)
-        ]
         for batch in _batches(jobs):
             earlier = [records[n] for n in records if n < batch[0][0]]
             if _is_alone(batch[0]) and any(record.waiting for record in earlier):

@@ -23,7 +23,7 @@ from ._sessions import Sessions, conduct
 from ._state import State
 from ._streaming import Narrator
 from ._turn import Turn
-from .messages import Message
+from .messages import Message, UserMessage
 from .models import Model, resolve_model
 from .stores import MemoryStore, Store
 from .threads import Threads
@@ -191,7 +191,8 @@ class Agent(Generic[OutputT]):
         """
         __tracebackhide__ = True
         turn = self._turn(thread_id, context, middleware)
-        return await self._conduct(turn, start, _new_messages(input), state, discard_pause)
+        messages = _new_messages(input)
+        return await conduct(turn, self._sessions.find(), start, messages, state, discard_pause)
 
     async def resume(
         self,
@@ -277,7 +278,8 @@ class Agent(Generic[OutputT]):
         return State(defaults | stored, messages=thread.messages if thread else [])
 
     def _turn(self, thread_id: str | None, context: Any, middleware: Iterable[Middleware]) -> Turn:
-        plan = self._plans.get(SCOPED.get(), middleware)
+        scoped = SCOPED.get()
+        plan = self._plans.get(scoped, middleware) if scoped or middleware else self._plans.plain
         if plan.context_schemas:
             context = checked_context(context, plan.context_schemas)
         turn = Turn(self, plan, plan.tools, thread_id, context)
@@ -306,6 +308,8 @@ class Agent(Generic[OutputT]):
 
 
 def _new_messages(input: Input) -> list[Message]:
+    if type(input) is str and input.isascii():
+        return [UserMessage(input)]
     if messages := to_messages(input):
         return messages
     raise ValueError("The input has no message. To go on without one, use agent.resume.")

@@ -144,6 +144,8 @@ _render = msgspec.json.Encoder(
 
 def to_result(value: Any, call: ToolCall) -> ToolMessage:
     """What a tool returned, as a message: text and images as they are, anything else as JSON."""
+    if type(value) is str and value.isascii():
+        return ToolMessage(value, call.id, False, call.name)
     if isinstance(value, str):
         return ToolMessage(encodable(str.__str__(value)), call.id, False, call.name)
     if isinstance(value, ToolMessage):

@@ -205,7 +205,7 @@ def test_a_missing_extra_gives_the_command():
 
 
 def test_importing_loads_nothing_heavy():
-    code = "import sys, enfold, enfold_middleware; print(*sys.modules)"
+    code = "import sys, enfold_middleware; from enfold import Agent; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
