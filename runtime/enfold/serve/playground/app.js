@@ -90,7 +90,7 @@ async function deleteThread(id, title) {
 async function busy(work) {
   running = new AbortController();
   $("log").querySelectorAll(".notice").forEach((node) => node.remove());
-  refresh();
+  following(refresh); // which adds the dot below the last message
   announce("Running.");
   try {
     return void (await work(running.signal));
