@@ -22,7 +22,7 @@ def build_agent(args: argparse.Namespace) -> Agent[Any]:
     if args.input is None or (args.agent is None) == (args.model is None):
         raise UsageError(
             "Name an agent or a model, and then the input: `enfold batch app:agent in.jsonl`, or "
-            "`enfold batch --model openai:gpt-5.5 in.jsonl`."
+            "`enfold batch --model openai:gpt-5.5 in.jsonl`. For stdin, the input is `-`."
         )
     agent = None if args.agent is None else load_agent(args.agent)
     try:
