@@ -18,7 +18,11 @@ def eager_loop():
     return loop
 
 
-ASYNCIO_OPTIONS = {"plain": {}, "uvloop": {"use_uvloop": True}, "eager": {"loop_factory": eager_loop}}
+ASYNCIO_OPTIONS = {
+    "plain": {},
+    "uvloop": {"use_uvloop": True},
+    "eager": {"loop_factory": eager_loop},
+}
 
 
 @pytest.fixture(params=["asyncio", "trio"])

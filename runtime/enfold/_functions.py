@@ -46,7 +46,7 @@ def with_middleware(
         if mine and not any(hook.name.startswith("wrap_tool") for hook in mine):
             raise MiddlewareError(
                 f"{mine[0]} would never run around a function, whose calls are tool calls. "
-                "Give it a wrap_tool_call hook."
+                'Give it a wrap_tool_call hook, or its option for tools, as in tools="*".'
             )
 
     def decorate(function: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
