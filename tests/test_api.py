@@ -114,8 +114,8 @@ def test_nothing_recorded_is_gone_and_nothing_new_is_unrecorded():
 
 
 @pytest.mark.parametrize("module", MODULES[1:-1])
-def test_a_module_can_be_the_first_to_be_imported(module):
-    code = f"import {module}, enfold; print(enfold.Agent.__name__)"
+def test_a_module_can_be_the_first_thing_used(module):
+    code = f"import enfold; {module}; print(enfold.Agent.__name__)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "Agent\n"
 
 

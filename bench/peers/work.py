@@ -89,7 +89,8 @@ def openai_client(url):
 
     limits = httpx2.Limits(max_connections=2000, max_keepalive_connections=2000)
     http = openai.DefaultAioHttpClient(limits=limits)
-    return openai.AsyncOpenAI(base_url=url, api_key="key", max_retries=0, http_client=http)
+    patience = {"max_retries": 0, "timeout": 200}  # a saturated loop is slow even to connect
+    return openai.AsyncOpenAI(base_url=url, api_key="key", http_client=http, **patience)
 
 
 def plain_stack():

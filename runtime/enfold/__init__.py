@@ -12,12 +12,15 @@ if TYPE_CHECKING:
     from .batch import BatchItem as BatchItem
 else:
     _ELSEWHERE = {"Actors": "actors", "BatchInput": "batch", "BatchItem": "batch"}
+    _MODULES = ("actors", "batch", "langchain", "mcp", "serve", "testing")
 
     def __getattr__(name):
         from importlib import import_module
 
         if name in _ELSEWHERE:
             return getattr(import_module(f".{_ELSEWHERE[name]}", __name__), name)
+        if name in _MODULES:
+            return import_module(f".{name}", __name__)
         if name[0] != "_" or name == "__all__":
             public = import_module("._public", __name__)
             globals().update({each: getattr(public, each) for each in public.__all__})
