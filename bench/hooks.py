@@ -2,17 +2,18 @@
 
 The reference run is timed with that many hooks that only pass the call on. A hook's cost is the
 added CPU time over the number of calls to hooks. The floor is found the same way: the model steps
-that many bare async generators by hand. All cases take turns, and each keeps its best round.
+that many bare async generators by hand. The depths take turns, and a figure is the median
+over the rounds.
 """
 
 import argparse
+import statistics
 import sys
-import time
 
 import anyio
 
 import enfold
-from _common import report
+from _common import cpu_per_call, report
 from enfold import Agent, AssistantMessage, ToolCall
 from enfold.testing import FunctionModel
 
@@ -99,33 +100,28 @@ def floor_runner(depth):
     return lambda: agent.run("Weather?")
 
 
-async def best_times(cases, rounds):
-    best = dict.fromkeys(cases, float("inf"))
-    for _ in range(rounds):
-        for key, run in cases.items():
-            count = max(3, int(0.002 / best[key]))
-            start = time.process_time()
-            for _ in range(count):
-                await run()
-            best[key] = min(best[key], (time.process_time() - start) / count)
-    return {key: seconds * 1e6 for key, seconds in best.items()}
-
-
 async def measure(loop, rounds):
-    cases = {(kind, n): runner(*kind[:2], n) for kind in KINDS for n in (0, *DEPTHS)}
-    cases |= {(FLOOR, n): floor_runner(n) for n in (0, *DEPTHS)}
-    times = await best_times(cases, rounds)
+    runs = {FLOOR: [floor_runner(n) for n in (0, *DEPTHS)]}
+    runs |= {kind: [runner(*kind[:2], n) for n in (0, *DEPTHS)] for kind in KINDS}
+    times = {kind: [] for kind in runs}
+    for _ in range(rounds):
+        for kind, depths in runs.items():
+            for run in depths:
+                await run()  # warms the caches
+            times[kind].append([await cpu_per_call(run, 0.004) * 1e6 for run in depths])
     print(f"\n{loop}\n")
     print("| hook | form | run with none, µs | µs per call with 1 | with 10 | with 100 |")
     print("| --- " * 6 + "|")
     costs = {}
-    for kind in (FLOOR, *KINDS):
+    for kind, found in times.items():
         hook, function, calls = kind
-        costs[kind] = [(times[kind, n] - times[kind, 0]) / (n * calls) for n in DEPTHS]
+        costs[kind] = [
+            statistics.median(round[place] - round[0] for round in found) / (depth * calls)
+            for place, depth in enumerate(DEPTHS, 1)
+        ]
+        bare = statistics.median(round[0] for round in found)
         cells = " | ".join(f"{cost:.2f}" for cost in costs[kind])
-        print(
-            f"| {hook} | {function.__name__.replace('_', ' ')} | {times[kind, 0]:.0f} | {cells} |"
-        )
+        print(f"| {hook} | {function.__name__.replace('_', ' ')} | {bare:.0f} | {cells} |")
     verdicts = []
     for kind in KINDS[:1]:
         for depth, cost, floor in zip(DEPTHS, costs[kind], costs[FLOOR], strict=True):

@@ -1,17 +1,19 @@
 """Ten times the layers, tools, history or concurrency: at most 12 times the time and memory.
 
-Time is the CPU time of the best round, and memory is tracemalloc's peak over one run.
+The sizes take turns. The ratio of CPU times is the median over the rounds, and memory is
+tracemalloc's peak over one run.
 """
 
 import argparse
 import gc
+import statistics
 import sys
-import time
 import tracemalloc
+from contextlib import AsyncExitStack
 
 import anyio
 
-from _common import report
+from _common import cpu_per_call, report
 from peers.on_enfold import build
 from peers.work import Work
 
@@ -24,43 +26,50 @@ CASES = {
 }
 
 
-async def measure(name, size, seconds):
+async def runner(stack, name, size):
     work = Work() if name == "concurrency" else Work(**{name: size})
-    async with build(work) as run:
-        work.check(await run())
+    run = await stack.enter_async_context(build(work))
+    work.check(await run())
 
-        async def together():
-            async with anyio.create_task_group() as group:
-                for _ in range(size):
-                    group.start_soon(run)
+    async def together():
+        async with anyio.create_task_group() as group:
+            for _ in range(size):
+                group.start_soon(run)
 
-        once = together if name == "concurrency" else run
-        times = []
-        while sum(times) < seconds or len(times) < 3:
-            start = time.process_time()
-            await once()
-            times.append(time.process_time() - start)
-        gc.collect()
-        tracemalloc.start()
-        await once()
-        _, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-    return min(times), peak
+    return together if name == "concurrency" else run
+
+
+async def peak_memory(run):
+    gc.collect()
+    tracemalloc.start()
+    await run()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
+
+
+async def measure(loop, name, rounds):
+    sizes = CASES[name]
+    async with AsyncExitStack() as stack:
+        runs = [await runner(stack, name, size) for size in sizes]
+        times = [[await cpu_per_call(run, 0.05) for run in runs] for _ in range(rounds)]
+        peaks = [await peak_memory(run) for run in runs]
+    verdicts = []
+    for n in (1, 2):
+        cpu = statistics.median(round[n] / round[n - 1] for round in times)
+        memory = peaks[n] / peaks[n - 1]
+        claim = f"{loop}, {name} {sizes[n - 1]} to {sizes[n]}: {cpu:.1f}x the time, "
+        verdicts.append(report(f"{claim}{memory:.1f}x the memory", max(cpu, memory) <= 12))
+    return all(verdicts)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=1.5, help="of CPU for each figure")
-    seconds = parser.parse_args().seconds
-    verdicts = []
-    for loop in ("asyncio", "trio"):
-        for name, sizes in CASES.items():
-            found = [anyio.run(measure, name, size, seconds, backend=loop) for size in sizes]
-            for n in (1, 2):
-                cpu, memory = (found[n][i] / found[n - 1][i] for i in (0, 1))
-                claim = f"{loop}, {name} {sizes[n - 1]} to {sizes[n]}: {cpu:.1f}x the time, "
-                verdicts.append(report(f"{claim}{memory:.1f}x the memory", max(cpu, memory) <= 12))
-    return all(verdicts)
+    parser.add_argument("--rounds", type=int, default=11)
+    rounds = parser.parse_args().rounds
+    loops = ("asyncio", "trio")
+    met = [anyio.run(measure, loop, name, rounds, backend=loop) for loop in loops for name in CASES]
+    return all(met)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Iterator, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import anyio
@@ -95,22 +94,25 @@ def _seen_after(turn: Turn, position: int) -> State | None:
 
 async def _side_by_side(turn: Turn, jobs: list[_Job], limit: int) -> None:
     errors: list[BaseException] = []
-    slots = anyio.Semaphore(limit) if len(jobs) > limit else nullcontext()
+    slots = anyio.Semaphore(limit, fast_acquire=True) if len(jobs) > limit else None
     state = _seen_after(turn, jobs[0][0])
 
     async def work(job: _Job) -> None:
-        async with slots:
-            try:
-                if not errors:
-                    await run_call(turn, *job, state)
-            except (Exception, anyio.get_cancelled_exc_class()) as error:
-                if not isinstance(error, Exception):  # a stray one, unless it is raised again here
-                    await anyio.lowlevel.checkpoint_if_cancelled()
-                errors.append(unwrap(error))
-                group.cancel_scope.cancel()
+        try:
+            if not errors:
+                await run_call(turn, *job, state)
+        except (Exception, anyio.get_cancelled_exc_class()) as error:
+            if not isinstance(error, Exception):  # a stray one, unless it is raised again here
+                await anyio.lowlevel.checkpoint_if_cancelled()
+            errors.append(unwrap(error))
+            group.cancel_scope.cancel()
+        if slots is not None:
+            slots.release()
 
     async with task_group() as group:
         for job in jobs:
+            if slots is not None:
+                await slots.acquire()  # here, so that a call that waits has no task yet
             group.start_soon(work, job)
     if errors:
         for other in errors[1:]:
