@@ -37,9 +37,6 @@ def is_valid(history):
     return not due
 
 
-# The server, in a process of its own
-
-
 class Problems(logging.Handler):
     """Keeps what was logged with a traceback, or by an event loop."""
 
