@@ -68,7 +68,7 @@ def main(args: argparse.Namespace) -> int:
     notes: list[str] = []
     loops = [args.loop] if args.loop else ["asyncio", "trio"]
     if not args.loop and find_spec("trio") is None:
-        loops, notes = ["asyncio"], ['For trio as well: pip install "enfold[trio]"']
+        loops, notes = ["asyncio"], ['For trio as well, in a checkout: pip install ".[trio]"']
     baseline = args.compare and read_baseline(args.compare, job.workload, loops)
     if baseline:
         notes += [f"The baseline has no {loop}." for loop in loops if loop not in baseline.loops]

@@ -7,7 +7,6 @@ exception, whose repr can hold the request's headers.
 
 from __future__ import annotations
 
-import asyncio
 import os
 import ssl
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from typing import Protocol
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
+from ..._asyncio_backend import native_task
 from ...errors import TransportError
 
 MAX_CONNECTIONS = 4096
@@ -48,7 +48,7 @@ def open_transport(origin: str) -> Transport:
     tls = None
     if origin.startswith("https:") or (proxy or "").startswith("https:"):
         tls = _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
-    if _on_asyncio():
+    if native_task() is not None:
         from ._aiohttp import AiohttpTransport
 
         return AiohttpTransport(proxy, tls)
@@ -60,13 +60,6 @@ def open_transport(origin: str) -> Transport:
 def closes_unannounced(headers: Mapping[str, str]) -> bool:
     """llama.cpp promises to keep a stream's connection, and closes it under the next request."""
     return headers.get("server") == "llama.cpp" and "content-length" not in headers
-
-
-def _on_asyncio() -> bool:
-    try:
-        return asyncio.current_task() is not None
-    except RuntimeError:
-        return False
 
 
 @cache
