@@ -88,7 +88,7 @@ def _anyio_backend() -> type[AsyncBackend]:
 
 def _ended_in_task_group(error: BaseException) -> bool:
     caught = error.__traceback__
-    return caught is not None and caught.tb_frame.f_globals["__name__"] == "asyncio.taskgroups"
+    return caught is not None and caught.tb_frame.f_globals.get("__name__") == "asyncio.taskgroups"
 
 
 @types.coroutine

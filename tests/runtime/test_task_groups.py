@@ -173,3 +173,20 @@ async def test_stop_async_iteration_does_not_pass_for_the_end_of_a_stream():
 
     with pytest.raises(RuntimeError, match="StopAsyncIteration"):
         await streamed(scripted(call("exhausted"), tools=[exhausted]).stream("go"))
+
+
+@on_asyncio
+async def test_deadlines_handled_in_code_that_has_no_module():
+    source = """
+async def wait_twice():
+    for _ in range(2):
+        try:
+            async with asyncio.timeout(0):
+                await asyncio.sleep(1)
+        except TimeoutError:
+            pass
+"""
+    namespace = {"asyncio": asyncio}
+    exec(source, namespace)
+    agent = scripted(call("wait_twice"), "done", tools=[namespace["wait_twice"]])
+    assert (await agent.run("go")).output == "done"
