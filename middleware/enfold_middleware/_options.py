@@ -3,11 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-
-from enfold import Middleware, Tool, ToolRequest
-
-from ._tool_names import Tools, names_of, refuse_unknown
 
 
 def check_numbers(*, zero: bool = False, none: bool = True, **options: float | None) -> None:
@@ -29,18 +24,3 @@ def check_count(name: str, value: int, least: int) -> None:
 def one_of(option: str, value: str, *choices: str) -> None:
     if value not in choices:
         raise ValueError(f"{option} is {value!r}. Give one of: {', '.join(map(repr, choices))}.")
-
-
-class ForTools(Middleware):
-    """A middleware that applies to some tools. None, or the name "*", stands for all."""
-
-    def __init__(self, tools: Tools | None, check_names: bool) -> None:
-        self._names = frozenset(names_of("*" if tools is None else tools))
-        self._check_names = check_names
-
-    def check_tools(self, tools: Mapping[str, Tool]) -> None:
-        if self._check_names:
-            refuse_unknown(self.name, self._names, tools)
-
-    def _covers(self, request: ToolRequest) -> bool:
-        return "*" in self._names or request.tool_call.name in self._names

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from enfold import MiddlewareError, Tool
+from enfold import Middleware, MiddlewareError, Tool
 
 Named = str | Tool | Callable[..., Any]
 Tools = Named | Iterable[Named]
@@ -32,3 +32,18 @@ def refuse_unknown(owner: str, names: Iterable[str], tools: Mapping[str, Tool]) 
             f"{', '.join(tools) or 'none'}. Correct the name, or pass check_names=False if the "
             "tool comes later or belongs to another agent."
         )
+
+
+class ForTools(Middleware):
+    """A middleware that applies to some tools. None, or the name "*", stands for all."""
+
+    def __init__(self, tools: Tools | None, check_names: bool) -> None:
+        self._names = frozenset(names_of("*" if tools is None else tools))
+        self._check_names = check_names
+
+    def check_tools(self, tools: Mapping[str, Tool]) -> None:
+        if self._check_names:
+            refuse_unknown(self.name, self._names, tools)
+
+    def _covers(self, name: str) -> bool:
+        return "*" in self._names or name in self._names

@@ -17,7 +17,7 @@ from enfold_middleware import (
     ToolError,
     ToolRetry,
 )
-from enfold_middleware.context._mark import as_summary
+from enfold_middleware._summaries import as_summary
 from support.agents import call, echo, results, scripted, streamed
 
 ADDRESS, LOW = "ann@example.com", '{"risk": "low"}'

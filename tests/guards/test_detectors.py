@@ -164,7 +164,7 @@ async def test_a_hash_depends_on_the_key_and_the_value():
     ("kind", "options", "advice"),
     [
         ("emial", {}, "needs a detector"),
-        ("email", {"strategy": "hide"}, "strategy is one of"),
+        ("email", {"strategy": "hide"}, "strategy is 'hide'. Give one of"),
         ("email", {"key": "k"}, "key is for"),
         ("email", {"strategy": "hash", "key": ""}, "not be empty"),
         ("email", {"vault": dict}, "vault is for"),

@@ -65,7 +65,9 @@ async def test_a_marker_stays_where_the_last_request_wrote(api, server):
 
 async def test_the_key_and_the_least_length(server):
     server.answer(reply("openai-chat", "Noon."))
-    caching = PromptCaching(min_messages=2, key=lambda request: request.run.context)
+    caching = PromptCaching(
+        min_messages_to_cache=2, prompt_cache_key=lambda request: request.run.context
+    )
     agent = Agent(model_for("openai-chat", server.url, "gpt-4o"), middleware=[caching])
     for _ in range(2):
         await agent.run("Time?", thread_id="t", context="tenant")
@@ -84,7 +86,7 @@ async def test_a_fallback_sees_no_trace_of_either(api, server):
             yield request.replace(model=other)
 
     server.answer(Answer({}, 529), reply(api, "Noon."))
-    middleware = [PromptCaching("1h", key="k"), ProviderToolSearch(), fall_back]
+    middleware = [PromptCaching("1h", prompt_cache_key="k"), ProviderToolSearch(), fall_back]
     options = {"tools": TOOLS, "system_prompt": "Be brief."}
     await Agent(model_for("anthropic", server.url), middleware=middleware, **options).run("Time?")
     await Agent(other, **options).run("Time?")

@@ -157,7 +157,7 @@ async def test_cpu_and_memory_limits_are_set():
         ({"execution_policy": "docker"}, "command_prefix"),
         ({"command_prefix": "docker exec"}, "lists"),
         ({"read_only_paths": ["/usr"], **HOST}, "Only the sandbox"),
-        ({"command_timeout": 0}, "above 0"),
+        ({"command_timeout": 0}, "above zero"),
         ({"workspace_root": "/no/such/folder"}, "no folder"),
         ({"env": {"A B": "1"}, **HOST}, "'A B'"),
     ],

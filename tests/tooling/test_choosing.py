@@ -108,7 +108,7 @@ async def test_an_unusable_selection_can_be_an_error():
 
 @pytest.mark.parametrize("middleware", [ToolSelector(always_include="trak"), ToolSearch(["trak"])])
 def test_a_misspelt_name_is_refused(middleware):
-    with pytest.raises(MiddlewareError, match="trak, which the agent lacks"):
+    with pytest.raises(MiddlewareError, match="names 'trak', but"):
         scripted(tools=TOOLS, middleware=[middleware])
 
 

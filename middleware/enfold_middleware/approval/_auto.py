@@ -13,7 +13,7 @@ from enfold.models import resolve_model
 
 from .._clock import off_the_clock
 from .._options import check_numbers
-from ..context._mark import is_summary
+from .._summaries import is_summary
 from ._decisions import Approve, Decision
 from ._human import HumanInTheLoop, ask
 from ._rules import InterruptOn, Rule

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
+from hashlib import sha256
 from typing import Annotated, Any, TypedDict
 
 import msgspec
@@ -23,7 +24,8 @@ from enfold import (
     Update,
 )
 
-from .._calling import rehook, settled
+from .._calling import settled
+from .._changed_calls import on_change, tool_of
 from .._edits import note_edit, with_edit_notice
 from .._options import check_count
 from .._tool_names import refuse_unknown
@@ -65,10 +67,10 @@ class HumanInTheLoop(Middleware):
         self._rules = read_rules(interrupt_on)
         self.description_prefix = description_prefix
         self.max_rejections = max_rejections
-        self.check_names = check_names
+        self._check_names = check_names
 
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
-        if self.check_names:
+        if self._check_names:
             refuse_unknown(self.name, self._rules, tools)
 
     def reviews(self, tool_name: str) -> bool:
@@ -79,24 +81,18 @@ class HumanInTheLoop(Middleware):
         """Hold the hooks further in to the call that was approved."""
         if hook.name != "wrap_tool_attempt" or getattr(hook.owner, "approves", False):
             return hook
-        around = hook.as_handler()
 
-        async def checked(request: ToolRequest, handler: ToolHandler) -> ToolMessage:
-            def inner(passed: ToolRequest) -> Awaitable[ToolMessage]:
-                changed = (passed.tool_call, passed.tool) != (request.tool_call, request.tool)
-                if changed and self.reviews(passed.tool_call.name):
-                    owners = [one.owner for one in request.run.hooks[hook.name]]
-                    if owners.index(self) < owners.index(hook.owner):
-                        raise MiddlewareError(
-                            f"{hook} changed a call to {passed.tool_call.name} after {self.name} "
-                            "had seen it, so it was not run. List it first, or use wrap_tool_call."
-                        )
-                return handler(passed)
+        def refuse(request: ToolRequest, handler: ToolHandler) -> Awaitable[ToolMessage]:
+            name = request.tool_call.name
+            owners = [one.owner for one in request.run.hooks[hook.name]]
+            if self.reviews(name) and owners.index(self) < owners.index(hook.owner):
+                raise MiddlewareError(
+                    f"{hook} changed a call to {name} after {self.name} had seen it, so it was "
+                    "not run. List it first, or use wrap_tool_call."
+                )
+            return handler(request)
 
-            result: ToolMessage = await around(request, inner)
-            return result
-
-        return rehook(hook, checked)
+        return on_change(hook, refuse)
 
     def before_model(self, state: State, run: Run) -> Update:
         rounds = {step for id, step, _ in state.get("declined_calls", ()) if id == run.id}
@@ -143,7 +139,7 @@ class HumanInTheLoop(Middleware):
                 )
 
     async def _question(self, request: ToolRequest, rule: Rule) -> dict[str, Any]:
-        call, tool, text = request.tool_call, _tool_of(request), rule.description
+        call, tool, text = request.tool_call, tool_of(request), rule.description
         if not isinstance(text, str):
             text = await settled(text(request))
         hidden = hidden_values(request.run)
@@ -170,7 +166,7 @@ def ask(
     def validate(decision: Decision) -> None:
         if on_answer is not None:
             on_answer(decision)
-        if isinstance(decision, Edit) and (tool := _tool_of(request)) is not None:
+        if isinstance(decision, Edit) and (tool := tool_of(request)) is not None:
             tool.validate(swapped(decision.args, hidden_values(request.run)))
 
     # The key ties the answer to the arguments: if a hook changes them, that is a new question.
@@ -179,11 +175,6 @@ def ask(
         question, key=key, answer_type=rule.answer_type, validate=validate
     )
     return decision
-
-
-def _tool_of(request: ToolRequest) -> Tool | None:
-    tool, name = request.tool, request.tool_call.name
-    return tool if tool is not None and tool.name == name else request.run.tools.get(name, tool)
 
 
 def _cannot_run(request: ToolRequest) -> bool:
@@ -201,6 +192,4 @@ def _cannot_run(request: ToolRequest) -> bool:
 
 
 def _fingerprint(call: ToolCall) -> str:
-    from hashlib import sha256
-
     return sha256(msgspec.json.encode([call.name, call.args], order="sorted")).hexdigest()[:32]

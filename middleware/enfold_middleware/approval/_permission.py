@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from enfold import (
     Hook,
     Middleware,
+    MiddlewareError,
     ModelFlow,
     ModelRequest,
     Run,
@@ -17,7 +18,8 @@ from enfold import (
     ToolRequest,
 )
 
-from .._calling import rehook, settled
+from .._calling import settled
+from .._changed_calls import on_change
 from .._tool_names import Named, names_of, refuse_unknown
 
 Names = Iterable[Named] | Callable[[Run], Iterable[Named] | Awaitable[Iterable[Named]]]
@@ -47,12 +49,17 @@ class ToolPermission(Middleware):
         self._allow = _fixed("*" if allow is None else allow)
         self._deny = _fixed(deny)
         self._check = check
-        self.check_names = check_names
+        self._check_names = check_names
 
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
         for names in (self._allow, self._deny):
-            if self.check_names and isinstance(names, frozenset):
+            if self._check_names and isinstance(names, frozenset):
                 refuse_unknown(self.name, names, tools)
+            if any(tool.function is names for tool in tools.values()):
+                raise MiddlewareError(
+                    f"{self.name} was given a tool's own function, which it would call to get a "
+                    "list of tools. Put the tool in a list."
+                )
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
         permits = await self._permits(request.run)
@@ -65,17 +72,11 @@ class ToolPermission(Middleware):
         """Judge a call again whenever another hook changes it, as a reviewer's edit does."""
         if not hook.name.startswith("wrap_tool") or hook.owner.guard:
             return hook
-        around = hook.as_handler()
 
-        async def checked(request: ToolRequest, handler: ToolHandler) -> ToolMessage:
-            async def inner(passed: ToolRequest) -> ToolMessage:
-                changed = (passed.tool_call, passed.tool) != (request.tool_call, request.tool)
-                return (await self._refusal(passed) if changed else None) or await handler(passed)
+        async def judge(request: ToolRequest, handler: ToolHandler) -> ToolMessage:
+            return await self._refusal(request) or await handler(request)
 
-            result: ToolMessage = await around(request, inner)
-            return result
-
-        return rehook(hook, checked)
+        return on_change(hook, judge)
 
     async def _permits(self, run: Run) -> Callable[[str], bool]:
         allow, deny = [

@@ -9,8 +9,8 @@ from enfold import MiddlewareError, ModelFlow, ModelRequest, Usage
 
 from .._cache_hits import from_cache
 from .._options import check_numbers, one_of
+from .._prices import Prices, checked_prices, cost_of, price_list
 from ..context import estimate_tokens
-from ._cost import Prices, checked_prices, cost_of, price_list
 from ._ledger import Ledger, Per
 from ._model_calls import ModelLimit
 

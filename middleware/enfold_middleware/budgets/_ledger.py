@@ -12,9 +12,10 @@ from enfold import (
     EnfoldError,
     Middleware,
     Run,
-    current_run,
     middleware_scope,
 )
+
+from .._lineage import inherited
 
 Per = Literal["run", "thread"]
 
@@ -63,16 +64,8 @@ class Limit(Middleware):
     def _ledger(self, run: Run) -> Ledger:
         ledger: Ledger | None = run.locals.get(self)
         if ledger is None:
-            ledger = run.locals[self] = self._found_in(run.parent) or Ledger(run, self._key)
+            ledger = run.locals[self] = inherited(run.parent, self) or Ledger(run, self._key)
         return ledger
-
-    def _found_in(self, run: Run | None) -> Ledger | None:
-        while run is not None and self not in run.locals:
-            run = run.parent
-        return None if run is None else run.locals[self]
-
-    def _inherited(self) -> bool:
-        return self._found_in(current_run()) is not None
 
     def _error(self, problem: str) -> LimitError:
         return LimitError(f"{self.name}: {problem}. Raise the limit, or ask less.", limit=self.name)

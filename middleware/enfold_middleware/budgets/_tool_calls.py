@@ -15,8 +15,10 @@ from enfold import (
     ToolMessage,
     ToolRequest,
     Update,
+    current_run,
 )
 
+from .._lineage import inherited
 from .._options import check_count, one_of
 from .._tool_names import Named, name_of, refuse_unknown
 from ._ledger import Limit, call_limits, can_end_in_words, notice
@@ -55,7 +57,7 @@ class ToolCallLimit(Limit):
         one_of("exit_behavior", exit_behavior, "continue", "end", "error")
         check_count("max_refusals", max_refusals, 1)
         self._limits = call_limits(run_limit, thread_limit)
-        self.tool_name = None if tool_name is None else name_of(tool_name)
+        self.tool_name = None if tool_name is None or tool_name == "*" else name_of(tool_name)
         self.exit_behavior = exit_behavior
         self._max_refusals = max_refusals if exit_behavior == "continue" else 1
         self._check_names = check_names
@@ -64,7 +66,7 @@ class ToolCallLimit(Limit):
         self._problems = {p: f"this {p} is limited to {n} {what}" for p, n in self._limits.items()}
 
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
-        if self._check_names and self.tool_name and not self._inherited():
+        if self._check_names and self.tool_name and not inherited(current_run(), self):
             refuse_unknown(self.name, [self.tool_name], tools)
 
     def before_model(self, state: State, run: Run) -> Update:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from enfold import AssistantMessage, Message, Middleware, ModelFlow, ModelRequest, ToolMessage
 
+from .._options import check_count
 from .._tool_names import Tools, names_of
 from ._sizes import Size, TokenCounter, absolute, checked_size, group_end, group_start
 from ._tally import Tally
@@ -30,8 +31,8 @@ class ContextEditing(Middleware):
         placeholder: str = "[cleared]",
         token_counter: TokenCounter = estimate_tokens,
     ) -> None:
-        if keep < 0 or clear_at_least < 0:
-            raise ValueError("keep and clear_at_least start at 0.")
+        check_count("keep", keep, 0)
+        check_count("clear_at_least", clear_at_least, 0)
         self.trigger = checked_size(
             ("tokens", trigger) if isinstance(trigger, int) else trigger, "trigger"
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from enfold import Image, Middleware, ToolFlow, ToolRequest
 
+from .._options import check_count
 from .._tool_names import Tools, names_of
 from ._tokens import estimate_tokens, fitting
 
@@ -18,8 +19,7 @@ class ToolResultLimit(Middleware):
     """
 
     def __init__(self, max_tokens: int = 10_000, *, exclude_tools: Tools = ()) -> None:
-        if max_tokens < 25:
-            raise ValueError("max_tokens starts at 25, which the note about the cut needs.")
+        check_count("max_tokens", max_tokens, 25)  # the note about the cut needs that many
         self.max_tokens = max_tokens
         self.exclude_tools = frozenset(names_of(exclude_tools))
 

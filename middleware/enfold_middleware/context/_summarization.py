@@ -20,7 +20,8 @@ from enfold import (
 from enfold.models import resolve_model
 
 from .._calling import settled
-from ._mark import as_summary, is_summary
+from .._options import check_count
+from .._summaries import as_summary, is_summary
 from ._sizes import Size, TokenCounter, Unit, absolute, checked_size, group_start, preamble
 from ._summarizer import PROMPT, summarize
 from ._tally import Tally
@@ -69,8 +70,8 @@ class Summarization(Middleware):
         trim_tokens_to_summarize: int | None = None,
         summarizer: Model | str | Summarizer | None = None,
     ) -> None:
-        if trim_tokens_to_summarize is not None and trim_tokens_to_summarize < 1:
-            raise ValueError("trim_tokens_to_summarize starts at 1.")
+        if trim_tokens_to_summarize is not None:
+            check_count("trim_tokens_to_summarize", trim_tokens_to_summarize, 1)
         self._function = None
         if callable(summarizer):
             self._function = summarizer

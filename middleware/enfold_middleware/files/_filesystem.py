@@ -26,6 +26,7 @@ from enfold import (
 )
 
 from .._instructions import instructed
+from .._options import check_count, check_numbers
 from .._tool_names import names_of
 from ..context import estimate_tokens
 from ._deadline import Deadline, OutOfTime
@@ -59,9 +60,10 @@ class Filesystem(Middleware):
         system_prompt: str | None = None,
         custom_tool_descriptions: Mapping[str, str] | None = None,
     ) -> None:
-        limits = (tool_token_limit_before_evict, max_file_size_mb, max_output_chars, timeout)
-        if not all(limit is None or limit > 0 for limit in limits):
-            raise ValueError("Filesystem's limits and timeout must be above 0.")
+        check_numbers(max_file_size_mb=max_file_size_mb, timeout=timeout, none=False)
+        check_count("max_output_chars", max_output_chars, 1)
+        if tool_token_limit_before_evict is not None:
+            check_count("tool_token_limit_before_evict", tool_token_limit_before_evict, 1)
         self._storage = (
             InState() if root_path is None else OnDisk(Root(root_path, max_file_size_mb))
         )

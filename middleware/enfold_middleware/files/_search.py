@@ -15,6 +15,7 @@ import anyio
 
 from enfold import Middleware, Tool, ToolMessage
 
+from .._options import check_count, check_numbers
 from ._deadline import Deadline, OutOfTime
 from ._globs import Glob
 from ._matcher import Matcher
@@ -45,8 +46,8 @@ class FileSearch(Middleware):
         timeout: float = 30,
         exclude: Collection[str] = (".git", ".venv", "node_modules", "__pycache__"),
     ) -> None:
-        if min(max_file_size_mb, max_output_chars, timeout) <= 0:
-            raise ValueError("max_file_size_mb, max_output_chars and timeout must be above 0.")
+        check_numbers(max_file_size_mb=max_file_size_mb, timeout=timeout, none=False)
+        check_count("max_output_chars", max_output_chars, 1)
         self._root = Root(root_path, max_file_size_mb)
         self.use_ripgrep = use_ripgrep
         self.max_output_chars = max_output_chars

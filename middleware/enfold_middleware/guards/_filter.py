@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
+from .._options import one_of
 from ._patterns import PatternDetector
 from ._scanning import Detector
 from ._text_guard import TextGuard
@@ -32,8 +33,7 @@ class ContentFilter(TextGuard):
         apply_to_output: bool = True,
         apply_to_tool_results: bool = False,
     ) -> None:
-        if strategy not in ("block", "redact", "mask"):
-            raise ValueError(f'strategy is "block", "redact" or "mask", not {strategy!r}.')
+        one_of("strategy", strategy, "block", "redact", "mask")
         super().__init__(apply_to_input, apply_to_output, apply_to_tool_results)
         self.strategy = strategy
         self.replacement = replacement

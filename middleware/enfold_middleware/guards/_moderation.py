@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Literal, cast
 
 import anyio
 import msgspec
 
-from enfold import AssistantMessage, AuthError, Message, MiddlewareError, Run, State, Update
+from enfold import AssistantMessage, Message, MiddlewareError, Run, State, Update
 
 from .._calling import settled
+from .._options import check_numbers, one_of
 from ._guard import BlockedError, Guard, M, Source
+from ._openai import Endpoint
 from ._pii import without_pii
 
 logger = logging.getLogger("enfold.guards")
 
 Verdict = bool | str | Iterable[str] | Mapping[str, bool] | None
 Classifier = Callable[[str], Awaitable[Verdict] | Verdict]
-
-_OPENAI = "https://api.openai.com/v1"
 
 
 class Moderation(Guard):
@@ -50,10 +49,8 @@ class Moderation(Guard):
         base_url: str | None = None,
         api_key: str | None = None,
     ) -> None:
-        if exit_behavior not in ("end", "error", "replace"):
-            raise ValueError(
-                f'exit_behavior is "end", "error" or "replace", not {exit_behavior!r}.'
-            )
+        one_of("exit_behavior", exit_behavior, "end", "error", "replace")
+        check_numbers(timeout=timeout)
         if classifier is not None and not callable(classifier):
             raise TypeError("classifier is a function of the text. Name a model with model=.")
         if "{original_content}" in violation_message or "{category_scores}" in violation_message:
@@ -64,7 +61,7 @@ class Moderation(Guard):
         self.violation_message = violation_message
         self.fail_open = fail_open
         self.timeout = timeout
-        self._endpoint = None if classifier else _Endpoint(model, base_url, api_key)
+        self._endpoint = None if classifier else Endpoint(model, base_url, api_key)
 
     def uses(self, hook: str) -> bool:
         if hook == "before_model":
@@ -150,34 +147,3 @@ def _categories(verdict: Verdict) -> list[str]:
         "Return a boolean, the flagged categories, or a dict of booleans; compare scores with a "
         "threshold first."
     )
-
-
-class _Result(msgspec.Struct):
-    flagged: bool
-    categories: dict[str, bool | None] = {}
-
-
-class _Endpoint:
-    """OpenAI's /moderations, or a server that speaks it."""
-
-    def __init__(self, model: str, base_url: str | None, api_key: str | None) -> None:
-        if base_url is None:  # OpenAI's key goes to no other server
-            base_url, api_key = _OPENAI, api_key or os.environ.get("OPENAI_API_KEY")
-            if not api_key:
-                raise AuthError(
-                    "Moderation has no key for OpenAI. Set OPENAI_API_KEY, or pass api_key= or a "
-                    "classifier of your own."
-                )
-        self._url = f"{base_url.rstrip('/')}/moderations"
-        self._model = model
-        self._api_key = api_key
-
-    async def classify(self, text: str, run: Run) -> list[str]:
-        from enfold.models import post_json
-
-        body = {"model": self._model, "input": text}
-        reply = await post_json(run, self._url, body, api_key=self._api_key)
-        result = msgspec.convert(reply["results"][0], _Result)
-        if not result.flagged:
-            return []
-        return [name for name, flagged in result.categories.items() if flagged] or ["flagged"]

@@ -22,6 +22,7 @@ from enfold import (
     ToolRequest,
 )
 
+from .._options import one_of
 from ._guard import M, Source
 from ._kinds import KINDS
 from ._patterns import Finder, FunctionDetector, PatternDetector
@@ -62,8 +63,7 @@ class PII(TextGuard):
     ) -> None:
         if not isinstance(pii_type, str) or not pii_type:
             raise TypeError('pii_type is one name, such as "email". Use one PII for each kind.')
-        if strategy not in get_args(Strategy):
-            raise ValueError(f"strategy is one of {get_args(Strategy)}, not {strategy!r}.")
+        one_of("strategy", strategy, *get_args(Strategy))
         if key is not None and (strategy != "hash" or not key):
             raise ValueError('key is for strategy="hash", and must not be empty.')
         if vault is not None and (strategy != "reversible" or not callable(vault)):

@@ -18,6 +18,7 @@ from enfold import (
 )
 
 from .._calling import settled
+from .._options import check_count
 
 Validate = Callable[[Any], Awaitable[bool | str | None] | bool | str | None]
 
@@ -35,8 +36,7 @@ class OutputValidator(Middleware):
     def __init__(self, validate: Validate, *, max_retries: int = 2) -> None:
         if not callable(validate):
             raise TypeError("validate is a function of the answer.")
-        if max_retries < 0:
-            raise ValueError("max_retries starts at 0.")
+        check_count("max_retries", max_retries, 0)
         self.validate = validate
         self.max_retries = max_retries
 

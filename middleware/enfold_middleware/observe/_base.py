@@ -10,6 +10,10 @@ import msgspec
 
 from enfold import Middleware, Run
 
+from .._lineage import top_of
+
+MAX_TEXT = 10_000
+
 
 class Observer(Middleware):
     """One that writes to a destination, such as a logger, which another may share."""
@@ -37,9 +41,7 @@ def is_sampled(run: Run, rate: float) -> bool:
     """By the top run's id: the same for its children, after a pause, and in any process."""
     if rate == 1:
         return True
-    while run.parent is not None:
-        run = run.parent
-    return int.from_bytes(sha256(run.id.encode()).digest()[:6]) < rate * 2**48
+    return int.from_bytes(sha256(top_of(run).id.encode()).digest()[:6]) < rate * 2**48
 
 
 def as_text(value: object) -> str:

@@ -7,11 +7,10 @@ from urllib.parse import urlsplit
 
 from enfold import AssistantMessage, Message, Model, ModelRequest, ToolMessage, Usage
 
-from ._base import as_text
+from ._base import MAX_TEXT, as_text
 
 Attributes = dict[str, Any]
 
-MAX_TEXT = 10_000
 MAX_MESSAGES = 50
 SECONDS_BUCKETS = [0.01 * 2**n for n in range(14)]
 TOKENS_BUCKETS = [4**n for n in range(14)]

@@ -30,9 +30,8 @@ from .._privacy import (
     may_record_result,
     output_is_guarded,
 )
-from ._base import Observer, as_text, checked_rate, is_sampled, status_of
+from ._base import MAX_TEXT, Observer, as_text, checked_rate, is_sampled, status_of
 
-MAX_TEXT = 10_000
 Fields = dict[str, Any]
 Request = AgentRequest | ModelRequest | ToolRequest
 

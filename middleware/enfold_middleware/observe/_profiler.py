@@ -25,6 +25,7 @@ from enfold import (
 )
 
 from .._calling import rehook, settled
+from .._lineage import inherited
 from ._base import status_of
 
 MAX_SPANS = 5_000
@@ -248,10 +249,7 @@ class Profiler(Middleware):
 
     def _recording(self, run: Run) -> _Recording:
         if self not in run.locals:
-            outer = run.parent
-            while outer is not None and self not in outer.locals:
-                outer = outer.parent
-            run.locals[self] = _Recording(run) if outer is None else outer.locals[self]
+            run.locals[self] = inherited(run.parent, self) or _Recording(run)
         recording: _Recording = run.locals[self]
         return recording
 

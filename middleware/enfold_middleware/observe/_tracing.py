@@ -24,6 +24,7 @@ from enfold import (
 )
 
 from .._cache_hits import from_cache
+from .._lineage import top_of
 from .._privacy import (
     input_is_guarded,
     may_record_reply,
@@ -32,8 +33,8 @@ from .._privacy import (
     output_is_guarded,
 )
 from . import _conventions as conventions
-from ._base import Observer, as_text, status_of
-from ._conventions import MAX_TEXT, Attributes
+from ._base import MAX_TEXT, Observer, as_text, status_of
+from ._conventions import Attributes
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -177,10 +178,7 @@ class Tracing(Observer):
             record_exception=False,  # its text may hold content
             set_status_on_exception=False,
         ) as span:
-            top = run
-            while top.parent is not None:
-                top = top.parent
-            _set(span, {"enfold.run.id": run.id, "gen_ai.conversation.id": top.thread_id})
+            _set(span, {"enfold.run.id": run.id, "gen_ai.conversation.id": top_of(run).thread_id})
             try:
                 yield span
             except Exception as error:

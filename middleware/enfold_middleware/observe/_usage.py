@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,7 +21,11 @@ from enfold import (
 )
 
 from .._cache_hits import from_cache
-from ..budgets._cost import Prices, checked_prices, cost_of, price_list
+from .._calling import settled
+from .._lineage import inherited
+from .._prices import Prices, checked_prices, cost_of, price_list
+
+Tags = str | Iterable[str] | None
 
 MAX_KEYS = 10_000
 OTHER = "(other)"
@@ -56,7 +60,7 @@ class UsageTracker(Middleware):
     def __init__(
         self,
         *,
-        tag: Callable[[Run], str | Iterable[str] | None] | None = None,
+        tag: Callable[[Run], Tags | Awaitable[Tags]] | None = None,
         prices: Prices | None = None,
     ) -> None:
         if tag is not None and not callable(tag):
@@ -76,12 +80,12 @@ class UsageTracker(Middleware):
             self.by_tag: dict[str, Total] = {}
 
     async def wrap_agent(self, request: AgentRequest) -> AgentFlow:
-        self._tags(request.run)
+        await self._tags(request.run)
         with middleware_scope(self):
             yield request
 
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
-        tags = self._tags(request.run)
+        tags = await self._tags(request.run)
         reply = yield request
         if from_cache(reply):
             return
@@ -95,17 +99,15 @@ class UsageTracker(Middleware):
             for tag in tags:
                 _add(self.by_tag, tag, call)
 
-    def _tags(self, run: Run) -> Iterable[str]:
+    async def _tags(self, run: Run) -> Iterable[str]:
         if self._tag is None:
             return ()
-        outer: Run | None = run
-        while outer is not None and self not in outer.locals:
-            outer = outer.parent
-        if outer is None:
-            given: Any = self._tag(run)
+        tags: set[str] | None = inherited(run, self)
+        if tags is None:
+            given: Any = await settled(self._tag(run))
             several = isinstance(given, Iterable) and not isinstance(given, str)
-            run.locals[self] = {str(t) for t in (given if several else [given]) if t is not None}
-        tags: set[str] = (outer or run).locals[self]
+            listed = given if several else [given]
+            tags = run.locals[self] = {str(tag) for tag in listed if tag is not None}
         return tags
 
 

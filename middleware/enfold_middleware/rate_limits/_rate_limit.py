@@ -25,8 +25,8 @@ from enfold import (
 
 from .._clock import LONGEST_ADVICE, Request, advised_delay, off_the_clock
 from .._endpoint import endpoint, innermost
-from .._options import ForTools, check_count, check_numbers
-from .._tool_names import Tools
+from .._options import check_count, check_numbers
+from .._tool_names import ForTools, Tools
 from ._errors import RateLimitWaitError
 from ._holds import Holds
 from ._lane import Lane
@@ -150,10 +150,11 @@ class RateLimit(ForTools):
                 self._surplus.learn(used - estimate)
 
     async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
-        if request.tool is None or not self._covers(request):
+        name = request.tool_call.name
+        if request.tool is None or not self._covers(name):
             yield request
             return
-        async with self._permit(request, request.tool_call.name, request.tool_call.name, 0):
+        async with self._permit(request, name, name, 0):
             yield request
 
     def _reservation(self, request: ModelRequest, estimate: int) -> float:

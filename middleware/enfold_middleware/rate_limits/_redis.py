@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from coredis import Redis
 
 _RECONNECT_AFTER = 1.0
-_log = logging.getLogger("enfold.rate_limit")
+logger = logging.getLogger("enfold.rate_limit")
 
 
 class RedisBackend:
@@ -98,7 +98,7 @@ class Connection:
         except (RedisError, OSError, anyio.BrokenResourceError, anyio.ClosedResourceError) as error:
             problem = f"Redis at {backend._address} is down ({type(error).__name__}: {error})."
             if not backend._down_until:
-                _log.warning(
+                logger.warning(
                     "%s on_outage=%r applies to %s.", problem, backend.on_outage, backend.name
                 )
             backend._down_until = now() + _RECONNECT_AFTER
@@ -108,7 +108,7 @@ class Connection:
             raise LimiterUnavailableError(problem) from error
         if backend._down_until:
             backend._down_until = 0.0
-            _log.warning("Redis at %s is back, and %s is shared.", backend._address, backend.name)
+            logger.warning("Redis at %s is back, and %s is shared.", backend._address, backend.name)
         return reply
 
     async def _open(self) -> Redis[str]:

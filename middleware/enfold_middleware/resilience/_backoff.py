@@ -12,7 +12,7 @@ import anyio
 from .._clock import advised_delay
 from .._options import check_count, check_numbers
 from ._budget import RetryBudget, check_budget
-from ._errors import Matcher, error_types, is_transient, matcher
+from ._matching import Matcher, error_types, is_transient, matcher
 
 _random = random.SystemRandom()  # seeded or forked workers must not retry in step
 

@@ -12,7 +12,8 @@ from enfold import Middleware, ModelFlow, ModelRequest, RateLimitError
 from .._clock import countdowns, now
 from .._endpoint import endpoint
 from .._options import check_count, check_numbers
-from ._errors import CircuitOpenError, Matcher, ModelTimeoutError, is_transient, matcher
+from ._errors import CircuitOpenError, ModelTimeoutError
+from ._matching import Matcher, is_transient, matcher
 
 _MAX_CIRCUITS = 1024
 

@@ -7,7 +7,7 @@ from enfold.models import resolve_model
 
 from .._clock import advised_delay
 from .._endpoint import innermost
-from ._errors import Matcher, is_failure, is_transient, matcher
+from ._matching import Matcher, is_failure, is_transient, matcher
 
 _PORTABLE_SETTINGS = ("max_tokens", "stop", "temperature", "top_p")
 

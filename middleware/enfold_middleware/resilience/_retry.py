@@ -20,11 +20,11 @@ from enfold import (
 from .._calling import settled
 from .._clock import LONGEST_ADVICE
 from .._edits import failure_result
-from .._options import ForTools
-from .._tool_names import Tools
+from .._tool_names import ForTools, Tools
 from ._backoff import Backoff, read_retry_on
 from ._budget import RetryBudget
-from ._errors import Matcher, ToolTimeoutError
+from ._errors import ToolTimeoutError
+from ._matching import Matcher
 from ._tool_error import describe
 
 ToText = Callable[[Exception], str | Awaitable[str]]
@@ -117,7 +117,8 @@ class ToolRetry(ForTools):
         self._on_failure = on_failure
 
     async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
-        if not self._covers(request):
+        name = request.tool_call.name
+        if not self._covers(name):
             yield request
             return
         self._backoff.count_call()
@@ -134,7 +135,6 @@ class ToolRetry(ForTools):
                     if callable(self._on_failure):
                         text = await _text(self._on_failure, error)
                     elif self._on_failure == "continue" and request.run.agent is not None:
-                        name = request.tool_call.name
                         text = f"{name} failed after {attempts} attempt(s). {describe(error)}"
                     else:  # around a plain function, too, where there is no model to tell
                         raise

@@ -22,8 +22,8 @@ from enfold import (
 from enfold.events import Emit
 
 from .._clock import Countdown
-from .._options import ForTools, check_numbers
-from .._tool_names import name_of
+from .._options import check_numbers
+from .._tool_names import ForTools, name_of
 from ._errors import ModelTimeoutError, RunTimeoutError, ToolTimeoutError
 
 

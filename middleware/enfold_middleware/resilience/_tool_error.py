@@ -11,9 +11,8 @@ from enfold import Image, ToolFlow, ToolRequest
 
 from .._calling import settled
 from .._edits import failure_result
-from .._options import ForTools
-from .._tool_names import Tools
-from ._errors import Errors, error_types
+from .._tool_names import ForTools, Tools
+from ._matching import Errors, error_types
 
 Told = str | Sequence[str | Image] | None
 Handler = Callable[[Exception, ToolRequest], Told | Awaitable[Told]]
@@ -38,7 +37,8 @@ class ToolError(ForTools):
         try:
             yield request
         except Exception as error:
-            told = await settled(self._on_error(error, request)) if self._covers(request) else None
+            covered = self._covers(request.tool_call.name)
+            told = await settled(self._on_error(error, request)) if covered else None
             if told is None:
                 raise
             yield failure_result(told, request.run)

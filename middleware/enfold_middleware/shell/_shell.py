@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import re
 import shlex
@@ -15,6 +16,7 @@ from anyio.to_thread import run_sync
 
 from enfold import AgentFlow, AgentRequest, Middleware, Run, Tool, ToolMessage, run_to_end
 
+from .._options import check_count, check_numbers
 from . import _workspace
 from ._launch import Launch, ShellError, find_bubblewrap
 from ._output import Output
@@ -76,11 +78,11 @@ class Shell(Middleware):
             raise ValueError("Only the sandbox can keep read_only_paths. Leave them out.")
         if command_prefix and (cpu_time_seconds or memory_bytes):
             raise ValueError("With a command_prefix, limit CPU time and memory in the container.")
-        limits = (command_timeout, startup_timeout, termination_timeout)
-        if not all(n is None or n > 0 for n in (*limits, cpu_time_seconds, memory_bytes)):
-            raise ValueError("Timeouts, cpu_time_seconds and memory_bytes must be above 0.")
-        if min(max_output_lines, max_output_bytes) < 2:
-            raise ValueError("max_output_lines and max_output_bytes start at 2.")
+        check_numbers(command_timeout=command_timeout, none=False)
+        check_numbers(startup_timeout=startup_timeout, termination_timeout=termination_timeout)
+        check_numbers(cpu_time_seconds=cpu_time_seconds, memory_bytes=memory_bytes)
+        check_count("max_output_lines", max_output_lines, 2)
+        check_count("max_output_bytes", max_output_bytes, 2)
         if os.name != "posix":
             raise ShellError("Shell needs a POSIX system. On Windows, run enfold under WSL.")
         self.workspace_root = None if workspace_root is None else Path(workspace_root).resolve()
@@ -88,7 +90,8 @@ class Shell(Middleware):
             raise ValueError(f"workspace_root {self.workspace_root} is no folder. Create it first.")
         self.startup_commands = _listed(startup_commands)
         self.shutdown_commands = _listed(shutdown_commands)
-        self.command_timeout, self.startup_timeout, self.termination_timeout = limits
+        self.command_timeout, self.startup_timeout = command_timeout, startup_timeout
+        self.termination_timeout = termination_timeout
         self.max_output_lines, self.max_output_bytes = max_output_lines, max_output_bytes
         self._exports = _exports(env or {})
         self._launch = Launch(
@@ -97,7 +100,7 @@ class Shell(Middleware):
             prefix=tuple(command_prefix),
             network=network,
             read_only=[os.path.abspath(path) for path in read_only_paths],
-            cpu_seconds=int(cpu_time_seconds or 0),
+            cpu_seconds=math.ceil(cpu_time_seconds or 0),
             memory_bytes=int(memory_bytes or 0),
         )
         self._tool_name = tool_name

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
-from enfold import Message, MiddlewareError, ModelRequest, Tool, ToolMessage
+from enfold import Message, ModelRequest, ToolMessage
 
 _RECENT_MESSAGES = 5
 _EXCERPT = 2000
-
-
-def check_known(owner: str, names: Iterable[str], tools: Mapping[str, Tool]) -> None:
-    if unknown := sorted({*names} - tools.keys()):
-        raise MiddlewareError(
-            f"{owner} names {', '.join(unknown)}, which the agent lacks. Correct the name, or add "
-            f"the tool; it has {', '.join(tools) or 'none'}."
-        )
 
 
 def without(request: ModelRequest, hidden: frozenset[str] | set[str]) -> ModelRequest:

@@ -2,41 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import msgspec
 
-from enfold import Middleware, Model, Tool, ToolFlow, ToolMessage, ToolRequest
+from enfold import Model, ToolFlow, ToolMessage, ToolRequest
 from enfold.models import resolve_model
 
-from .._tool_names import Tools, names_of
-from ._common import check_known
+from .._changed_calls import tool_of
+from .._tool_names import ForTools, Tools
 
 _PROMPT = """\
 You stand in for a tool in a software test. You get the tool's description and the arguments of \
 one call. Invent a realistic result, and reply with that result alone."""
 
 
-class ToolEmulator(Middleware):
+class ToolEmulator(ForTools):
     """Have `model`, by default the agent's, invent the results of `tools`, by default all.
 
     It takes the place of the function alone: approvals, limits and guards still see the call,
     and wrong arguments are refused as usual.
     """
 
-    def __init__(self, model: Model | str | None = None, *, tools: Tools | None = None) -> None:
+    def __init__(
+        self,
+        model: Model | str | None = None,
+        *,
+        tools: Tools | None = None,
+        check_names: bool = True,
+    ) -> None:
+        super().__init__(tools, check_names)
         self.model = None if model is None else resolve_model(model)
         self.models = [self.model] if self.model else []
-        self.emulated = None if tools is None else frozenset(names_of(tools))
-
-    def check_tools(self, tools: Mapping[str, Tool]) -> None:
-        check_known(self.name, self.emulated or (), tools)  # a misspelt one would really run
 
     async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
-        run, call, tool = request.run, request.tool_call, request.tool
-        if tool is None or tool.name != call.name:  # a hook may have renamed the call
-            tool = run.tools.get(call.name, tool)
-        if tool is None or (self.emulated is not None and tool.name not in self.emulated):
+        run, call, tool = request.run, request.tool_call, tool_of(request)
+        if tool is None or not self._covers(tool.name):
             yield request
             return
         try:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Annotated, TypedDict
 
-from enfold import Middleware, ModelFlow, ModelRequest, Run, Tool
+from enfold import ModelFlow, ModelRequest, Run, Tool
 
 from .._calling import settled
-from .._tool_names import Named, Tools, names_of
-from ._common import check_known, without
+from .._options import check_count
+from .._tool_names import ForTools, Named, Tools, names_of
+from ._common import without
 from ._ranking import rank
 
 Retriever = Callable[[str, Sequence[Tool]], Awaitable[Iterable[Named]] | Iterable[Named]]
@@ -34,7 +35,7 @@ class SearchState(TypedDict):
     found_tools: Annotated[list[str], _union]
 
 
-class ToolSearch(Middleware):
+class ToolSearch(ForTools):
     """Offer `searchable_tools` only once the model has found them with `tool_search(query)`.
 
     They are tools, which join the agent's, or names of the agent's; by default, all of its tools.
@@ -54,9 +55,9 @@ class ToolSearch(Middleware):
         format_results: Callable[[Sequence[Tool]], str] = _listing,
         search_tool_name: str = "tool_search",
         search_tool_description: str = _DESCRIPTION,
+        check_names: bool = True,
     ) -> None:
-        if k < 1:
-            raise ValueError("k starts at 1.")
+        check_count("k", k, 1)
         given = [searchable_tools] if isinstance(searchable_tools, str | Tool) else searchable_tools
         if given is not None and not isinstance(given, Iterable):
             raise TypeError(
@@ -64,7 +65,7 @@ class ToolSearch(Middleware):
                 "tools in a hook that is listed before ToolSearch."
             )
         listed = [*(given or ())]
-        self.searchable = None if given is None else frozenset(names_of(listed))
+        super().__init__(None if given is None else listed, check_names)
         self.k = k
         self.retriever = retriever
         self.format_results = format_results
@@ -77,9 +78,6 @@ class ToolSearch(Middleware):
         )
         self.tools = [search, *(one for one in listed if not isinstance(one, str))]
 
-    def check_tools(self, tools: Mapping[str, Tool]) -> None:
-        check_known(self.name, self.searchable or (), tools)
-
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
         # What a hook further out has hidden is not to be found either.
         catalogue = request.run.locals[self] = self._catalogue(request.tools)
@@ -87,9 +85,7 @@ class ToolSearch(Middleware):
         yield without(request, {tool.name for tool in catalogue}.difference(found))
 
     def _catalogue(self, tools: Iterable[Tool]) -> list[Tool]:
-        if self.searchable is None:
-            return [tool for tool in tools if tool.name != self._search_name]
-        return [tool for tool in tools if tool.name in self.searchable]
+        return [t for t in tools if self._covers(t.name) and t.name != self._search_name]
 
     async def _search(self, query: str, run: Run) -> str:
         """Search the catalogue.

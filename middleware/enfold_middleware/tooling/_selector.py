@@ -23,8 +23,9 @@ from enfold import (
 )
 from enfold.models import resolve_model
 
-from .._tool_names import Named, Tools, names_of
-from ._common import check_known, recent_talk, without
+from .._options import check_count
+from .._tool_names import Named, Tools, names_of, refuse_unknown
+from ._common import recent_talk, without
 
 logger = logging.getLogger("enfold.tooling")
 
@@ -59,11 +60,11 @@ class ToolSelector(Middleware):
         system_prompt: str = _PROMPT,
         max_retries: int = 0,
         on_parsing_failure: Literal["all", "none", "error"] | list[Named] = "all",
+        check_names: bool = True,
     ) -> None:
-        if max_tools is not None and max_tools < 1:
-            raise ValueError("max_tools starts at 1.")
-        if max_retries < 0:
-            raise ValueError("max_retries starts at 0.")
+        if max_tools is not None:
+            check_count("max_tools", max_tools, 1)
+        check_count("max_retries", max_retries, 0)
         is_list = isinstance(on_parsing_failure, list)
         if not is_list and on_parsing_failure not in ("all", "none", "error"):
             raise ValueError('on_parsing_failure is "all", "none", "error" or a list of tools.')
@@ -75,9 +76,13 @@ class ToolSelector(Middleware):
         self.max_retries = max_retries
         self.on_parsing_failure = on_parsing_failure
         self._fallback = names_of(on_parsing_failure) if is_list else []
+        self._check_names = check_names
+        if "*" in (*self.always_include, *self._fallback):
+            raise ValueError('ToolSelector needs tools by name, and "*" names none. List them.')
 
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
-        check_known(self.name, [*self.always_include, *self._fallback], tools)
+        if self._check_names:
+            refuse_unknown(self.name, [*self.always_include, *self._fallback], tools)
 
     def transform_input(self, messages: list[Message], run: Run) -> None:
         run.update(unselected_tools=None)

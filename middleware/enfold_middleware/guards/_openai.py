@@ -1,0 +1,42 @@
+"""The classifier that `Moderation` uses by default."""
+
+from __future__ import annotations
+
+import os
+
+import msgspec
+
+from enfold import AuthError, Run
+
+_OPENAI = "https://api.openai.com/v1"
+
+
+class _Result(msgspec.Struct):
+    flagged: bool
+    categories: dict[str, bool | None] = {}
+
+
+class Endpoint:
+    """OpenAI's /moderations, or a server that speaks it."""
+
+    def __init__(self, model: str, base_url: str | None, api_key: str | None) -> None:
+        if base_url is None:  # OpenAI's key goes to no other server
+            base_url, api_key = _OPENAI, api_key or os.environ.get("OPENAI_API_KEY")
+            if not api_key:
+                raise AuthError(
+                    "Moderation has no key for OpenAI. Set OPENAI_API_KEY, or pass api_key= or a "
+                    "classifier of your own."
+                )
+        self._url = f"{base_url.rstrip('/')}/moderations"
+        self._model = model
+        self._api_key = api_key
+
+    async def classify(self, text: str, run: Run) -> list[str]:
+        from enfold.models import post_json
+
+        body = {"model": self._model, "input": text}
+        reply = await post_json(run, self._url, body, api_key=self._api_key)
+        result = msgspec.convert(reply["results"][0], _Result)
+        if not result.flagged:
+            return []
+        return [name for name, flagged in result.categories.items() if flagged] or ["flagged"]
