@@ -14,8 +14,9 @@ from enfold import (
     with_middleware,
     wrap_tool_call,
 )
+from enfold.actors import Actors
 from enfold.testing import FunctionModel, ScriptedModel
-from enfold_middleware import Approve, HumanInTheLoop, Logging
+from enfold_middleware import PII, Approve, BlockedError, HumanInTheLoop, Logging, When
 from support.agents import call, echo, scripted
 
 pytestmark = pytest.mark.anyio
@@ -140,3 +141,36 @@ async def test_a_plain_function_is_logged(caplog):
 
     await size(object())
     assert [(r.event, r.tool, r.output) for r in caplog.records] == [("tool", "size", "1")]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("on", [True, False])
+async def test_a_run_that_is_blocked_at_its_input_is_logged(caplog, order, on):
+    middleware = [When(lambda run: on, Logging(content=True)), PII("email", strategy="block")]
+    agent = scripted("Hello.", middleware=middleware[::order])
+    await agent.run("Hi", thread_id="t")
+    caplog.clear()
+    with pytest.raises(BlockedError):
+        await agent.run("bob@example.com", thread_id="t")
+    seen = [(r.event, r.status, r.error, r.thread_id, r.steps) for r in caplog.records]
+    assert seen == [("run", "error", "BlockedError", "t", 0)] * on
+    assert "bob@" not in everything(caplog)
+
+
+async def test_a_blocked_message_that_was_steered_into_a_run_is_logged_once(caplog):
+    started, steered = anyio.Event(), anyio.Event()
+
+    async def wait() -> str:
+        """Wait."""
+        started.set()
+        await steered.wait()
+        return "ok"
+
+    middleware = [Logging(), PII("email", strategy="block")]
+    agent = scripted(call("wait"), "Done.", tools=[wait], middleware=middleware)
+    async with Actors(agent, on_busy="steer") as actors:
+        await actors.tell("t", "Hi")
+        await started.wait()
+        await actors.tell("t", "bob@example.com")
+        steered.set()
+    assert [r.status for r in caplog.records if getattr(r, "event", "") == "run"] == ["error"]

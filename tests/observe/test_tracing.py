@@ -22,7 +22,7 @@ from enfold import (
     wrap_tool_call,
 )
 from enfold.testing import FunctionModel
-from enfold_middleware import Cache, HumanInTheLoop, Tracing
+from enfold_middleware import PII, BlockedError, Cache, HumanInTheLoop, Tracing
 from support.agents import call, echo, scripted
 
 pytestmark = pytest.mark.anyio
@@ -178,3 +178,12 @@ def test_bad_options_are_refused(provider):
         Tracing(endpoint="localhost:6006")
     with pytest.raises(ValueError, match="only one"):
         Tracing(exporter=InMemorySpanExporter(), tracer_provider=provider)
+
+
+async def test_a_run_that_is_blocked_at_its_input_has_a_span(provider):
+    tracing = Tracing(tracer_provider=provider, content=True)
+    with pytest.raises(BlockedError):
+        await scripted(middleware=[tracing, PII("email", strategy="block")]).run("bob@example.com")
+    (span,) = spans(provider)
+    assert (span.name, span.attributes["error.type"]) == ("invoke_agent agent", "BlockedError")
+    assert "bob@" not in everything(provider)

@@ -54,7 +54,11 @@ async def test_each_model_has_its_own_price_and_hits_are_free():
 
 async def test_tags_are_bounded_and_nothing_is_lost(monkeypatch):
     monkeypatch.setattr(_usage, "MAX_KEYS", 2)
-    tracker = UsageTracker(tag=lambda run: run.context)
+
+    async def tag_of(run):
+        return run.context
+
+    tracker = UsageTracker(tag=tag_of)
     for tag in "abcda":
         await Agent(FunctionModel(answer), middleware=[tracker]).run("go", context=tag)
     assert {tag: t.calls for tag, t in tracker.by_tag.items()} == {"a": 2, "b": 1, "(other)": 2}

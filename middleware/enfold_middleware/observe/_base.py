@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import partial
 from hashlib import sha256
+from typing import Any, NoReturn
 
 import anyio
 import msgspec
 
-from enfold import Middleware, Run
+from enfold import AgentRequest, Hook, Message, Middleware, Run
 
+from .._calling import rehook, settled
 from .._lineage import top_of
 
 MAX_TEXT = 10_000
@@ -17,6 +20,22 @@ MAX_TEXT = 10_000
 
 class Observer(Middleware):
     """One that writes to a destination, such as a logger, which another may share."""
+
+    def instrument(self, hook: Hook) -> Hook:
+        """Input is screened before `wrap_agent`, which must still see a run that fails there."""
+        if hook.name != "transform_input":
+            return hook
+
+        async def watched(messages: list[Message], run: Run) -> Any:
+            try:
+                return await settled(hook.function(messages, run))
+            except Exception as error:
+                if run.step:  # a message that was steered into a run, inside `wrap_agent`
+                    raise
+                record = Hook(self, "wrap_agent", self.wrap_agent).as_handler()
+                return await record(AgentRequest(run, []), partial(_fail, error))
+
+        return rehook(hook, watched)
 
     def _destination(self) -> Hashable:
         raise NotImplementedError
@@ -29,6 +48,10 @@ class Observer(Middleware):
                 if type(other) is type(self) and other._destination() == self._destination():
                     return other is not self
         return False
+
+
+async def _fail(error: Exception, request: AgentRequest) -> NoReturn:
+    raise error
 
 
 def checked_rate(rate: float) -> float:
