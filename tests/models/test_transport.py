@@ -65,6 +65,29 @@ async def test_a_round_trip(server, back_end):
     assert (response.status, response.headers["x-why"], data) == (418, "pot", b"tea")
     [seen] = server.requests
     assert (seen.path, seen.headers["x-name"], seen.data) == ("/a%3A0%2Fb?c=d", "v", body)
+    assert seen.headers["host"] == server.url.removeprefix("http://")
+
+
+async def test_a_damaged_compressed_body_is_an_error(server):
+    server.answer(Answer(b"not gzip", headers={"content-encoding": "gzip"}))
+    with pytest.raises(TransportError, match="failed"):
+        await fetch_once(server.url)
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])  # aiohttp may report the broken pipe
+async def test_an_answer_that_comes_before_the_request_is_all_sent():
+    def refuse():
+        with listener.accept()[0] as connection:
+            connection.recv(1)
+            connection.sendall(b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(20)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        async with anyio.create_task_group() as group:
+            group.start_soon(anyio.to_thread.run_sync, refuse)
+            response, _ = await fetch_once(url, body=b"x" * 20_000_000)
+    assert response.status == 413
 
 
 async def test_no_redirects_and_no_cookies(server):
@@ -96,8 +119,9 @@ async def test_a_connection_that_the_server_closed_is_replaced(server):
         assert (await fetch(transport, server.url))[1] == b"ok"
 
 
-async def test_a_connection_is_not_reused_after_a_stream_from_llama_cpp(server):
-    server.answer(Answer((b"a", b"b"), headers={"server": "llama.cpp"}))
+@pytest.mark.parametrize("headers", [{"server": "llama.cpp"}, {"connection": "close"}])
+async def test_a_connection_that_the_server_will_close_is_not_reused(server, headers):
+    server.answer(Answer((b"a", b"b"), headers=headers))
     async with aclosing(open_transport(server.url)) as transport:
         for _ in range(20):
             assert (await fetch(transport, server.url))[1] == b"ab"
@@ -207,8 +231,9 @@ def test_a_native_cancellation_drops_the_connection(server):
     assert server.wait_until_open(0)
 
 
-async def test_leaving_a_body_unread_drops_the_connection(server):
-    server.answer(Answer((b"first", HANG)))
+@pytest.mark.parametrize("encoding", [{}, {"content-encoding": "gzip"}], ids=["plain", "gzip"])
+async def test_leaving_a_body_unread_drops_the_connection(server, encoding):
+    server.answer(Answer((gzip.compress(b"first") if encoding else b"first", HANG), 200, encoding))
     async with aclosing(open_transport(server.url)) as transport:
         async with aclosing(await transport.post(server.url, {}, b"{}", 20, 20)) as response:
             assert await response.receive() == b"first"

@@ -25,7 +25,7 @@ IDLE_SECONDS = 15.0
 
 class Response(Protocol):
     status: int
-    headers: Mapping[str, str]  # case-insensitive
+    headers: Mapping[str, str]  # look a name up in lower case
 
     async def receive(self) -> bytes:
         """The next bytes of the body, or b"" at its end."""
