@@ -275,3 +275,14 @@ async def test_a_socks_proxy_is_refused_with_the_remedy(server, monkeypatch):
     monkeypatch.setenv("ALL_PROXY", server.url.replace("http", "socks5"))
     with pytest.raises(TransportError, match="NO_PROXY"):
         await fetch_once(server.url)
+
+
+@pytest.mark.parametrize(
+    "proxy", ["me:hunter2@127.0.0.1:x", "me:x/hunter2@127.0.0.1", "me:1#hunter2@127.0.0.1", "[::1"]
+)
+async def test_an_unreadable_proxy_is_refused_without_its_password(monkeypatch, proxy):
+    monkeypatch.setenv("HTTP_PROXY", f"http://{proxy}")
+    with pytest.raises(TransportError, match="HTTP_PROXY") as caught:
+        open_transport("http://127.0.0.1")
+    assert "hunter2" not in repr(caught.value)
+    assert (caught.value.retryable, caught.value.__context__) == (False, None)

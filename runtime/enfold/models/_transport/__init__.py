@@ -83,4 +83,20 @@ def _proxy_for(origin: str) -> str | None:
             "NO_PROXY.",
             retryable=False,
         )
+    if not _is_readable(proxy):
+        raise TransportError(
+            "The proxy's address cannot be read; it is not shown, as it may hold a password. Set "
+            f"{parts.scheme.upper()}_PROXY to http://user:password@host:port, with any special "
+            "character in a part percent-encoded (/ as %2F, # as %23).",
+            retryable=False,
+        )
     return proxy
+
+
+def _is_readable(proxy: str) -> bool:
+    try:
+        parts = urlsplit(proxy)
+        # A bare /, ? or # in a password would have the user's name taken for the host.
+        return bool(parts.hostname) and parts.port != 0 and "@" not in "".join(parts[2:])
+    except ValueError:
+        return False
