@@ -6,7 +6,14 @@ import sys
 
 import pytest
 
-from enfold import Agent, AuthError, MissingExtraError, RateLimitError, before_model
+from enfold import (
+    Agent,
+    AuthError,
+    BadRequestError,
+    MissingExtraError,
+    RateLimitError,
+    before_model,
+)
 from enfold.models import (
     Anthropic,
     Bedrock,
@@ -208,6 +215,18 @@ async def test_post_json_shares_the_runs_connection(server):
     with pytest.raises(RateLimitError, match=r"Slow down, \*\*\*") as caught:
         await agent.run("Hi")
     assert caught.value.retry_after == 3
+
+
+async def test_post_json_keeps_a_final_slash_and_refuses_what_is_not_json(server):
+    @before_model
+    async def post(state, run):
+        await post_json(run, f"{server.url}/check/", {})
+        await post_json(run, server.url, {"input": object()})
+
+    server.answer({})
+    with pytest.raises(BadRequestError, match="cannot be written as JSON"):
+        await Agent(model_for("openai-chat", server.url), middleware=[post]).run("Hi")
+    assert [seen.path for seen in server.requests] == ["/check/"]
 
 
 def test_nothing_heavy_is_imported_before_the_first_call():

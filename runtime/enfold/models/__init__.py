@@ -9,10 +9,10 @@ from ._names import resolve_model
 if TYPE_CHECKING:
     from ._anthropic import Anthropic
     from ._bedrock import Bedrock
+    from ._http import post_json
     from ._langchain import LangChainModel
     from ._local import LocalModel
     from ._openai import OpenAIChat, OpenAIResponses
-    from ._remote import post_json
 else:
     _MODULES = {
         "Anthropic": "._anthropic",
@@ -21,7 +21,7 @@ else:
         "LocalModel": "._local",
         "OpenAIChat": "._openai",
         "OpenAIResponses": "._openai",
-        "post_json": "._remote",
+        "post_json": "._http",
     }
 
     def __getattr__(name):

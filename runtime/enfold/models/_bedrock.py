@@ -96,6 +96,7 @@ class Bedrock(RemoteModel):
         super().__init__(name, base_url=base_url, api_key=api_key, **options)
         self._claude = Claude(name)
         self._is_nova = "amazon.nova" in name
+        self._is_nova_or_claude = self._is_nova or self._claude.version[0] > 0
         # Each vendor has signatures of its own.
         self._issuer = self._issuer_for("anthropic" if "anthropic." in name else name)
 
@@ -149,7 +150,7 @@ class Bedrock(RemoteModel):
 
     def _fitted(self, messages: list[Message]) -> list[Message]:
         """The history within the rules of the model's vendor."""
-        if self._is_nova or self._claude.version[0]:
+        if self._is_nova_or_claude:
             return messages
         messages = (with_mistral_ids if "mistral." in self.name else with_unique_ids)(messages)
         if "meta." not in self.name:
@@ -160,7 +161,7 @@ class Bedrock(RemoteModel):
 
     def _choice(self, choice: str | None, thinking: Any) -> Json:
         choice = self._claude.tool_choice(choice, thinking)
-        if choice in (None, "auto") or not (self._is_nova or self._claude.version[0]):
+        if choice in (None, "auto") or not self._is_nova_or_claude:
             return {}  # the other vendors' models refuse a choice
         return {"toolChoice": {"any": {}} if choice == "required" else {"tool": {"name": choice}}}
 
@@ -194,7 +195,7 @@ class Bedrock(RemoteModel):
             outcome = "failed" if message.is_error else "returned"
             return [{"text": f"[The call {call_id} {outcome}:]"}, *content]
         result = {"toolUseId": call_id, "content": content}
-        if message.is_error and (self._is_nova or self._claude.version[0]):  # only these take it
+        if message.is_error and self._is_nova_or_claude:  # only these take it
             result["status"] = "error"
         return [{"toolResult": result}]
 

@@ -93,10 +93,12 @@ class _Reply(Struct, gc=False, omit_defaults=True, tag_field="role", tag="assist
     extra_content: Any = None
 
 
-@cached_encoding
-def _tool(tool: Tool) -> Json:
+def function_tool(tool: Tool) -> Json:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
+
+
+_tool = cached_encoding(function_tool)
 
 
 def chat_request(

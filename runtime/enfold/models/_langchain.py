@@ -22,15 +22,15 @@ from ..errors import (
 )
 from ..events import Delta, Emit, ReasoningDelta, TextDelta
 from ..langchain import needs_asyncio, to_blocks
-from ..messages import AssistantMessage, Message, ProviderData, ToolMessage, Usage, UserMessage
+from ..messages import AssistantMessage, Message, ToolMessage, Usage, UserMessage
 from ._base import Model
+from ._chat_request import function_tool
 from ._failures import MAX_DETAIL, error_from_body
 from ._wire import (
     SIGN_OF_LIFE,
     Cutter,
     Json,
-    _checksum,
-    _finish_reason,
+    build_reply,
     merged_settings,
     private_data,
     tool_call,
@@ -110,17 +110,7 @@ class LangChainModel(Model):
     def _with_tools(self, request: ModelRequest) -> Any:
         if not request.tools:
             return self.chat_model
-        tools = [
-            {
-                "type": "function",
-                "function": {
-                    "name": t.name,
-                    "description": t.description,
-                    "parameters": t.parameters,
-                },
-            }
-            for t in request.tools
-        ]
+        tools = [*map(function_tool, request.tools)]
         choice = "any" if request.tool_choice == "required" else request.tool_choice
         try:
             return self.chat_model.bind_tools(tools, **({"tool_choice": choice} if choice else {}))
@@ -166,16 +156,13 @@ class LangChainModel(Model):
         text, reasoning = _joined(blocks, "text"), _joined(blocks, "reasoning")
         about = reply.response_metadata
         reason = about.get("finish_reason") or about.get("stop_reason") or about.get("stopReason")
-        finish = _finish_reason(str(reason or "").lower(), bool(text), bool(calls))
-        message = AssistantMessage(text, calls, _usage(reply), reasoning, finish, self.id)
-        if not any(map(_must_return, blocks)):
-            return message
-        data = {
-            "blocks": msgspec.to_builtins([*map(_emptied, blocks)], enc_hook=str),
-            "provider": about.get("model_provider"),
-            "checksum": _checksum(message),
-        }
-        return message.replace(private=ProviderData(self._issuer, data))
+        private = None
+        if any(map(_must_return, blocks)):
+            layout = msgspec.to_builtins([*map(_emptied, blocks)], enc_hook=str)
+            private = {"blocks": layout, "provider": about.get("model_provider")}
+        return build_reply(
+            self.id, self._issuer, text, reasoning, calls, _usage(reply), str(reason or ""), private
+        )
 
 
 async def _next(stream: AsyncGenerator[Any]) -> Any:

@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 from ._chat_reply import ChatDecoder
 from ._chat_request import Dialect, chat_request
 from ._remote import RemoteModel
-from ._responses import ResponsesDecoder, responses_request
+from ._responses_reply import ResponsesDecoder
+from ._responses_request import responses_request
 from ._servers import COMPATIBLE, SERVERS, provider_at
 from ._wire import Decoder, Json
 

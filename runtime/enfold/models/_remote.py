@@ -1,4 +1,4 @@
-"""Calling a model over HTTP: addresses, keys, and reading the reply as it arrives."""
+"""A model behind an HTTP API: its options, its key, and reading its reply as it arrives."""
 
 from __future__ import annotations
 
@@ -6,32 +6,24 @@ import os
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
-from urllib.parse import quote, urlsplit
 from zlib import crc32
 
 import anyio
-import msgspec
 
-from ..errors import AuthError, BadReplyError, BadRequestError, ModelError, TransportError
+from ..errors import AuthError, ModelError, TransportError
 from ..events import Emit, ReasoningDelta, TextDelta
 from ..messages import AssistantMessage
+from . import _http
 from ._base import Model
-from ._failures import MAX_DETAIL, error_from_body
 from ._sse import SSEParser
-from ._transport import Response, open_transport
-from ._wire import Decoder, Json, encode
+from ._transport import Response
+from ._wire import Decoder, Json, encode, writing_json
 
 if TYPE_CHECKING:
     from .._requests import ModelRequest
-    from .._run import Run
 
-MAX_REPLY_BYTES = 256 * 2**20
-_HEADERS = {"content-type": "application/json", "user-agent": "enfold"}
 _CUT_SHORT = "The stream was cut short."
-# What a decoder trips over when JSON is malformed, or is not of the documented shape.
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class Framing(Protocol):
@@ -74,9 +66,10 @@ class RemoteModel(Model):
             raise ValueError("A model makes one attempt. For retries, add ModelRetry middleware.")
         self._native_output = native_output
         url, self._key_variables = self._locate(base_url)
-        self.base_url, self._query = _split_url(url)
-        self._api_key = _checked_key(api_key) or self._key_from_environment()
-        self._extra_headers = dict(self._fixed_headers) | _checked_headers(headers)
+        base, self._query = _http.split_url(url)
+        self.base_url = base.rstrip("/")
+        self._api_key = _http.checked_key(api_key) or self._key_from_environment()
+        self._extra_headers = dict(self._fixed_headers) | _http.checked_headers(headers)
         # A gateway serves several vendors, each with signatures of its own.
         self._issuer = self._issuer_for(name.rpartition("/")[0])
 
@@ -106,7 +99,7 @@ class RemoteModel(Model):
         return f"{type(self).__name__}:{crc32(f'{self.base_url} {vendor}'.encode()):08x}"
 
     def _key_from_environment(self) -> str:
-        return _checked_key(next(filter(None, map(os.environ.get, self._key_variables)), None))
+        return _http.checked_key(next(filter(None, map(os.environ.get, self._key_variables)), None))
 
     def supports_output_schema(self, request: ModelRequest) -> bool:
         return self._enforces(request) if self._native_output is None else self._native_output
@@ -117,28 +110,26 @@ class RemoteModel(Model):
             url, body, decoder = self._encode(request, emit is not None)
             key = self._api_key or self._key_from_environment()
             auth = self._key_headers(key) if key else await self._keyless_headers(url, body)
-            headers = {**_HEADERS, **auth, **self._extra_headers}
-            response = await _post(
+            headers = {**_http.HEADERS, **auth, **self._extra_headers}
+            response = await _http.post(
                 request.run, url, headers, body, self.timeout, self.connect_timeout
             )
             del body  # a waiting run should not hold a second copy of its history
             try:
                 if response.status >= 300:
-                    raise await _http_error(response, f"{self.provider} {self.base_url}")
+                    raise await _http.error_of(response, f"{self.provider} {self.base_url}")
                 return await self._read(response, decoder, emit)
             finally:
                 await response.aclose()
         except ModelError as error:
             if not error.model:  # else it came through `emit`, from a hook's own call
-                _label(error, self.id, headers)
+                _http.label(error, self.id, headers)
             raise
 
     def _encode(self, request: ModelRequest, stream: bool) -> tuple[str, bytes, Decoder]:
-        try:
+        with writing_json():
             path, body, decoder = self._prepare(request, stream)
             return f"{self.base_url}{path}{self._query}", encode(body), decoder
-        except (TypeError, UnicodeEncodeError) as error:
-            raise BadRequestError(f"The request cannot be written as JSON: {error}") from None
 
     async def _read(
         self, response: Response, decoder: Decoder, emit: Emit | None
@@ -149,13 +140,13 @@ class RemoteModel(Model):
         if streamed:
             await _read_stream(response, self._framing(), decoder, emit)
         else:
-            data = await _read_all(response)
+            data = await _http.read_all(response)
         try:
             if not streamed:
                 decoder.feed_whole(data)
             message = decoder.message()
-        except _MALFORMED as error:
-            raise _unreadable(error) from None
+        except _http.MALFORMED as error:
+            raise _http.unreadable(error) from None
         if emit is not None and not streamed:
             if message.reasoning:
                 await emit(ReasoningDelta(message.reasoning))
@@ -164,72 +155,18 @@ class RemoteModel(Model):
         return message
 
 
-async def post_json(
-    run: Run,
-    url: str,
-    body: Any,
-    *,
-    api_key: str | None = None,
-    headers: Mapping[str, str] | None = None,
-    timeout: float = 60.0,
-) -> Any:
-    """POST JSON over the run's connections, on either event loop, and return the JSON reply.
-
-    This is for a provider's other endpoints, such as moderation. `api_key` is sent as a bearer
-    token. It makes one attempt, and its failures are `ModelError`s.
-    """
-    base, query = _split_url(url)
-    auth = {"authorization": f"Bearer {key}"} if (key := _checked_key(api_key)) else {}
-    sent = {**_HEADERS, **auth, **_checked_headers(headers)}
-    try:
-        response = await _post(run, base + query, sent, encode(body), timeout, min(timeout, 10.0))
-        try:
-            if response.status >= 300:
-                raise await _http_error(response, base)
-            data = await _read_all(response)
-        finally:
-            await response.aclose()
-        try:
-            return msgspec.json.decode(data)
-        except _MALFORMED as error:
-            raise _unreadable(error) from None
-    except ModelError as error:
-        _label(error, base, sent)
-        raise
-
-
-async def _post(
-    run: Run, url: str, headers: dict[str, str], body: bytes, timeout: float, connect_timeout: float
-) -> Response:
-    origin = _origin(url)
-    transport = run.connection((open_transport, origin), partial(open_transport, origin))
-    try:
-        return await transport.post(url, headers, body, timeout, connect_timeout)
-    except TransportError as error:
-        error.args = (f"No answer from {origin}. {error}",)
-        raise
-
-
-async def _read_all(response: Response) -> bytes:
-    chunks, size = [], 0
-    while chunk := await response.receive():
-        chunks.append(chunk)
-        size = _counted(size + len(chunk))
-    return b"".join(chunks)
-
-
 async def _read_stream(
     response: Response, framing: Framing, decoder: Decoder, emit: Emit | None
 ) -> None:
     size, chunk = 0, b"."
     while chunk and not decoder.done:
         chunk = await response.receive()
-        size = _counted(size + len(chunk))
+        size = _http.counted(size + len(chunk))
         for event in framing.feed(chunk) if chunk else framing.close():
             try:
                 deltas = decoder.feed(event)
-            except _MALFORMED as error:
-                raise (_unreadable(error) if chunk else TransportError(_CUT_SHORT)) from None
+            except _http.MALFORMED as error:
+                raise (_http.unreadable(error) if chunk else TransportError(_CUT_SHORT)) from None
             if emit is not None:
                 for delta in deltas:
                     await emit(delta)
@@ -246,69 +183,3 @@ async def _read_stream(
                 chunk = await response.receive()
         except TransportError:
             return
-
-
-def _counted(size: int) -> int:
-    if size > MAX_REPLY_BYTES:
-        raise BadReplyError(f"The reply is over {MAX_REPLY_BYTES} bytes long.", retryable=False)
-    return size
-
-
-async def _http_error(response: Response, source: str) -> ModelError:
-    try:
-        body = await _read_all(response)
-    except TransportError:
-        body = b""  # the status says more than the lost connection does
-    if response.status < 400:
-        body = b"The server redirects, and redirects are not followed. Use the final address."
-    return error_from_body(body, response.status, response.headers, source=source)
-
-
-def _unreadable(error: Exception) -> BadReplyError:
-    return BadReplyError(f"The reply is not in this API's format: {type(error).__name__}: {error}")
-
-
-def _label(error: ModelError, model: str, headers: dict[str, str]) -> None:
-    """Name the model in an error, and take out any key that the server repeated."""
-    text = str(error)
-    for name, value in headers.items():
-        secret = value.removeprefix("Bearer ")
-        if len(secret) >= 6 and re.search("auth|key|token|secret", name):
-            text = text.replace(secret, "***")
-    error.model = model
-    error.args = (f"{model}: {text[:MAX_DETAIL]}",)
-
-
-@lru_cache(maxsize=256)
-def _origin(url: str) -> str:
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc}"
-
-
-def _split_url(url: str) -> tuple[str, str]:
-    """An encoded URL without a final slash, and its query with the "?"."""
-    parts = urlsplit(url.strip())
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("The URL needs a scheme and a host, as in http://localhost:8080/v1.")
-    if parts.username is not None:
-        raise ValueError("The URL holds credentials. Pass them as api_key= or in headers=.")
-    path = quote(parts.path.rstrip("/"), safe="/%:@")
-    query = quote(parts.query, safe="/%:@=&+,")
-    return f"{parts.scheme}://{parts.netloc}{path}", f"?{query}" if query else ""
-
-
-def _checked_key(key: str | None) -> str:
-    if not isinstance(key, str | None):
-        raise TypeError(f"api_key is a string, not a {type(key).__name__}.")
-    key = (key or "").strip()  # a key read from a file ends in a newline
-    if not (key.isascii() and key.isprintable()):
-        raise ValueError("The API key has a line break or a character outside ASCII in it.")
-    return key
-
-
-def _checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
-    checked = {name.lower(): value.strip() for name, value in (headers or {}).items()}
-    for name, value in checked.items():
-        if not (re.fullmatch(r"[a-z0-9_.-]+", name) and value.isascii() and value.isprintable()):
-            raise ValueError(f"The header {name!r} must be one line of ASCII.")
-    return checked

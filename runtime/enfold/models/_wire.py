@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from zlib import crc32
 
 import msgspec
 
-from ..errors import BadReplyError, ContextOverflowError, RefusalError, ServerError
+from ..errors import BadReplyError, BadRequestError, ContextOverflowError, RefusalError, ServerError
 from ..events import Delta, TextDelta
 from ..messages import (
     AssistantMessage,
@@ -93,12 +94,27 @@ class Decoder(ABC):
         reason: str | None,
         private: Json | None,
     ) -> AssistantMessage:
-        finish = _finish_reason((reason or "").lower(), bool(text), bool(calls))
-        message = AssistantMessage(text, tuple(calls), usage, reasoning, finish, self.model)
-        if not private:
-            return message
-        data = {**private, "prefix": self.prefix, "checksum": _checksum(message)}
-        return message.replace(private=ProviderData(self.issuer, data))
+        data = {**private, "prefix": self.prefix} if private else None
+        return build_reply(self.model, self.issuer, text, reasoning, calls, usage, reason, data)
+
+
+def build_reply(
+    model: str,
+    issuer: str,
+    text: str,
+    reasoning: str,
+    calls: list[ToolCall],
+    usage: Usage,
+    reason: str | None,
+    private: Json | None,
+) -> AssistantMessage:
+    """The reply, or the error that its stop reason stands for. See `private_data`."""
+    finish = _finish_reason((reason or "").lower(), bool(text), bool(calls))
+    message = AssistantMessage(text, tuple(calls), usage, reasoning, finish, model)
+    if private is None:
+        return message
+    data = {**private, "checksum": _checksum(message)}
+    return message.replace(private=ProviderData(issuer, data))
 
 
 def _finish_reason(reason: str, has_text: bool, has_calls: bool) -> FinishReason:
@@ -146,6 +162,14 @@ class Cutter:
     def take(self, length: int) -> str:
         self._at += length
         return self._text[self._at - length : self._at]
+
+
+@contextmanager
+def writing_json() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, UnicodeEncodeError) as error:
+        raise BadRequestError(f"The request cannot be written as JSON: {error}") from None
 
 
 def tool_call(call_id: str | None, name: str | None, arguments: Any) -> ToolCall:

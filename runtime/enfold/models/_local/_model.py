@@ -13,12 +13,12 @@ from anyio.lowlevel import RunVar
 from anyio.streams.memory import MemoryObjectSendStream
 
 from ..._concurrency import task_group
-from ...errors import BadReplyError, BadRequestError, ModelError
+from ...errors import BadReplyError, ModelError
 from ...events import Delta, Emit, TextDelta
 from .._base import Model
 from .._chat_reply import ChatDecoder
 from .._chat_request import Dialect, chat_request
-from .._wire import encode
+from .._wire import encode, writing_json
 from . import _cache, _engine
 
 if TYPE_CHECKING:
@@ -88,12 +88,10 @@ class LocalModel(Model):
             # llama.cpp cannot be told which tool to call, only that it must call one.
             request = request.replace(tools=forced, tool_choice="required")
         dialect = Dialect(self.name, self.provider, self.id)
-        try:
+        with writing_json():
             body, _ = chat_request(request, dialect, self.settings, stream=True)
             # Each report of progress through the prompt is a chance to cancel.
             return encode(body | {"return_progress": True})
-        except (TypeError, UnicodeEncodeError) as error:
-            raise BadRequestError(f"The request cannot be written as JSON: {error}") from None
 
     async def _generate(self, body: bytes, emit: Emit | None) -> AssistantMessage:
         decoder = ChatDecoder(self.id, self.id)
