@@ -21,10 +21,10 @@ from ._admission import Admission
 from ._cancelling import Cancellable
 from ._errors import Refusal
 from ._incoming import input_schema, read_input
-from ._langserve import MAX_THREAD_ID, Chunks, Configurable, Target, Watcher
 from ._outgoing import Answer, Transcript, answer, answer_schema, chunk, last_chunk
 from ._policy import Policy
 from ._routing import Caller
+from ._target import MAX_THREAD_ID, Chunks, Configurable, Target, Watcher
 
 
 class Job(Struct):

@@ -12,20 +12,19 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import RedirectResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..actors import Actors
 from ..agent import Agent
 from ._admission import Admission
 from ._agent import AgentTarget
-from ._errors import Refusal
 from ._function import FunctionTarget
-from ._langserve import LangServeRoutes, Target
+from ._gate import Gate, gate_schema
+from ._langserve import LangServeRoutes
 from ._openai import OpenAIRoutes
 from ._playground import PlaygroundRoutes
-from ._policy import Gate, Limits, Permission, Policy
-from ._responses import PLAIN
+from ._policy import Limits, Permission, Policy
 from ._routing import Dependency, Routes
+from ._target import Target
 from ._threads import ThreadRoutes
 
 Served = Agent[Any] | Actors[Any] | Callable[..., Awaitable[Any]]
@@ -122,7 +121,7 @@ def create_app(
         options["dependencies"] = [_requires(token), *options.get("dependencies", ())]
     add_routes(app, agent, **options)
     gate = Gate(options.get("allowed_hosts", ()), options.get("allowed_origins", ()))
-    app.add_middleware(_gate_schema, gate=gate)
+    app.add_middleware(gate_schema, gate=gate)
     if gate.origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=[*gate.origins], allow_methods=["*"], allow_headers=["*"]
@@ -138,21 +137,6 @@ def create_app(
         return RedirectResponse("playground/" if options.get("playground", True) else "docs")
 
     return app
-
-
-def _gate_schema(app: ASGIApp, gate: Gate) -> ASGIApp:
-    """FastAPI serves the OpenAPI document itself, past the routes' own check."""
-
-    async def gated(scope: Scope, receive: Receive, send: Send) -> None:
-        answer = app
-        if scope["type"] == "http" and scope["path"].endswith("/openapi.json"):
-            try:
-                gate.check(scope)
-            except Refusal as refusal:
-                answer = PLAIN.response(refusal)
-        await answer(scope, receive, send)
-
-    return gated
 
 
 def _requires(token: str) -> Dependency:

@@ -10,8 +10,8 @@ from .._arguments import Arguments, type_hints
 from .._hooks import is_async
 from .._schema import json_schema
 from ._errors import Refusal
-from ._langserve import Configurable, Target
 from ._routing import Caller
+from ._target import Configurable, Target
 
 
 class FunctionTarget(Target[dict[str, Any]]):

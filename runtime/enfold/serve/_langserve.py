@@ -2,36 +2,22 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Any
 from uuid import uuid4
 
 from fastapi import Response
-from msgspec import Meta, Struct, field
+from msgspec import Struct, field
 
 from .._concurrency import task_group
 from .._schema import json_schema
-from ..events import Event
 from ._admission import Admission
 from ._errors import Refusal
 from ._langchain_events import EventFilter, Tracer
 from ._policy import Policy
 from ._responses import SSEResponse, Write, frame, json_response, while_connected
 from ._routing import Caller, Routes, Schema, with_fields
-
-Job = TypeVar("Job")
-Chunks = Callable[[Any], Awaitable[None]]
-Watcher = Callable[[Event], Awaitable[None]]
-
-MAX_THREAD_ID = 128
-ThreadId = Annotated[str, Meta(min_length=1, max_length=MAX_THREAD_ID, pattern="^[^/]+$")]
-
-
-class Configurable(Struct):
-    thread_id: ThreadId | int | None = None
-    state: dict[str, Any] | None = None
-    context: Any = None
+from ._target import Configurable, Target
 
 
 class Config(Struct):
@@ -76,33 +62,6 @@ class BatchInfo(Struct):
 class Batched(Struct):
     output: list[Any]
     metadata: BatchInfo
-
-
-class Target(ABC, Generic[Job]):
-    """What the routes serve."""
-
-    name: str
-    input_schema: Schema
-    output_schema: Schema
-    configurable: tuple[str, ...] = ()
-
-    @abstractmethod
-    def prepare(self, caller: Caller, input: Any, config: Configurable) -> Job:
-        """Check a request, and refuse it before anything runs."""
-
-    @abstractmethod
-    async def invoke(self, job: Job) -> Any:
-        """The output."""
-
-    def line(self, job: Job) -> Hashable:
-        """Jobs of a batch that are in the same line run in order."""
-        return object()
-
-    async def stream(self, job: Job, give: Chunks, watch: Watcher | None = None) -> Any:
-        """Give the output in chunks, and return it whole."""
-        output = await self.invoke(job)
-        await give(output)
-        return output
 
 
 _FRAMING = "`data` events, then `end`; or else `error`, with `status_code` and `message`."

@@ -15,10 +15,10 @@ from ..messages import AssistantMessage, Usage
 from ._agent import AgentTarget, Job
 from ._errors import Refusal
 from ._incoming import IncomingMessage, read_messages
-from ._langserve import Configurable
 from ._outgoing import Answer, Transcript, answer
 from ._responses import ErrorStyle, SSEResponse, Write, frame, json_response, while_connected
 from ._routing import Caller, Routes
+from ._target import Configurable
 
 
 class StreamOptions(Struct):

@@ -1,17 +1,14 @@
-"""Who may call, with what, and how much."""
+"""What a client may send, and how much."""
 
 from __future__ import annotations
 
 import codecs
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import lru_cache
-from ipaddress import ip_address
 from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 from starlette.requests import Request
-from starlette.types import Scope
 
 from ._errors import Refusal
 
@@ -37,59 +34,10 @@ class Limits:
                 raise ValueError(f"{name} must be at least 1.")
 
 
-def _names(given: Collection[str]) -> frozenset[str]:
-    names = [given] if isinstance(given, str) else given
-    return frozenset(name.lower().rstrip("/") for name in names)
-
-
-@lru_cache(maxsize=64)
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ip_address(host.strip("[]"))
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-class Gate:
-    """Keeps other web pages out.
-
-    A browser names the page in `Origin`. A page can pass for this server's own by pointing its
-    domain at 127.0.0.1, but `Host` then has that domain.
-    """
-
-    def __init__(self, hosts: Collection[str], origins: Collection[str]) -> None:
-        self._hosts, self.origins = _names(hosts), _names(origins)
-
-    def check(self, scope: Scope) -> None:
-        host, origin = "", None
-        for key, value in scope["headers"]:
-            if key == b"host":
-                host = value.decode("latin-1").lower()
-            elif key == b"origin":
-                origin = value.decode("latin-1").lower()
-        name = host if host.endswith("]") else host.rsplit(":", 1)[0]
-        server = scope.get("server")
-        checked = self._hosts or (server and _is_loopback(server[0]))
-        if checked and not _is_loopback(name) and self._hosts.isdisjoint((name, host, "*")):
-            raise Refusal(
-                403,
-                "This server does not answer to that Host. Its owner can name it in "
-                "allowed_hosts, or with `enfold serve --allow-host`.",
-            )
-        if origin is None or origin.partition("://")[2] == host:
-            return
-        if self.origins.isdisjoint((origin, "*")):
-            raise Refusal(
-                403,
-                "Pages of that Origin may not call this server. Its owner can name it in "
-                "allowed_origins, or with `enfold serve --allow-origin`.",
-            )
-
-
 class Policy:
     def __init__(self, limits: Limits, allow: Collection[Permission]) -> None:
-        self.limits, self.allow = limits, _names(allow)
+        self.limits = limits
+        self.allow = frozenset([allow] if isinstance(allow, str) else allow)
         if unknown := self.allow - {*get_args(Permission)}:
             raise ValueError(
                 f"allow has {min(unknown)!r}. Choose from {', '.join(get_args(Permission))}."

@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect
 
 from .._schema import json_schema
 from ._errors import Problem, Refusal, as_refusal
-from ._policy import Gate
+from ._gate import Gate
 from ._responses import PLAIN, ErrorStyle
 
 Schema = dict[str, Any]

@@ -18,10 +18,10 @@ from ..threads import Thread
 from ._agent import AgentTarget, Job, key_of, prefix_of
 from ._errors import Refusal, no_thread
 from ._events import write_events
-from ._langserve import MAX_THREAD_ID, Configurable
 from ._outgoing import Tokens, message, tokens
 from ._responses import SSEResponse, json_response, while_connected
 from ._routing import Caller, Routes, Schema, with_fields
+from ._target import MAX_THREAD_ID, Configurable
 
 
 class NewMessage(Struct):
