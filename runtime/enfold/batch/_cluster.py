@@ -18,6 +18,7 @@ import anyio
 import cloudpickle  # type: ignore[import-untyped,unused-ignore]
 from msgspec import Struct, structs
 
+from .._asyncio_backend import native_task
 from .._concurrency import reraise, run_to_end, task_group
 from .._scope import SCOPED
 from . import _worker
@@ -75,7 +76,7 @@ class ClusterRunner:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        backend = anyio.lowlevel.current_token().backend_class.__module__.rpartition("_")[2]
+        backend = "trio" if native_task() is None else "asyncio"
         job = structs.replace(self._job, scoped=SCOPED.get(), backend=backend)
         _pickled(job)  # fail before any process starts
         async with connect(self._scheduler, self._workers) as self._dask:
