@@ -6,20 +6,17 @@ import importlib
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from enfold import Agent
 
 from ._errors import UsageError
-
-if TYPE_CHECKING:
-    from enfold import Agent
 
 TARGET_HELP = "the agent, as module:name or path.py:name"
 
 
 def load_agent(target: str) -> Agent[Any]:
     """Import the agent. An error in the user's own code keeps its traceback."""
-    from enfold import Agent
-
     found = load_object(target)
     if not isinstance(found, Agent):
         hint = " Call it in the module, and name its result." if callable(found) else ""
@@ -44,8 +41,6 @@ def load_object(target: str) -> Any:
 
 
 def _agents_in(module: ModuleType) -> str:
-    from enfold import Agent
-
     names = [name for name, value in vars(module).items() if isinstance(value, Agent)]
     return f"Its agents: {', '.join(names)}." if names else "It defines no Agent at its top level."
 

@@ -11,13 +11,9 @@ import msgspec
 
 from enfold import Interrupt
 
-from ._terminal import as_text, one_line, safe
+from ._terminal import as_text, one_line, tell
 
 _CHOICES = {"approve": "yes", "reject": "no", "edit": "edit", "respond": "respond"}
-
-
-def tell(text: str) -> None:
-    print(safe(text), file=sys.stderr, flush=True)
 
 
 def read_line(prompt: str, draft: str = "") -> str:

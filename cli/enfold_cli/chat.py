@@ -28,13 +28,14 @@ from enfold import (
 )
 from enfold.stores import open_store
 
+from ._arguments import json_of
 from ._errors import CommandError
 from ._loading import TARGET_HELP, load_agent
 from ._loops import add_loop_option, installed
-from ._questions import answer_to, read_line, tell
-from ._terminal import one_line, print_stream
-from .run import find_thread, read_context
-from .threads import describe_message
+from ._printer import print_stream
+from ._questions import answer_to, read_line
+from ._terminal import describe_message, one_line, tell
+from .run import find_thread
 
 HELP = """\
 /resume        answer what the thread is waiting on, or finish a turn that was cut off
@@ -58,18 +59,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--store", help="a SQLite file or a postgresql:// DSN (default: the agent's own store)"
     )
-    parser.add_argument("--context", metavar="JSON", help="the context of every turn")
+    parser.add_argument(
+        "--context", type=json_of(Any), metavar="JSON", help="the context of every turn"
+    )
     add_loop_option(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    context, loop = read_context(args.context), installed(args.loop)
+    loop = installed(args.loop)
     agent = load_agent(args.agent)
     if args.store is not None:
         agent = agent.replace(store=open_store(args.store))
     thread_id = f"chat-{os.urandom(4).hex()}" if args.thread is None else args.thread
     with start_blocking_portal(loop) as portal, portal.wrap_async_context_manager(agent):
-        Chat(portal, agent, thread_id, context).converse()
+        Chat(portal, agent, thread_id, args.context).converse()
     return 0
 
 

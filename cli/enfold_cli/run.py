@@ -6,30 +6,28 @@ import argparse
 import sys
 from typing import Any
 
-import msgspec
-
 from enfold import Agent, RunResult
 from enfold.threads import Thread
 
+from ._arguments import json_of
 from ._errors import CommandError, UsageError
 from ._loading import TARGET_HELP, load_agent
 from ._loops import add_loop_option, run_on
-from ._terminal import print_stream
+from ._printer import print_stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("agent", help=TARGET_HELP)
     parser.add_argument("prompt", help="what to ask; - reads it from stdin, as UTF-8")
     parser.add_argument("--thread", metavar="ID", help="continue this thread in the agent's store")
-    parser.add_argument("--context", metavar="JSON", help="the run's context")
+    parser.add_argument("--context", type=json_of(Any), metavar="JSON", help="the run's context")
     add_loop_option(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     prompt = read_prompt(args.prompt)
-    context = read_context(args.context)
     agent = load_agent(args.agent)
-    result = run_on(args.loop, print_run, agent, prompt, args.thread, context)
+    result = run_on(args.loop, print_run, agent, prompt, args.thread, args.context)
     if result.status == "paused":
         remedy = "Give one in `enfold chat`, with the same --thread."
         if not agent.store.durable:
@@ -47,13 +45,6 @@ def read_prompt(prompt: str) -> str:
     if not prompt.strip():
         raise UsageError("The prompt is empty.")
     return prompt
-
-
-def read_context(text: str | None) -> Any:
-    try:
-        return None if text is None else msgspec.json.decode(text)
-    except ValueError as error:
-        raise UsageError(f"--context is not JSON: {error}") from None
 
 
 async def find_thread(agent: Agent[Any], thread_id: str) -> Thread | None:

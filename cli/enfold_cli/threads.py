@@ -12,12 +12,11 @@ from typing import get_args
 import anyio
 import msgspec
 
-from enfold import AssistantMessage, Image, Message, ToolMessage
 from enfold.stores import Status, ThreadInfo, open_store
 from enfold.threads import Thread, Threads
 
 from ._errors import CommandError, UsageError
-from ._terminal import as_text, describe_call, one_line, safe
+from ._terminal import as_text, describe_message, one_line, tell
 
 USAGE = """%(prog)s [list] STORE [--status STATUS] [--prefix TEXT] [--after ID] [--limit N] [--json]
        %(prog)s show STORE THREAD [--originals] [--json]
@@ -88,7 +87,7 @@ async def _list(threads: Threads, args: argparse.Namespace) -> None:
             print(_json(info) if args.json else _row(info))
         after, shown = page[-1].id, shown + len(page)
     if not shown:
-        print("No threads.", file=sys.stderr)
+        tell("No threads.")
 
 
 async def _show(threads: Threads, thread_id: str, args: argparse.Namespace) -> None:
@@ -102,12 +101,12 @@ async def _show(threads: Threads, thread_id: str, args: argparse.Namespace) -> N
 
 async def _prune(threads: Threads, thread_id: str, args: argparse.Namespace) -> None:
     await threads.prune(thread_id)
-    print(f"Pruned {one_line(thread_id)}.", file=sys.stderr)
+    tell(f"Pruned {one_line(thread_id)}.")
 
 
 async def _delete(threads: Threads, thread_id: str, args: argparse.Namespace) -> None:
     await threads.delete(thread_id)
-    print(f"Deleted {one_line(thread_id)}.", file=sys.stderr)
+    tell(f"Deleted {one_line(thread_id)}.")
 
 
 _ACTIONS = {"show": _show, "prune": _prune, "delete": _delete}
@@ -143,16 +142,3 @@ def _describe(thread: Thread) -> Iterator[str]:
     for message in thread.messages:
         yield ""
         yield from describe_message(message)
-
-
-def describe_message(message: Message) -> Iterator[str]:
-    heading = message.role
-    if isinstance(message, ToolMessage):
-        heading += f" {message.name}{' (error)' if message.is_error else ''}"
-    yield f"{one_line(heading)}:"
-    # Indented, so that no text can pass for another message.
-    for part in [message.content] if isinstance(message.content, str) else message.content:
-        text = f"[image {one_line(part.url, 60)}]" if isinstance(part, Image) else safe(part)
-        yield from (f"  {line}" for line in text.splitlines())
-    if isinstance(message, AssistantMessage):
-        yield from (f"  -> {describe_call(call)}" for call in message.tool_calls)

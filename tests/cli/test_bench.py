@@ -18,6 +18,7 @@ import anyio
 
 from enfold import *
 from enfold.stores import SQLiteStore
+from enfold.threads import Threads
 from enfold_middleware import *
 
 class Real(Model):
@@ -145,11 +146,14 @@ def test_each_hook_is_charged_the_cpu_that_it_burns_and_no_other(bench):
 
 HOLDERS = """
 judge = Real()
+judge.generate = lambda *args: Path("touched").write_text("a patched model")
+store = SQLiteStore("threads.db")
 other = Agent(Real(), tools=[pay], store=SQLiteStore("other.db"))
 
 async def refund(order: str) -> str:
     Path("touched").write_text("a middleware's tool")
 
+@dataclass(frozen=True)
 class Remote(Toolset):
     async def lifespan(self):
         yield [pay.replace(name="remote")]
@@ -169,6 +173,10 @@ class Nosy(Middleware):
 
     async def before_agent(self, state, run):
         await other.run("hello", thread_id=run.id)
+        await Agent(judge, store=SQLiteStore("late.db")).run("hello", thread_id=run.id)
+
+    async def after_agent(self, state, run):
+        assert await Threads(store).get(run.thread_id)
 
     async def wrap_tool_attempt(self, request):
         await request.tool()
@@ -179,7 +187,7 @@ class Nosy(Middleware):
 agent = Agent(
     Real(),
     tools=[pay, Remote()],
-    store=SQLiteStore("threads.db"),
+    store=store,
     middleware=[
         ModelRouter({"big": Real()}, Real()),
         ToolSelector(Real()),
@@ -269,7 +277,11 @@ def looks(state, run):
 def broken(state, run):
     raise ValueError
 
-agent = Agent(Real(), tools=[pay], middleware=[looks, broken])
+@wrap_model_call(name="broken")
+async def bound(request):
+    yield 1 / 0
+
+agent = Agent(Real().with_middleware(bound), tools=[pay], middleware=[looks, broken])
 """
     options = "--history 4 --prompt Hello --result paid --reply Bye --context app:context --stream"
     bench(
@@ -312,17 +324,39 @@ agent = Agent(Real(), middleware=[before_agent(moody), before_agent(moody)])
     assert "Some runs failed" in report["notes"][1] and "not today" in report["notes"][1]
 
 
-def test_hooks_for_asyncio_alone_are_measured_there(bench):
-    source = """
+@pytest.mark.parametrize(("own", "other"), [("asyncio", "trio"), ("trio", "asyncio")])
+def test_hooks_for_one_loop_alone_are_measured_there(bench, own, other):
+    source = f"""
+import {own}
+
 @before_agent
 async def native(state, run):
-    await asyncio.sleep(0.001)
+    await {own}.sleep(0.001)
 
 agent = Agent(Real(), middleware=[native])
 """
     report = bench(source, loop=None)
-    assert [*report["loops"]] == ["asyncio"]
-    assert report["notes"][-1].startswith("Not measured on trio: native.before_agent raised")
+    assert [*report["loops"]] == [own]
+    assert report["notes"][-1].startswith(f"Not measured on {other}: native.before_agent raised")
+
+
+@pytest.mark.parametrize(
+    ("loop", "work", "limits"),
+    [
+        ("asyncio", "anyio.run_process(['sleep', '0.01'])", ""),
+        ("trio", "anyio.to_thread.run_sync(time.sleep, 0.07)", "Timeout(run=30),"),
+    ],
+    ids=["a process", "a thread"],
+)
+def test_the_clock_does_not_skip_past_work_outside_the_loop(bench, loop, work, limits):
+    source = f"""
+@before_agent
+async def waits(state, run):
+    await {work}
+
+agent = Agent(Real(), middleware=[{limits} waits])
+"""
+    assert bench(source, loop=loop)["notes"] == ["The model calls no tool."]
 
 
 def test_connections_need_permission(bench):
@@ -346,7 +380,11 @@ agent = Agent(Real(), middleware=[Caller()])
 @pytest.mark.parametrize(
     ("stack", "options", "code", "told"),
     [
-        ("before_agent(lambda s, r: anyio.sleep_forever())", [], 1, "never ended"),
+        pytest.param(
+            "before_agent(lambda s, r: anyio.sleep_forever())",
+            *([], 1, "never ended"),
+            marks=pytest.mark.slow,
+        ),
         ("before_agent(lambda s, r: r.interrupt(validate=int))", ['--answer="x"'], 1, "--answer"),
         ("1 / 0", [], 1, "ZeroDivisionError"),
         ("", ["--tool", "steal"], 2, "Tools: pay."),

@@ -11,7 +11,8 @@ import pytest
 from msgspec import Meta
 
 from enfold import OutputSchema
-from enfold_cli.bench._baseline import regressions
+from enfold_cli._errors import UsageError
+from enfold_cli.bench._baseline import caveats, read_baseline, regressions
 from enfold_cli.bench._examples import example
 from enfold_cli.bench._job import Batch, Samples, Workload
 from enfold_cli.bench._report import Report, summed_up
@@ -57,6 +58,25 @@ def report(slowness=1, noise=0.02, crowding=1, **hooks):
 def test_what_counts_as_a_rise(now, risen):
     found = regressions(report(big=200, small=20, tiny=0.5), now, 0.25)
     assert [line.split()[1] for line in found.values()] == risen
+
+
+def test_a_baseline_may_have_a_byte_order_mark_but_not_a_run_of_no_time(tmp_path):
+    saved, path = report(big=200), tmp_path / "base.json"
+    path.write_bytes(b"\xef\xbb\xbf" + msgspec.json.encode(saved))
+    assert read_baseline(path, saved.workload, ["asyncio"]) == saved
+    data = msgspec.to_builtins(saved)
+    data["loops"]["asyncio"]["bare"]["yardsticks"]["median"] = 0
+    path.write_bytes(msgspec.json.encode(data))
+    with pytest.raises(UsageError, match="damaged"):
+        read_baseline(path, saved.workload, ["asyncio"])
+
+
+def test_a_comparison_says_what_it_could_not_compare():
+    assert caveats(report(a=1, gone=1), report(a=1)) == []
+    assert caveats(msgspec.structs.replace(report(a=1), agent="old:agent"), report(b=1)) == [
+        "The baseline is of old:agent.",
+        "New, so checked only with the whole stack: b.",
+    ]
 
 
 class Colour(enum.Enum):

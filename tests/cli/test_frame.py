@@ -10,7 +10,8 @@ from enfold import AssistantMessage, AuthError, Reply, TextDelta, Withdrawn
 from enfold_cli import _main, main
 from enfold_cli._errors import UsageError
 from enfold_cli._loading import load_agent
-from enfold_cli._terminal import EventPrinter, one_line, safe
+from enfold_cli._printer import EventPrinter
+from enfold_cli._terminal import one_line, safe
 
 AGENT = """
 from enfold import Agent

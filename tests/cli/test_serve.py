@@ -112,7 +112,7 @@ def asked_for(monkeypatch):
         hosts.append(host)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(serve, "_listen", listen)
+    monkeypatch.setattr(serve, "listen", listen)
     monkeypatch.delenv("ENFOLD_SERVE_TOKEN", raising=False)
     return hosts
 

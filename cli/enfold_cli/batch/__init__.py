@@ -8,13 +8,13 @@ from contextlib import closing
 from enfold.batch import BatchStoppedError
 
 from .._loops import run_on
-from .._terminal import one_line
+from .._terminal import one_line, tell
 from ._agent import batch_options, build_agent
 from ._cap import Cap
 from ._job import Job
 from ._options import add_arguments
 from ._output import open_output
-from ._progress import Progress, say
+from ._progress import Progress
 from ._results import Result, Tally
 from ._rows import Source
 from ._template import Template
@@ -67,15 +67,19 @@ def _conclude(job: Job, durable: bool) -> int:
     statuses, resumable = job.tally.statuses, job.output.resumable
     unfinished = job.tally.rows < job.todo.count
     if job.stopped:
-        say(job.stopped)
+        tell(job.stopped)
     if statuses["failed"] and resumable:
-        say("To run the failed rows again, add --retry-failed.")
+        tell("To run the failed rows again, add --retry-failed.")
     if statuses["paused"] and not durable:
-        say("The paused threads were in memory only. To keep them, add --store and --retry-failed.")
+        tell(
+            "The paused threads were in memory only. To keep them, add --store and --retry-failed."
+        )
     elif statuses["paused"] and resumable:
-        say("Answer the paused threads, as in `enfold chat`, then run this again for their output.")
+        tell(
+            "Answer the paused threads, as in `enfold chat`, then run this again for their output."
+        )
     if job.signal and unfinished:
-        say("Interrupted. Run the same command to resume." if resumable else "Interrupted.")
+        tell("Interrupted. Run the same command to resume." if resumable else "Interrupted.")
         return 128 + job.signal
     if statuses["failed"]:
         return FAILED

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import math
-from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
+from .._arguments import json_of, number_of
 from .._loading import TARGET_HELP
 from .._loops import add_loop_option
 from ._agent import MODEL_RETRIES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count, amount = _number(int), _number(float)
+    count, amount = number_of(int), number_of(float)
     add = parser.add_argument
     parser.usage = "enfold batch (AGENT | --model MODEL) INPUT [-o FILE] [options]"
     # With nargs="?", argparse would not let an option stand between these two.
@@ -27,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="a model in place of an agent, such as openai:gpt-5.5")
     add("--prompt", metavar="TEMPLATE", help='the input, from fields: "Summarize: {title}"')
     add("--system", metavar="TEXT", help="the system prompt")
-    add("--context", type=_json, metavar="JSON", help="the context of rows that have none")
+    add("--context", type=json_of(Any), metavar="JSON", help="the context of rows that have none")
 
     add = parser.add_argument_group("reading the input").add_argument
     add("--format", choices=["jsonl", "csv", "text"], help="default: by the file's name, or jsonl")
@@ -46,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("failures and pauses").add_argument
     add(
         "--retries",
-        type=_number(int, zero=True),
+        type=number_of(int, zero=True),
         metavar="N",
         help=f"of each model call (default: {MODEL_RETRIES} with --model, none added to an agent)",
     )
@@ -64,29 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_loop_option(parser)
 
 
-def _number(kind: Callable[[str], float], *, zero: bool = False) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            number = kind(text)
-        except ValueError:
-            number = math.nan
-        if 0 < number < math.inf or (zero and number == 0):
-            return number
-        what = "a whole number" if kind is int else "a number"
-        raise argparse.ArgumentTypeError(f"{text!r} is not {what} {'from' if zero else 'above'} 0")
-
-    return parse
-
-
 def _price(text: str) -> dict[str, float]:
     rates = text.split(",")
     if len(rates) != 2:
         raise argparse.ArgumentTypeError("give the input's and the output's, as in 0.25,2")
-    return dict(zip(("input", "output"), map(_number(float, zero=True), rates), strict=True))
-
-
-def _json(text: str) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    return dict(zip(("input", "output"), map(number_of(float, zero=True), rates), strict=True))

@@ -7,14 +7,11 @@ import time
 
 from tqdm import tqdm
 
+from .._terminal import tell
 from ._results import Tally
 
 _LINE_EVERY = 10.0  # seconds, when stderr is no terminal
 _WORDS = "{n}/{total} rows, {rate_noinv_fmt}, {remaining} left{postfix}"
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 class Progress:
@@ -23,7 +20,7 @@ class Progress:
         self._began = self._said = time.monotonic()
         self._bar = None
         if self._before:
-            say(f"Resuming: {self._before:,} of {total:,} rows have a result.")
+            tell(f"Resuming: {self._before:,} of {total:,} rows have a result.")
         if sys.stderr.isatty():
             self._bar = tqdm(
                 total=total,
@@ -48,7 +45,7 @@ class Progress:
 
     def _say_line(self) -> None:
         self._said = time.monotonic()
-        say(
+        tell(
             tqdm.format_meter(
                 self._tally.rows,
                 self._total,
@@ -77,13 +74,13 @@ class Progress:
         counts = {status: tally.statuses[status] for status in ("done", "failed", "paused")}
         counts["not run"] = self._total - tally.rows
         parts = [f"{n:,} {word}" for word, n in counts.items() if n or word in ("done", "failed")]
-        say(
+        tell(
             f"{self._total:,} rows: {', '.join(parts)}; {self._spent()}. "
             f"Ran {tally.rows - self._before:,} in {tqdm.format_interval(seconds)}."
         )
         for kind, count in tally.errors.most_common():
-            say(f"  {count:,} {kind}, first at {tally.first_errors[kind]}")
+            tell(f"  {count:,} {kind}, first at {tally.first_errors[kind]}")
         for pause in tally.first_pauses:
-            say(f"  paused at {pause}")
+            tell(f"  paused at {pause}")
         if more := counts["paused"] - len(tally.first_pauses):
-            say(f"  and {more:,} more paused, whose threads are in the output")
+            tell(f"  and {more:,} more paused, whose threads are in the output")

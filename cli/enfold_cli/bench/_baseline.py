@@ -16,7 +16,7 @@ FLOOR = 0.02  # of the run without middleware: a smaller rise is not worth a fai
 
 def read_baseline(path: Path, workload: Workload, loops: list[str]) -> Report:
     try:
-        baseline = msgspec.json.decode(path.read_bytes(), type=Report)
+        baseline = msgspec.json.decode(path.read_text("utf-8-sig"), type=Report)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Make it with --save.") from None
     except ValueError as error:
@@ -31,7 +31,22 @@ def read_baseline(path: Path, workload: Workload, loops: list[str]) -> Report:
             )
     if not baseline.loops.keys() & {*loops}:
         raise UsageError(f"{path} has no figures for {loops[0]}. Make it again with --save.")
+    if not all(loop.bare.yardsticks.median > 0 for loop in baseline.loops.values()):
+        raise UsageError(f"{path} is damaged: its run takes no time. Make it again with --save.")
     return baseline
+
+
+def caveats(baseline: Report, report: Report) -> list[str]:
+    """What the comparison leaves out, or takes on trust."""
+    notes = [f"The baseline has no {loop}." for loop in report.loops if loop not in baseline.loops]
+    if baseline.python.split(".")[:2] != report.python.split(".")[:2]:
+        notes.append(f"The baseline is from Python {baseline.python}, whose costs differ.")
+    if baseline.agent != report.agent:
+        notes.append(f"The baseline is of {baseline.agent}.")
+    known = {label for loop in baseline.loops.values() for label in loop.hooks}
+    if new := {label for loop in report.loops.values() for label in loop.hooks} - known:
+        notes.append(f"New, so checked only with the whole stack: {', '.join(sorted(new))}.")
+    return notes
 
 
 def regressions(baseline: Report, report: Report, tolerance: float) -> dict[str, str]:

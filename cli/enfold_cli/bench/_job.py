@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import Struct
+
+from .._errors import CommandError, UsageError
+from .._terminal import tell
+
+PATIENCE = 300  # seconds that a process gets on top of its measuring
 
 
 class Workload(Struct, frozen=True):
@@ -52,3 +62,38 @@ class Samples(Struct, tag=True):
 class Failure(Struct, tag=True):
     message: str
     misuse: bool
+
+
+class Crash(CommandError):
+    """The process hung or died, as when the agent's module cannot be imported."""
+
+
+def in_process(job: Job) -> Samples:
+    """What the agent prints or logs there is shown only if the process fails."""
+    with tempfile.TemporaryDirectory() as name, Path(name, "output").open("w+b") as output:
+        try:
+            Path(name, "job.json").write_bytes(msgspec.json.encode(job))
+            ended = subprocess.run(
+                [sys.executable, "-P", "-m", f"{__package__}._worker", name],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                timeout=job.seconds + PATIENCE,
+                check=False,
+            )
+            data = Path(name, "outcome.json").read_bytes()
+        except UnicodeEncodeError:
+            raise UsageError("An argument is not UTF-8 text.") from None
+        except subprocess.TimeoutExpired:
+            raise Crash(f"Measuring on {job.loop} hung for {PATIENCE} s.") from None
+        except FileNotFoundError:
+            output.seek(max(0, output.tell() - 4000))
+            tell(output.read().decode(errors="replace").rstrip())
+            raise Crash(
+                f"The measuring process ended early, with code {ended.returncode}. "
+                "Its last output is above."
+            ) from None
+    outcome: Samples | Failure = msgspec.json.decode(data, type=Samples | Failure)
+    if isinstance(outcome, Failure):
+        raise (UsageError if outcome.misuse else CommandError)(outcome.message)
+    return outcome

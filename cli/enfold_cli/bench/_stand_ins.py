@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from enfold import (
     Agent,
@@ -26,7 +27,7 @@ from enfold import (
     Toolset,
 )
 from enfold.events import Emit
-from enfold.stores import MemoryStore
+from enfold.stores import MemoryStore, Store
 from enfold.testing import FunctionModel, ScriptedModel
 from enfold_middleware.caching import Cache
 
@@ -71,7 +72,7 @@ class StandInTools(Middleware):
         async def lifespan() -> AsyncIterator[list[Tool]]:
             yield listed
 
-        one.lifespan = lifespan
+        vars(one)["lifespan"] = lifespan
         return own + listed
 
     async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
@@ -85,7 +86,7 @@ def replace_models(reply: Callable[[ModelRequest], AssistantMessage]) -> None:
     scripted = FunctionModel.generate
     stand_in = FunctionModel(reply)
 
-    def replace(kind: type[Model], /, **options: Any) -> None:
+    def replace(kind: type[Model]) -> None:
         real = kind.generate
         may_wrap = kind.__module__.startswith(("enfold.", "enfold_middleware."))
 
@@ -96,22 +97,52 @@ def replace_models(reply: Callable[[ModelRequest], AssistantMessage]) -> None:
 
         kind.generate = generate  # type: ignore[method-assign]
 
-    for kind in _descendants(Model):
-        replace(kind)
-    Model.__init_subclass__ = classmethod(replace)  # type: ignore[assignment,method-assign]
+    _for_each_subclass(Model, replace)
+    for model in _instances(Model):
+        vars(model).pop("generate", None)
 
 
-def _descendants(kind: Any) -> list[type[Model]]:
-    return [one for child in kind.__subclasses__() for one in (child, *_descendants(child))]
+def replace_stores() -> None:
+    """Have every store, of any class, keep its threads in a memory of its own."""
+    memories: WeakKeyDictionary[Store, MemoryStore] = WeakKeyDictionary()
+
+    def in_memory(name: str) -> Callable[..., Any]:
+        def method(self: Store, *args: Any, **options: Any) -> Any:
+            if self not in memories:
+                memories[self] = MemoryStore()
+            return getattr(memories[self], name)(*args, **options)
+
+        return method
+
+    def replace(kind: type[Store]) -> None:
+        if kind is not MemoryStore:
+            for name in Store.__abstractmethods__:
+                setattr(kind, name, in_memory(name))
+            for name in ("__aenter__", "__aexit__"):
+                setattr(kind, name, getattr(Store, name))
+
+    _for_each_subclass(Store, replace)
 
 
-def replace_storage(folder: Path) -> None:
-    """Give every agent a store in memory, and every cache on disk a file in `folder`."""
-    for one in gc.get_objects():
-        if issubclass(type(one), Agent):
-            vars(one)["store"] = MemoryStore()
-        elif issubclass(type(one), Cache) and one._path is not None:
-            one._path = str(folder / f"cache-{id(one)}.db")
+def replace_caches(folder: Path) -> None:
+    """Give every cache on disk a file in `folder`."""
+    for cache in _instances(Cache):
+        if cache._path is not None:
+            cache._path = str(folder / f"cache-{id(cache)}.db")
+
+
+def _for_each_subclass(base: Any, change: Callable[[Any], None]) -> None:
+    """Those that are yet to be defined, too."""
+    kinds = base.__subclasses__()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        change(kind)
+    base.__init_subclass__ = classmethod(lambda kind, **options: change(kind))
+
+
+def _instances(kind: type) -> list[Any]:
+    # Not isinstance, which would wake lazy proxies by reading their `__class__`.
+    return [one for one in gc.get_objects() if issubclass(type(one), kind)]
 
 
 def close_network(on_refusal: Callable[[], object]) -> None:

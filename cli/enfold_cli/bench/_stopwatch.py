@@ -170,6 +170,16 @@ class Stopwatch(Middleware):
         return timed
 
 
+class Timed(Middleware):
+    """Times a middleware that is bound to a model, where `instrument` does not reach."""
+
+    def __init__(self, watch: Stopwatch, bound: Middleware) -> None:
+        self._watch, self._bound, self.models = watch, bound, bound.models
+
+    def hooks(self) -> list[Hook]:
+        return [self._watch.instrument(hook) for hook in self._bound.hooks()]
+
+
 class _Flow:
     """An async generator whose steps are charged to an account."""
 
