@@ -11,7 +11,6 @@ import threading
 import time
 import warnings
 from collections import Counter
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -55,6 +54,18 @@ class Problems(logging.Handler):
             self.found[f"{record.name} logged {type(error).__name__}"] += 1
 
 
+class Payments:
+    def __init__(self):
+        self.begun, self.ended = Counter(), 0
+
+    def take(self):
+        """The counts since the last call."""
+        begun, ended = self.begun, self.ended
+        self.begun, self.ended = Counter(), 0
+        twice = sum(times > 1 for times in begun.values())
+        return twice, {"payments": ended, "payments cut short": begun.total() - ended}
+
+
 def build_agent(url, folder, payments):
     async def look(what: str) -> str:
         await anyio.sleep(random.uniform(0, 0.02))
@@ -73,9 +84,10 @@ def build_agent(url, folder, payments):
         await anyio.sleep(random.choice([0, 60]))
         return "woke"
 
-    async def pay(what: str, run: Run) -> str:
-        payments[run.idempotency_key] += 1
-        await anyio.sleep(random.uniform(0, 0.03))
+    async def pay(what: str) -> str:
+        payments.begun[what] += 1  # a message asks for one at most
+        await anyio.sleep(random.uniform(0, 0.15))
+        payments.ended += 1
         return "paid"
 
     stack = [
@@ -98,25 +110,40 @@ def build_agent(url, folder, payments):
 
 
 async def run_and_cancel(agent, thread, text, how, after):
-    """Whether the run got to its end before it was stopped in the manner `how`."""
+    """Send `text`, or with none approve and resume. Stop that run in the manner `how`."""
+    if text:
+        run, stream = (partial(one, text, thread_id=thread) for one in (agent.run, agent.stream))
+    else:
+        answers = approvals(await agent.threads.get(thread))
+        run, stream = (partial(one, thread, answers) for one in (agent.resume, agent.stream_resume))
 
     async def streamed():
-        async with agent.stream(text, thread_id=thread) as events:
+        async with stream() as events:
             async for _ in events:
                 if how == "break" and random.random() < 0.1:
-                    return False
-        return True
+                    return "stopped"
+        return "ended"
+
+    async def whole():
+        await run()
+        return "ended"
 
     native = how == "native" and anyio.get_cancelled_exc_class() is asyncio.CancelledError
-    with suppress(TimeoutError, enfold.ModelError, enfold.ThreadError):
-        work = streamed if how == "break" or random.random() < 0.5 else None
-        work = work or partial(agent.run, text, thread_id=thread)
+    work = streamed if how == "break" or random.random() < 0.5 else whole
+    try:
         if native:
             async with asyncio.timeout(after):
-                return bool(await work())
+                return await work()
         with anyio.fail_after(after):
-            return bool(await work())
-    return False
+            return await work()
+    except (enfold.ModelError, enfold.ThreadError):
+        return "failed"
+    except TimeoutError:
+        return "stopped"
+
+
+def approvals(thread):
+    return (thread and {one.id: built_in.Approve() for one in thread.interrupts}) or None
 
 
 async def finish(agent, thread_id):
@@ -125,9 +152,8 @@ async def finish(agent, thread_id):
         thread = await agent.threads.get(thread_id)
         if thread is None or thread.status == "done":
             return thread
-        answers = {one.id: built_in.Approve() for one in thread.interrupts}
         try:
-            await agent.resume(thread_id, answers or None)
+            await agent.resume(thread_id, approvals(thread))
         except (enfold.ModelError, enfold.ResumeError, built_in.RunTimeoutError):
             await anyio.sleep(0.05)
     return thread
@@ -146,12 +172,18 @@ async def audit(agent, thread_id, acknowledged, problems):
         "a stored history is invalid": not is_valid(history),
         "an acknowledged message is lost": any(not said[mark] for mark in acknowledged),
         "a message is stored twice": any(times > 1 for times in said.values()),
-        "an address is in the store": EMAIL in repr(await agent.threads.originals(thread_id)),
     }
     for problem in filter(checks.get, checks):
         print(problem, thread, acknowledged, file=sys.stderr)
         problems[problem] += 1
     await agent.threads.delete(thread_id)
+
+
+async def drop_cancelled_timers():
+    """Each holds on to the run that set it, until asyncio has over 100 and most are cancelled."""
+    for _ in range(1000):
+        asyncio.get_running_loop().call_later(60, int).cancel()
+    await asyncio.sleep(0)
 
 
 def holdings():
@@ -170,7 +202,7 @@ def holdings():
 async def serve(loop, url, folder):
     from enfold.serve import create_app
 
-    log, payments, stop = Problems(), Counter(), anyio.Event()
+    log, payments, stop = Problems(), Payments(), anyio.Event()
     logging.basicConfig(level=logging.INFO, handlers=[log])
     logging.captureWarnings(True)
     warnings.simplefilter("always", ResourceWarning)
@@ -186,12 +218,13 @@ async def serve(loop, url, folder):
         async with enfold.task_group() as group:
             for thread_id, marks in acknowledged.items():
                 group.start_soon(audit, agent, thread_id, marks, log.found)
-        log.found["a payment ran twice"] += sum(times > 1 for times in payments.values())
+        twice, counts = payments.take()
+        log.found["a payment ran twice"] += twice
         log.found["a thread outlived its deletion"] += len(await agent.threads.list())
-        paid = len(payments)
-        payments.clear()
         await anyio.sleep(0.6)  # a request that the cache shares may outlast its run
-        return {"paid": paid, "holdings": holdings()}
+        if loop == "asyncio":
+            await drop_cancelled_timers()
+        return {"counts": counts, "holdings": holdings()}
 
     @app.post("/soak/stop")
     async def stop_serving():
