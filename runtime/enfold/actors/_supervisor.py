@@ -20,6 +20,7 @@ import anyio.abc
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from msgspec import Struct
 
+from .._bell import Bell
 from .._run import CURRENT
 from ..errors import ThreadBusyError
 from ..messages import Message
@@ -79,7 +80,7 @@ class Supervisor:
         self._room = anyio.Semaphore(settings.max_pending, fast_acquire=True)
         self._pending = self._running = 0
         self._line: OrderedDict[Actor, None] = OrderedDict()
-        self._idle: anyio.Event | None = None
+        self._idle = Bell()
         self._reports: set[anyio.CancelScope] = set()
         self._report_by = math.inf
 
@@ -325,12 +326,10 @@ class Supervisor:
     def _forget(self) -> None:
         self._room.release()
         self._pending -= 1
-        if not self._pending and self._idle is not None:
-            self._idle.set()
-            self._idle = None
+        if not self._pending:
+            self._idle.ring()
 
     async def drain(self) -> None:
         await checkpoint()
         while self._pending:
-            self._idle = self._idle or anyio.Event()
             await self._idle.wait()

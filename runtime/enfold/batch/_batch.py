@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypedDict
 import anyio
 import anyio.abc
 
+from .._bell import Bell
 from .._concurrency import reraise, run_to_end, task_group
 from .._extras import needs_extra
 from .._input import Input
@@ -45,22 +46,6 @@ class _Runner(Protocol):
     def capacity(self) -> int: ...
     def running(self) -> AbstractAsyncContextManager[None]: ...
     def start(self, index: int, given: BatchInput) -> None: ...
-
-
-class _Bell:
-    """Wakes whoever waits for a change. Ringing it for nobody costs next to nothing."""
-
-    _event: anyio.Event | None = None
-
-    def ring(self) -> None:
-        if self._event is not None:
-            self._event.set()
-            self._event = None
-
-    async def wait(self) -> None:
-        if self._event is None:
-            self._event = anyio.Event()
-        await self._event.wait()
 
 
 class Batch(Generic[OutputT]):
@@ -131,7 +116,7 @@ class Batch(Generic[OutputT]):
         self._taken = self._finished = self._handed_out = 0
         self._ready: deque[BatchItem[OutputT]] = deque()
         self._early: dict[int, BatchItem[OutputT]] | None = {} if ordered else None
-        self._room, self._news = _Bell(), _Bell()
+        self._room, self._news = Bell(), Bell()
         self._scope: anyio.CancelScope | None = None
         self._over = self._cut_off = False
         self._error: Exception | None = None

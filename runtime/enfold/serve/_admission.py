@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import anyio
-
+from .._bell import Bell
 from ._errors import too_busy
 
 
@@ -16,7 +15,7 @@ class Admission:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._running = 0
-        self._idle: anyio.Event | None = None
+        self._idle = Bell()
 
     @contextmanager
     def of(self, runs: int) -> Iterator[None]:
@@ -27,13 +26,9 @@ class Admission:
             yield
         finally:
             self._running -= runs
-            if self._idle is not None and not self._running:
-                self._idle.set()
+            if not self._running:
+                self._idle.ring()
 
     async def wait_until_idle(self) -> None:
-        if self._running:
-            self._idle = anyio.Event()
-            try:
-                await self._idle.wait()
-            finally:
-                self._idle = None
+        while self._running:
+            await self._idle.wait()

@@ -2,21 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+from .._lazy import import_lazily
 from ._models import FunctionModel, ScriptedModel
 
 if TYPE_CHECKING:
     from ._provider import SimulatedProvider
 else:
-
-    def __getattr__(name):
-        if name != "SimulatedProvider":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from ._provider import SimulatedProvider
-
-        return SimulatedProvider
-
-    def __dir__():
-        return __all__
-
+    import_lazily(globals(), SimulatedProvider="._provider")
 
 __all__ = ["FunctionModel", "ScriptedModel", "SimulatedProvider"]

@@ -1,0 +1,21 @@
+"""An event that can be waited for again and again."""
+
+from __future__ import annotations
+
+import anyio
+
+
+class Bell:
+    """Wakes whoever waits for a change. Ringing it for nobody costs next to nothing."""
+
+    _event: anyio.Event | None = None
+
+    def ring(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        if self._event is None:
+            self._event = anyio.Event()
+        await self._event.wait()
