@@ -13,7 +13,7 @@ from typing import Any
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from ._asyncio_backend import cancel_requests, native_task
+from ._asyncio_backend import cancel_requests
 from ._concurrency import reraise, unwrap
 from ._hooks import WRAP_HOOKS, Hook, is_flow
 from ._pauses import Pause
@@ -48,7 +48,7 @@ def _generators(hooks: Sequence[Hook], core: Any = None) -> Callable[..., Awaita
 
     async def drive(request: Any, inner: Call = core) -> Any:
         __tracebackhide__ = True
-        cancels = 0 if (task := native_task()) is None else task.cancelling()
+        cancels = 0 if (native := request.run._turn.cancels) is None else native.requests()
         tracker = get_asyncgen_hooks()[0]
         flows: list[Flow] = []
         response: Any = None
@@ -56,7 +56,7 @@ def _generators(hooks: Sequence[Hook], core: Any = None) -> Callable[..., Awaita
         while True:
             # Inwards: start hooks for as long as each passes a request on.
             try:
-                for start in starts[len(flows) :]:
+                for start in starts[len(flows) :] if flows else starts:
                     flow = start(request)
                     try:
                         # Event loops track generators in order to close those that are left

@@ -19,6 +19,7 @@ from ._schema import decode_other
 from ._scope import SCOPED
 from ._sessions import conduct
 from ._tool_call import run_call
+from ._tools_by_name import ToolsByName
 from ._turn import Turn
 from .errors import MiddlewareError, ToolCallError
 from .messages import ToolCall
@@ -68,6 +69,7 @@ def with_middleware(
         name = getattr(function, "__name__", "")
         named = name if name.isascii() and name.isidentifier() else "function"
         tool = Tool(body, name=named[:64], description=function.__doc__ or "", parameters={})
+        tools = ToolsByName([tool])
 
         async def call(run: Run, arguments: dict[str, Any]) -> Any:
             turn = run._turn
@@ -90,9 +92,7 @@ def with_middleware(
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             outer = current_run()
-            turn = Turn(
-                None, plans.get(SCOPED.get()), {tool.name: tool}, None, outer and outer.context
-            )
+            turn = Turn(None, plans.get(SCOPED.get()), tools, None, outer and outer.context)
             value: T = await conduct(turn, None, call, dict(bound.arguments))
             return value
 

@@ -1,34 +1,23 @@
-"""The outside of the loop: starting a run, resuming one, and what it returns."""
+"""The outside of the loop: starting a run, resuming one, and the `wrap_agent` hooks."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from ._asyncio_backend import NativeCancels, native_task
 from ._driver import compose
 from ._format import Entry
 from ._history import open_calls
 from ._journal import hold, not_found
 from ._loop import check_no_guard_is_left, loop, make_valid, screened
-from ._output import ANSWER_TOOL
 from ._pauses import Pause, checked_answers
-from ._requests import AgentRequest, RunResult
+from ._requests import AgentRequest
+from ._result import Result, result_of
 from ._run import Run
 from ._tool_round import close_calls
 from ._turn import Turn
-from .errors import (
-    MiddlewareError,
-    OutputError,
-    ResumeError,
-    StateError,
-    ThreadBusyError,
-    ThreadPausedError,
-)
-from .events import Interrupt
-from .messages import NO_USAGE, AssistantMessage, Message, ToolMessage, UserMessage
-
-Result = RunResult[Any]
+from .errors import MiddlewareError, ResumeError, StateError, ThreadBusyError, ThreadPausedError
+from .messages import NO_USAGE, Message
 
 
 def start(
@@ -69,9 +58,9 @@ def resume(run: Run, answers: Mapping[str, Any] | None) -> Awaitable[Result]:
         if answers is not None and (checked := checked_answers(answers, saved.interrupts())):
             await journal.write(Entry(answers=checked), "unfinished")
         elif saved.at.waiting and saved.interrupts():
-            return await _past_guards(run, _result(turn, saved.interrupts()))
+            return await _past_guards(run, result_of(turn, saved.interrupts()))
         if turn.phase == "done":
-            return await _past_guards(run, _result(turn))
+            return await _past_guards(run, result_of(turn))
         return await _through_hooks(run)
 
     return _on_thread(run, go_on)
@@ -166,8 +155,8 @@ async def call_loop(request: AgentRequest) -> Result:
     turn = run._turn
     if turn.looping:
         raise MiddlewareError("A wrap_agent hook called its handler twice at once. Take turns.")
-    if turn.cancels and (task := native_task()) and task is not turn.cancels.task:
-        turn.cancels = NativeCancels(task)  # a hook calls its handler in a child task
+    if turn.cancels is not None:  # a hook may call its handler in a child task
+        turn.cancels = turn.cancels.of_current_task()
     messages = [*request.messages]
     if turn.attempt is None:
         turn.attempt = turn.messages, messages
@@ -181,72 +170,28 @@ async def call_loop(request: AgentRequest) -> Result:
     if turn.phase == "start":
         turn.input = messages
     run._inner_ran, run._asker, outer = False, None, run._asker
+    turn.looping = True
     try:
         turn.settled = await _play(run)
     finally:
-        run._inner_ran, run._asker = True, outer
+        run._inner_ran, run._asker, turn.looping = True, outer, False
     return turn.settled
 
 
-async def _play(run: Run) -> Result:
+def _play(run: Run) -> Awaitable[Result]:
+    return loop(run) if run._turn.journal is None else _until_paused(run)
+
+
+async def _until_paused(run: Run) -> Result:
     __tracebackhide__ = True
-    turn = run._turn
-    assert turn.agent is not None
-    if turn.phase == "start":
-        turn.append(turn.input)
-        turn.phase, turn.input = "before_agent", ()
-    turn.looping = True
     try:
-        await loop(run, turn.agent)
+        return await loop(run)
     except Pause as pause:
-        return await _paused(turn, pause)
-    finally:
-        turn.looping = False
-    if turn.journal is not None:
-        await turn.commit("done", release=turn.plan.call_agent is None)
-    return _result(turn)
+        return await _paused(run._turn, pause)
 
 
 async def _paused(turn: Turn, pause: Pause) -> Result:
     if turn.journal is None:  # it comes from the `run` of an outer run, which it goes on to
         raise pause
     await turn.commit("paused", pause.interrupts, release=turn.plan.call_agent is None)
-    return _result(turn, turn.journal.saved.interrupts())
-
-
-def _result(turn: Turn, interrupts: Sequence[Interrupt] = ()) -> Result:
-    state, messages = turn.state, [*turn.messages]
-    if interrupts:
-        return RunResult(None, messages, state, turn.usage, "paused", [*interrupts], turn.thread_id)
-    return RunResult(
-        _output(turn, messages), messages, state, turn.usage, "done", [], turn.thread_id
-    )
-
-
-def _output(turn: Turn, messages: list[Message]) -> Any:
-    """Read from the history, so that what `after_agent` hooks wrote counts."""
-    schema = turn.agent._output if turn.agent else None
-    if schema is None and messages and type(last := messages[-1]) is AssistantMessage:
-        return last.content
-    answer: AssistantMessage | str = ""
-    accepted = False
-    for message in reversed(messages):
-        if isinstance(message, AssistantMessage):
-            answer = message
-            break
-        if isinstance(message, UserMessage) and not turn.replied:
-            break
-        if isinstance(message, ToolMessage) and not message.is_error:
-            accepted |= schema is not None and message.name == ANSWER_TOOL
-            if not accepted and (tool := turn.find_tool(message.name)) and tool.return_direct:
-                answer = message.text
-                break
-    if schema is None:
-        return answer if isinstance(answer, str) else answer.content
-    try:
-        return schema.parse(answer)
-    except ValueError as error:
-        raise OutputError(
-            f"A hook or a return_direct tool ended the run without a {schema.name}: {error}. "
-            "Have it give one as JSON, or raise an error of its own."
-        ) from None
+    return result_of(turn, turn.journal.saved.interrupts())

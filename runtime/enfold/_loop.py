@@ -19,22 +19,35 @@ from ._input import to_messages
 from ._output import ANSWER_TOOL
 from ._pauses import Pause
 from ._requests import ModelRequest
+from ._result import Result, result_of
 from ._run import Run
 from ._state import History
 from ._tool_round import close_calls, run_calls, take_answer
 from ._turn import Turn
-from .errors import MiddlewareError, OutputError, StateError, StepLimitError, ToolCallError
+from .errors import (
+    MiddlewareError,
+    OutputError,
+    StateError,
+    StepLimitError,
+    StoreError,
+    ToolCallError,
+)
 from .messages import AssistantMessage, Message, ToolCall, UserMessage
 
 if TYPE_CHECKING:
     from .agent import Agent
 
 
-async def loop(run: Run, agent: Agent[Any]) -> None:
+async def loop(run: Run) -> Result:
     """Go on until the run is done. A `Pause` or an error leaves `turn.phase` where it arose."""
     __tracebackhide__ = True
     turn = run._turn
-    plan, journal, cancels = turn.plan, turn.journal, turn.cancels
+    agent, plan, journal, cancels = turn.agent, turn.plan, turn.journal, turn.cancels
+    assert agent is not None
+
+    if turn.phase == "start":
+        turn.append(turn.input)
+        turn.phase, turn.input = "before_agent", ()
 
     if turn.phase == "before_agent":
         if plan.before_agent:
@@ -67,20 +80,17 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
                 await turn.arrive()  # the input has now passed its guards
             if turn.narrator is not None:
                 await turn.narrator.catch_up(run)
-            messages = make_valid(turn)
+            messages, values, stored = make_valid(turn), turn.values, turn.stored_state
             request = ModelRequest(
-                run,
-                agent.model,
-                messages,
-                agent.system_prompt,
-                [*turn.tools.values()],
-                agent._output,
+                run, agent.model, messages, agent.system_prompt, turn.tools.listed, agent._output
             )
-            before = messages, turn.values, turn.stored_state
             try:
                 reply = await plan.call_model(request)
             except Pause:
-                turn.restore(*before, None)
+                turn.restore(messages, values, stored, None)
+                raise
+            except Exception as error:
+                await _keep_state(turn, error)
                 raise
             run._inner_ran, turn.replied = False, True
             if turn.narrator is not None:
@@ -123,6 +133,16 @@ async def loop(run: Run, agent: Agent[Any]) -> None:
                 make_valid(turn)
                 await _stop_if_cancelled(turn)
                 turn.jump, turn.phase = None, "done"
+
+    if journal is not None:
+        await turn.commit("done", release=plan.call_agent is None)
+    return result_of(turn)
+
+
+async def _keep_state(turn: Turn, error: Exception) -> None:
+    """Store what hooks set around a call that failed, such as the count of a limit."""
+    if turn.journal is not None and turn.stored_state and not isinstance(error, StoreError):
+        await turn.commit("unfinished")
 
 
 def _stop_if_cancelled(turn: Turn) -> Awaitable[None]:
@@ -181,7 +201,11 @@ async def _tools(turn: Turn, agent: Agent[Any]) -> None:
     __tracebackhide__ = True
     calls = open_calls(turn.messages)
     answered = agent._output is not None and take_answer(turn, calls, agent._output)
-    await run_calls(turn, calls, agent.max_parallel_tools)
+    try:
+        await run_calls(turn, calls, agent.max_parallel_tools)
+    except Exception as error:
+        await _keep_state(turn, error)
+        raise
     invalid = direct = None
     for position, call in calls.items():
         record = turn.calls[position]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from anyio.lowlevel import checkpoint
 
 from ._asyncio_backend import native_checkpoint
-from ._driver import compose
+from ._driver import Call, compose
 from ._history import is_valid, repaired
 from ._hook_checks import as_middleware, checked_hooks
 from ._hooks import Middleware
@@ -18,6 +18,7 @@ from ._requests import ModelRequest
 from ._run import Run, current_run
 from ._scope import SCOPED
 from ._sessions import conduct, lifespans
+from ._tools_by_name import ToolsByName
 from ._turn import Turn
 from .errors import MiddlewareError
 from .events import Emit
@@ -38,6 +39,11 @@ def dispatch(request: ModelRequest) -> Awaitable[AssistantMessage]:
     if not isinstance(model, Model):
         return dispatch(request.replace(model=resolve_model(model)))
     return request.run._turn.plan.attempt_model(request)
+
+
+def dispatch_unless(usual: Model, attempt: Call) -> Call:
+    """`dispatch`, with a short cut for a model that is known to have no hooks of its own."""
+    return lambda request: attempt(request) if request.model is usual else dispatch(request)
 
 
 async def generate(request: ModelRequest) -> AssistantMessage:
@@ -89,7 +95,7 @@ async def ask(model: Model, make_request: Callable[[Run], ModelRequest]) -> Assi
         async with lifespans(bound, turn.resources) as turn.resources:
             return await dispatch(make_request(run))
 
-    turn = Turn(None, _lone_plans().get(SCOPED.get()), {}, None, None)
+    turn = Turn(None, _lone_plans().get(SCOPED.get()), ToolsByName(), None, None)
     return await conduct(turn, None, alone)
 
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._driver import compose
+from ._driver import Call, compose
 from ._hook_checks import as_middleware, check_hook, checked_hooks
 from ._hooks import HOOKS, Hook, Middleware, locate
 from ._lifecycle import call_loop
-from ._model_call import BoundModel, dispatch, generate
+from ._model_call import BoundModel, dispatch, dispatch_unless, generate
 from ._output import ANSWER_TOOL
 from ._state import StateSchema
 from ._tool_call import execute
+from ._tools_by_name import ToolsByName
 from .errors import MiddlewareError
 from .tools import Tool, Toolset, as_tool
 
@@ -40,9 +41,12 @@ class Plan:
         self.transform_stream = hooks["transform_stream"]
         self.call_agent = compose(hooks["wrap_agent"], call_loop) if hooks["wrap_agent"] else None
         self.attempt_model = compose(hooks["wrap_model_attempt"], generate)
-        self.call_model = compose(hooks["wrap_model_call"], dispatch)
-        if agent and not hooks["wrap_model_call"] and not isinstance(agent.model, BoundModel):
-            self.call_model = self.attempt_model  # nothing can change the model
+        inner: Call = dispatch
+        if agent and not isinstance(agent.model, BoundModel):
+            inner = self.attempt_model
+            if hooks["wrap_model_call"]:  # they may change the model
+                inner = dispatch_unless(agent.model, inner)
+        self.call_model = compose(hooks["wrap_model_call"], inner)
         self.call_tool = compose(hooks["wrap_tool_call"] + hooks["wrap_tool_attempt"], execute)
 
         models = [model for one in self.middleware for model in one.models]
@@ -50,6 +54,7 @@ class Plan:
         self.lifespans = hooks["lifespan"] + [
             hook for model in models if isinstance(model, BoundModel) for hook in model.lifespans
         ]
+        self.lifespan_owners = {id(hook.owner) for hook in self.lifespans}
 
         self.guarded = {name for name in HOOKS if any(hook.owner.guard for hook in hooks[name])}
         can_stream = {id(hook.owner) for hook in self.transform_stream}
@@ -68,12 +73,12 @@ class Plan:
         self._sources += [(one.name, as_tool(t)) for one in self.middleware for t in one.tools]
         self.tools = self._by_name(self._sources, complete=not self.toolsets)
 
-    def tools_with(self, resources: Mapping[int, Any]) -> dict[str, Tool]:
+    def tools_with(self, resources: Mapping[int, Any]) -> ToolsByName:
         """All tools, now that the toolsets are open."""
         more = [(one.name, as_tool(t)) for one in self.toolsets for t in resources[id(one)]]
         return self._by_name(self._sources + more, complete=True)
 
-    def _by_name(self, sources: Iterable[tuple[str, Tool]], *, complete: bool) -> dict[str, Tool]:
+    def _by_name(self, sources: Iterable[tuple[str, Tool]], *, complete: bool) -> ToolsByName:
         found: dict[str, tuple[str, Tool]] = {}
         for source, tool in sources:
             first_source, first = found.setdefault(tool.name, (source, tool))
@@ -88,7 +93,7 @@ class Plan:
                     f"With an output_type, the tool name {tool.name!r} is taken. Rename the one "
                     f"from {source} ({locate(tool.function)})."
                 )
-        tools = {name: tool for name, (_, tool) in found.items()}
+        tools = ToolsByName(tool for _, tool in found.values())
         if complete:
             for one in self.middleware:
                 one.check_tools(tools)

@@ -162,7 +162,8 @@ class Run:
 
     def _ask(self) -> Asker:
         turn = self._turn
-        place = f"{turn.step}:{turn.phase}:{turn.hook}" if turn.looping else "agent"
+        outside = turn.plan.call_agent is not None and not turn.looping
+        place = "agent" if outside else f"{turn.step}:{turn.phase}:{turn.hook}"
         if self._asker is None or self._asker.place != place:
             self._asker = Asker(place, shared=not turn.hook)
         return self._asker

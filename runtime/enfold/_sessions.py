@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 import anyio
 import anyio.abc
 
-from ._asyncio_backend import GROUPS_LEAVE_A_COUNT, NativeCancels, native_task
+from ._asyncio_backend import native_cancels, native_task
 from ._concurrency import reraise, task_group, unwrap
 from ._hooks import Hook
 from ._resources import Connections
@@ -133,21 +133,24 @@ async def conduct(
         turn.resources = {**turn.resources, **session.resources}
     connections = turn.connections = Connections() if lender is None else lender.connections
     connections.users += 1
-    if (task := native_task()) is not None:
-        turn.cancels = NativeCancels(task)
+    cancels = turn.cancels = None if (task := native_task()) is None else native_cancels()(task)
     token = CURRENT.set(run)
     try:
-        if plan.lifespans and not all(id(hook.owner) in turn.resources for hook in plan.lifespans):
-            work: Awaitable[T] = _with_lifespans(run, body, *args)
+        if plan.lifespans and not plan.lifespan_owners <= turn.resources.keys():
+            work: Any = _with_lifespans(run, body, *args)
         else:
             if plan.toolsets:
                 turn.tools = plan.tools_with(turn.resources)
             work = body(run, *args)
-        return await (turn.cancels.watch(work) if turn.cancels and GROUPS_LEAVE_A_COUNT else work)
+        del args, task  # less for the garbage collector to walk, and no cycle through the task
+        result: T = await (work if cancels is None else cancels.watch(work))
+        return result
     except BaseExceptionGroup as errors:
         reraise(unwrap(errors))
     finally:
         turn.over = True
+        if cancels is not None:
+            cancels.forget()
         CURRENT.reset(token)
         if connections.leave():
             await connections.close()

@@ -16,13 +16,14 @@ from .errors import StateError
 from .messages import NO_USAGE, Message, Usage
 
 if TYPE_CHECKING:
-    from ._asyncio_backend import NativeCancels
+    from ._asyncio_cancels import NativeCancels
     from ._journal import Journal
     from ._plan import Plan
     from ._requests import RunResult
     from ._resources import Connections
     from ._run import Run
     from ._streaming import Narrator
+    from ._tools_by_name import ToolsByName
     from .agent import Agent
     from .events import Interrupt
     from .stores import Status
@@ -31,16 +32,25 @@ if TYPE_CHECKING:
 _JUMPS = {"model": "model", "tools": "tools", "end": "end", "__end__": "end"}
 
 
+class _Nothing(State):
+    """An empty, read-only dict that all runs share. A dataclass wants its defaults hashable."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
+_NOTHING: Any = _Nothing()
+
+
 @dataclass(slots=True, eq=False, repr=False, match_args=False)
 class Turn:
     agent: Agent[Any] | None
     plan: Plan
-    tools: dict[str, Tool]
+    tools: ToolsByName
     thread_id: str | None
     context: Any
 
     connections: Connections = field(init=False)
-    resources: Mapping[int, Any] = field(default_factory=dict)  # of lifespans, by their owner's id
+    resources: Mapping[int, Any] = _NOTHING  # of lifespans, by their owner's id
     parent: Run | None = None
     over: bool = False
     os_thread: int = 0
@@ -53,8 +63,8 @@ class Turn:
 
     # These three are replaced and never changed in place, so whoever holds one has a snapshot.
     messages: History = field(default_factory=History)
-    values: Mapping[str, Any] = field(default_factory=dict)  # the state's other keys
-    stored_state: dict[str, bytes] = field(default_factory=dict)  # JSON of keys this run has set
+    values: Mapping[str, Any] = _NOTHING  # the state's other keys
+    stored_state: dict[str, bytes] = _NOTHING  # JSON of keys this run has set
     _state: State | None = None
     rewritten: bool = False  # whether the history was replaced since the last commit
     valid: int = 0  # how many messages at the start of the history are known to be valid
@@ -64,7 +74,7 @@ class Turn:
     number: int = 0  # of this turn in its thread
     phase: Phase = "start"
     hook: str = ""
-    looping: bool = False
+    looping: bool = False  # whether a `wrap_agent` hook is waiting for the loop
     step: int = 0
     corrections: int = 0
     jump: str | None = None

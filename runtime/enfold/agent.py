@@ -190,9 +190,8 @@ class Agent(Generic[OutputT]):
         updates the state first. `middleware` go inside the agent's own, for this run only.
         """
         __tracebackhide__ = True
-        turn = self._turn(thread_id, context, middleware)
-        messages = _new_messages(input)
-        return await conduct(turn, self._sessions.find(), start, messages, state, discard_pause)
+        turn, session = self._turn(thread_id, context, middleware), self._sessions.find()
+        return await conduct(turn, session, start, _new_messages(input), state, discard_pause)
 
     async def resume(
         self,

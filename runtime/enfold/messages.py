@@ -1,4 +1,7 @@
-"""The messages of a conversation, the same for every provider."""
+"""The messages of a conversation, the same for every provider.
+
+Those that hold only text and numbers can be in no cycle, so `gc=False` spares the collector them.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ class _Value(Struct, frozen=True, omit_defaults=True):
         return structs.replace(self, **changes)
 
 
-class Usage(_Value, frozen=True):
+class Usage(_Value, frozen=True, gc=False):
     """Tokens used. Input includes the cached tokens, and output includes the reasoning."""
 
     input_tokens: int = 0
@@ -43,7 +46,7 @@ class Usage(_Value, frozen=True):
 NO_USAGE = Usage()
 
 
-class Image(_Value, frozen=True):
+class Image(_Value, frozen=True, gc=False):
     """An image in a message, as a web address or a `data:` URL."""
 
     url: str
@@ -110,12 +113,12 @@ class _MixedMessage(_Message, frozen=True):
         structs.force_setattr(self, "content", tuple(content))
 
 
-class SystemMessage(_Message, frozen=True, tag="system"):
+class SystemMessage(_Message, frozen=True, tag="system", gc=False):
     role: ClassVar[str] = "system"
     content: str
 
 
-class UserMessage(_MixedMessage, frozen=True, tag="user"):
+class UserMessage(_MixedMessage, frozen=True, tag="user", gc=False):
     role: ClassVar[str] = "user"
 
 
@@ -143,7 +146,7 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
         return structs.replace(copy, private=None)
 
 
-class ToolMessage(_MixedMessage, frozen=True, tag="tool"):
+class ToolMessage(_MixedMessage, frozen=True, tag="tool", gc=False):
     """The result of a tool call. The loop fills in `tool_call_id` and `name`."""
 
     role: ClassVar[str] = "tool"

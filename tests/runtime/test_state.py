@@ -131,6 +131,18 @@ async def test_mutation_is_refused_with_the_remedy(mutate):
         await scripted(middleware=[before_model(lambda state, run: mutate(state))]).run("go")
 
 
+async def test_the_tools_that_requests_share_cannot_be_changed():
+    @wrap_model_call
+    async def hide(request):
+        with pytest.raises(MiddlewareError, match=r"request\.replace\(tools="):
+            request.tools.clear()
+        yield request.replace(tools=[*request.tools])
+
+    agent = scripted("Done.", tools=[echo], middleware=[hide])
+    await agent.run("go")
+    assert agent.model.requests[0].tools == [echo]
+
+
 @pytest.mark.parametrize(
     ("change", "history"),
     [

@@ -1,0 +1,53 @@
+"""What a run returns, read from its history."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ._output import ANSWER_TOOL
+from ._requests import RunResult
+from ._turn import Turn
+from .errors import OutputError
+from .events import Interrupt
+from .messages import AssistantMessage, Message, ToolMessage, UserMessage
+
+Result = RunResult[Any]
+
+
+def result_of(turn: Turn, interrupts: Sequence[Interrupt] = ()) -> Result:
+    state, messages = turn.state, [*turn.messages]
+    if interrupts:
+        return RunResult(None, messages, state, turn.usage, "paused", [*interrupts], turn.thread_id)
+    return RunResult(
+        _output(turn, messages), messages, state, turn.usage, "done", [], turn.thread_id
+    )
+
+
+def _output(turn: Turn, messages: list[Message]) -> Any:
+    """Read from the history, so that what `after_agent` hooks wrote counts."""
+    schema = turn.agent._output if turn.agent else None
+    if schema is None and messages and type(last := messages[-1]) is AssistantMessage:
+        return last.content
+    answer: AssistantMessage | str = ""
+    accepted = False
+    for message in reversed(messages):
+        if isinstance(message, AssistantMessage):
+            answer = message
+            break
+        if isinstance(message, UserMessage) and not turn.replied:
+            break
+        if isinstance(message, ToolMessage) and not message.is_error:
+            accepted |= schema is not None and message.name == ANSWER_TOOL
+            if not accepted and (tool := turn.find_tool(message.name)) and tool.return_direct:
+                answer = message.text
+                break
+    if schema is None:
+        return answer if isinstance(answer, str) else answer.content
+    try:
+        return schema.parse(answer)
+    except ValueError as error:
+        raise OutputError(
+            f"A hook or a return_direct tool ended the run without a {schema.name}: {error}. "
+            "Have it give one as JSON, or raise an error of its own."
+        ) from None
