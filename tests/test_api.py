@@ -4,6 +4,7 @@ After adding to the API, record it with `python tests/test_api.py`.
 """
 
 import argparse
+import functools
 import importlib
 import inspect
 import subprocess
@@ -31,6 +32,12 @@ PROTOCOLS = ("__aenter__", "__aiter__", "__call__", "__enter__")
 
 def is_ours(thing):
     return getattr(thing, "__module__", "").startswith("enfold")
+
+
+@functools.cache
+def exported():
+    modules = map(importlib.import_module, MODULES)
+    return {id(getattr(module, name)) for module in modules for name in module.__all__}
 
 
 def options(function, name):
@@ -65,7 +72,7 @@ def describe(path, thing):
         yield from parameters(path, thing)
         return
     lineage = [base for base in thing.__mro__ if is_ours(base)]
-    public = [base for base in lineage[1:] if base.__name__[0] != "_"]
+    public = [base for base in lineage[1:] if id(base) in exported()]
     yield from (f"{path} is a {base.__name__}" for base in public)
     if not any(thing.__init__ is base.__init__ for base in public if "__init__" in vars(base)):
         yield from parameters(path, thing)
