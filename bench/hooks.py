@@ -1,9 +1,9 @@
 """What one hook costs, for each kind, at depths 0, 1, 10 and 100, on asyncio and on trio.
 
 The reference run is timed with that many hooks that only pass the call on. A hook's cost is the
-added CPU time over the number of calls to hooks. The floor is found the same way: the model steps
-that many bare async generators by hand. The depths take turns, and a figure is the median
-over the rounds.
+added CPU time over the number of calls to hooks. The floor is found the same way: the model, or
+the tool, steps that many bare async generators by hand. The depths take turns, and a figure is the
+median over the rounds.
 """
 
 import argparse
@@ -43,7 +43,8 @@ async def transform(deltas, run):
 
 
 # The hook, its form, and how often one run calls it.
-FLOOR = ("bare, by hand", generator, 2)
+MODEL_FLOOR = ("by hand, in the model", generator, 2)
+TOOL_FLOOR = ("by hand, in the tool", generator, 1)
 KINDS = [
     ("wrap_model_call", generator, 2),
     ("wrap_tool_call", generator, 1),
@@ -59,6 +60,13 @@ KINDS = [
     ("transform_input", node, 1),
     ("transform_stream", transform, WORDS),
 ]
+FLOORS = {
+    ("wrap_model_call", generator, 2): MODEL_FLOOR,
+    ("wrap_model_attempt", generator, 2): MODEL_FLOOR,
+    ("wrap_tool_call", generator, 1): TOOL_FLOOR,
+    ("wrap_tool_attempt", generator, 1): TOOL_FLOOR,
+    ("wrap_agent", generator, 1): TOOL_FLOOR,
+}
 
 
 async def weather(city: str) -> str:
@@ -83,7 +91,7 @@ def runner(hook, function, depth):
     return streamed if hook == "transform_stream" else lambda: agent.run("Weather?")
 
 
-def floor_runner(depth):
+def model_floor(depth):
     async def reply_among_generators(request):
         flows = []
         for _ in range(depth):
@@ -100,8 +108,26 @@ def floor_runner(depth):
     return lambda: agent.run("Weather?")
 
 
+def tool_floor(depth):
+    async def weather(city: str) -> str:
+        flows = []
+        for _ in range(depth):
+            flows.append(generator(city))
+            await flows[-1].asend(None)
+        while flows:
+            try:  # noqa: SIM105 - `suppress` would raise the floor
+                await flows.pop().asend(city)
+            except StopAsyncIteration:
+                pass
+        return "sunny"
+
+    agent = Agent(FunctionModel(reply), tools=[weather])
+    return lambda: agent.run("Weather?")
+
+
 async def measure(loop, rounds):
-    runs = {FLOOR: [floor_runner(n) for n in (0, *DEPTHS)]}
+    runs = {MODEL_FLOOR: [model_floor(n) for n in (0, *DEPTHS)]}
+    runs |= {TOOL_FLOOR: [tool_floor(n) for n in (0, *DEPTHS)]}
     runs |= {kind: [runner(*kind[:2], n) for n in (0, *DEPTHS)] for kind in KINDS}
     times = {kind: [] for kind in runs}
     for _ in range(rounds):
@@ -123,8 +149,8 @@ async def measure(loop, rounds):
         cells = " | ".join(f"{cost:.2f}" for cost in costs[kind])
         print(f"| {hook} | {function.__name__.replace('_', ' ')} | {bare:.0f} | {cells} |")
     verdicts = []
-    for kind in KINDS[:1]:
-        for depth, cost, floor in zip(DEPTHS, costs[kind], costs[FLOOR], strict=True):
+    for kind, by_hand in FLOORS.items():
+        for depth, cost, floor in zip(DEPTHS, costs[kind], costs[by_hand], strict=True):
             claim = f"{loop}, {kind[0]}, one of {depth}: {cost / floor:.2f}x the floor; target 1.5x"
             verdicts.append(report(claim, cost <= 1.5 * floor))
     return all(verdicts)
@@ -132,7 +158,7 @@ async def measure(loop, rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=200)
     rounds = parser.parse_args().rounds
     met = [anyio.run(measure, loop, rounds, backend=loop) for loop in ("asyncio", "trio")]
     sys.exit(not all(met))
