@@ -110,23 +110,26 @@ def _generators(hooks: Sequence[Hook], core: Any = None) -> Callable[..., Awaita
 async def _throw(hook: Hook, flow: Flow, error: BaseException, cancels: int) -> Any:
     """Raise `error` at the hook's `yield`, and return what it yields next."""
     __tracebackhide__ = True
-    # A hook that swallows a pause or a cancellation has it thrown in once more.
-    for _ in range(2):
-        try:
-            yielded = await flow.athrow(error)
-        except StopAsyncIteration:
-            raise (await _outstanding(error, cancels) or _no_response(hook, error)) from error
-        except Exception:
-            if signal := await _outstanding(error, cancels):
-                raise signal  # noqa: B904 - the hook's own error stays as its context
-            raise
-        if (signal := await _outstanding(error, cancels)) is None:
-            return yielded
-        error = signal
-    await _close(flow)
-    raise await _outstanding(error, cancels) or MiddlewareError(
-        f"{hook} keeps swallowing its own cancellation. Catch Exception, not BaseException."
-    )
+    try:
+        # A hook that swallows a pause or a cancellation has it thrown in once more.
+        for _ in range(2):
+            try:
+                yielded = await flow.athrow(error)
+            except StopAsyncIteration:
+                raise (await _outstanding(error, cancels) or _no_response(hook, error)) from error
+            except Exception:
+                if signal := await _outstanding(error, cancels):
+                    raise signal  # noqa: B904 - the hook's own error stays as its context
+                raise
+            if (signal := await _outstanding(error, cancels)) is None:
+                return yielded
+            error = signal
+        await _close(flow)
+        raise await _outstanding(error, cancels) or MiddlewareError(
+            f"{hook} keeps swallowing its own cancellation. Catch Exception, not BaseException."
+        )
+    finally:
+        del error  # its traceback holds this frame: avoid a cycle
 
 
 async def _outstanding(error: BaseException, cancels: int) -> BaseException | None:

@@ -1,4 +1,4 @@
-"""A run is freed when it ends, with no help from the garbage collector."""
+"""A run on generator hooks is freed when it ends, with no help from the garbage collector."""
 
 import asyncio
 import gc
@@ -36,6 +36,13 @@ async def test_a_finished_run(runs):
 
     await Agent(FunctionModel(reply), tools=[echo], middleware=[noting(runs)]).run("go")
     assert [run() for run in runs] == [None, None]
+
+
+async def test_a_failed_run(runs):
+    agent = Agent(FunctionModel(lambda request: 1 / 0), middleware=[noting(runs)])
+    with pytest.raises(ZeroDivisionError):
+        await agent.run("go")
+    assert [run() for run in runs] == [None]
 
 
 @on_asyncio
