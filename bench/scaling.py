@@ -1,53 +1,77 @@
 """Ten times the layers, tools, history or concurrency: at most 12 times the time and memory.
 
 The sizes take turns. The ratio of CPU times is the median over the rounds, and memory is
-tracemalloc's peak over one run. Tasks that only wait show what the event loop and the garbage
-collector make of ten times the concurrency by themselves.
+tracemalloc's peak over one turn. Concurrent runs are started in two kinds of task. For each,
+tasks that only wait show what the loop and the garbage collector make of the step by themselves.
 """
 
 import argparse
+import asyncio
 import gc
 import statistics
 import sys
 import tracemalloc
-from contextlib import AsyncExitStack
+from contextlib import asynccontextmanager
 from functools import partial
 
 import anyio
+import trio
 
 from _common import cpu_per_call, report
 from peers.on_enfold import build
 from peers.work import Work
 
-FLOOR = "tasks that only wait"
-# What grows, and the sizes.
-CASES = {
-    "layers": (10, 100, 1000),
-    "tools": (8, 80, 800),
-    "history": (100, 1000, 10_000),
-    "concurrency": (100, 1000, 10_000),
-    FLOOR: (100, 1000, 10_000),
-}
+CROWDS = (100, 1000, 10_000)
 
 
-async def only_wait():
-    await anyio.lowlevel.checkpoint()
-    await anyio.lowlevel.checkpoint()
+async def in_native_tasks(run, size):
+    if not trio.lowlevel.in_trio_task():
+        await asyncio.gather(*(run() for _ in range(size)))
+        return
+    async with trio.open_nursery() as nursery:
+        for _ in range(size):
+            nursery.start_soon(run)
 
 
-async def together(run, size):
+async def in_anyio_tasks(run, size):
     async with anyio.create_task_group() as group:
         for _ in range(size):
             group.start_soon(run)
 
 
-async def runner(stack, name, size):
-    if name == FLOOR:
-        return partial(together, only_wait, size)
-    work = Work() if name == "concurrency" else Work(**{name: size})
-    run = await stack.enter_async_context(build(work))
-    work.check(await run())
-    return partial(together, run, size) if name == "concurrency" else run
+@asynccontextmanager
+async def one_run(option, size):
+    work = Work(**{option: size})
+    async with build(work) as run:
+        work.check(await run())
+        yield run
+
+
+@asynccontextmanager
+async def many_runs(spawn, size):
+    async with one_run("tools", 1) as run:
+        yield partial(spawn, run, size)
+
+
+@asynccontextmanager
+async def many_waits(spawn, size):
+    async def wait():
+        await anyio.lowlevel.checkpoint()
+        await anyio.lowlevel.checkpoint()
+
+    yield partial(spawn, wait, size)
+
+
+# What grows, how it is set up, the sizes, and whether the target is for it.
+CASES = [
+    ("layers", partial(one_run, "layers"), (10, 100, 1000), True),
+    ("tools", partial(one_run, "tools"), (8, 80, 800), True),
+    ("history", partial(one_run, "history"), (100, 1000, 10_000), True),
+    ("runs in the loop's own tasks", partial(many_runs, in_native_tasks), CROWDS, True),
+    ("waits in the loop's own tasks", partial(many_waits, in_native_tasks), CROWDS, False),
+    ("runs in anyio's tasks", partial(many_runs, in_anyio_tasks), CROWDS, True),
+    ("waits in anyio's tasks", partial(many_waits, in_anyio_tasks), CROWDS, False),
+]
 
 
 async def peak_memory(run):
@@ -59,24 +83,23 @@ async def peak_memory(run):
     return peak
 
 
-async def measure(loop, name, rounds):
-    sizes = CASES[name]
-    # A full collection comes once in several groups of 1,000 tasks, so a turn must span many.
-    seconds = 1 if name in ("concurrency", FLOOR) else 0.05
-    async with AsyncExitStack() as stack:
-        runs = [await runner(stack, name, size) for size in sizes]
+async def measure(loop, rounds, name, set_up, sizes, has_target):
+    # A full collection comes once in several crowds of 1,000, so a turn must span many.
+    seconds = 0.7 if sizes is CROWDS else 0.05
+    async with set_up(sizes[0]) as few, set_up(sizes[1]) as more, set_up(sizes[2]) as most:
+        runs = few, more, most
         times = [[await cpu_per_call(run, seconds) for run in runs] for _ in range(rounds)]
         peaks = [await peak_memory(run) for run in runs]
     verdicts = []
     for n in (1, 2):
         cpu = statistics.median(round[n] / round[n - 1] for round in times)
         memory = peaks[n] / peaks[n - 1]
-        claim = f"{loop}, {name} {sizes[n - 1]} to {sizes[n]}: {cpu:.1f}x the time, "
-        claim += f"{memory:.1f}x the memory"
-        if name == FLOOR:
-            print(f"       {claim}")
-        else:
+        claim = f"{loop}, {sizes[n - 1]} to {sizes[n]} {name}: "
+        claim += f"{cpu:.1f}x the time, {memory:.1f}x the memory"
+        if has_target:
             verdicts.append(report(claim, max(cpu, memory) <= 12))
+        else:
+            print(f"       {claim}")
     return all(verdicts)
 
 
@@ -84,8 +107,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=11)
     rounds = parser.parse_args().rounds
-    loops = ("asyncio", "trio")
-    met = [anyio.run(measure, loop, name, rounds, backend=loop) for loop in loops for name in CASES]
+    met = [
+        anyio.run(measure, loop, rounds, *case, backend=loop)
+        for loop in ("asyncio", "trio")
+        for case in CASES
+    ]
     return all(met)
 
 

@@ -73,6 +73,7 @@ def with_middleware(
 
         async def call(run: Run, arguments: dict[str, Any]) -> Any:
             turn = run._turn
+            turn.calls = {}
             returned: list[tuple[Any, Any]] = []
             token = _RETURNED.set(returned)
             try:

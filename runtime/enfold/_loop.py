@@ -199,7 +199,7 @@ def _after_reply(turn: Turn, agent: Agent[Any]) -> Phase:
 
 async def _tools(turn: Turn, agent: Agent[Any]) -> None:
     __tracebackhide__ = True
-    calls = open_calls(turn.messages)
+    calls, turn.calls = open_calls(turn.messages), turn.calls or {}
     answered = agent._output is not None and take_answer(turn, calls, agent._output)
     try:
         await run_calls(turn, calls, agent.max_parallel_tools)

@@ -7,8 +7,6 @@ from functools import cache
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
-from anyio.lowlevel import checkpoint
-
 from ._asyncio_backend import native_checkpoint
 from ._driver import Call, compose
 from ._history import is_valid, repaired
@@ -19,6 +17,7 @@ from ._run import Run, current_run
 from ._scope import SCOPED
 from ._sessions import conduct, lifespans
 from ._tools_by_name import ToolsByName
+from ._trio_backend import trio_checkpoint
 from ._turn import Turn
 from .errors import MiddlewareError
 from .events import Emit
@@ -51,7 +50,7 @@ async def generate(request: ModelRequest) -> AssistantMessage:
     run, model, messages = request.run, request.model, request.messages
     turn = run._turn
     # An in-process model may never yield to the loop by itself.
-    await (checkpoint() if turn.cancels is None else native_checkpoint())
+    await (trio_checkpoint() if turn.cancels is None else native_checkpoint())
     if messages is not turn.messages or turn.valid != len(messages):
         if not all(isinstance(message, Message) for message in messages):
             raise MiddlewareError(

@@ -126,7 +126,7 @@ async def conduct(
     plan, run = turn.plan, Run(turn)
     lender: Session | Turn | None = session
     turn.os_thread = threading.get_ident()
-    turn.parent = parent = CURRENT.get() and current_run()
+    turn.parent = parent = (outer := CURRENT.get()) and current_run()
     if parent is not None and parent._turn.os_thread == turn.os_thread:  # so, on the same loop
         turn.resources, lender = parent._turn.resources, session or parent._turn
     if session is not None and session.resources:
@@ -134,7 +134,7 @@ async def conduct(
     connections = turn.connections = Connections() if lender is None else lender.connections
     connections.users += 1
     cancels = turn.cancels = None if (task := native_task()) is None else native_cancels()(task)
-    token = CURRENT.set(run)
+    CURRENT.set(run)  # no token is kept: it would be one more object for each run that waits
     try:
         if plan.lifespans and not plan.lifespan_owners <= turn.resources.keys():
             work: Any = _with_lifespans(run, body, *args)
@@ -151,7 +151,8 @@ async def conduct(
         turn.over = True
         if cancels is not None:
             cancels.forget()
-        CURRENT.reset(token)
+        if CURRENT.get() is run:  # not when a dead loop's run is collected in another task
+            CURRENT.set(outer)
         if connections.leave():
             await connections.close()
 

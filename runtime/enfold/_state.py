@@ -44,6 +44,14 @@ class State(dict[str, Any]):
         return State, (dict(self),)
 
 
+class _Nothing(State):
+    __hash__ = object.__hash__  # type: ignore[assignment]  # a dataclass asks that of a default
+
+
+# An empty, read-only dict that all runs share: each of their own would hasten the next collection.
+NOTHING: Any = _Nothing()
+
+
 class History(list[Message]):
     __slots__ = ()
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _read_only

@@ -13,7 +13,7 @@ from ._history import error_result
 from ._output import ANSWER_TOOL, OutputSchema
 from ._pauses import Pause
 from ._schema import convert
-from ._state import State
+from ._state import NOTHING, State
 from ._tool_call import run_call
 from ._turn import Turn
 from .events import ToolEnd
@@ -139,7 +139,7 @@ def take_answer(turn: Turn, calls: Mapping[int, ToolCall], output: OutputSchema)
 
 def close_calls(turn: Turn, calls: Mapping[int, ToolCall]) -> None:
     """Put the outcome of each call into the history, and its updates into the state."""
-    records, turn.calls = turn.calls, {}
+    records, turn.calls = turn.calls, NOTHING
     results: list[ToolMessage] = []
     updates: list[dict[str, Any]] = []
     for position, call in calls.items():

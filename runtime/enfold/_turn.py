@@ -11,7 +11,7 @@ import msgspec
 
 from ._format import CallRecord, Entry, Phase, Position
 from ._input import to_messages
-from ._state import History, State
+from ._state import NOTHING, History, State
 from .errors import StateError
 from .messages import NO_USAGE, Message, Usage
 
@@ -32,15 +32,6 @@ if TYPE_CHECKING:
 _JUMPS = {"model": "model", "tools": "tools", "end": "end", "__end__": "end"}
 
 
-class _Nothing(State):
-    """An empty, read-only dict that all runs share. A dataclass wants its defaults hashable."""
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
-
-
-_NOTHING: Any = _Nothing()
-
-
 @dataclass(slots=True, eq=False, repr=False, match_args=False)
 class Turn:
     agent: Agent[Any] | None
@@ -50,7 +41,7 @@ class Turn:
     context: Any
 
     connections: Connections = field(init=False)
-    resources: Mapping[int, Any] = _NOTHING  # of lifespans, by their owner's id
+    resources: Mapping[int, Any] = NOTHING  # of lifespans, by their owner's id
     parent: Run | None = None
     over: bool = False
     os_thread: int = 0
@@ -63,8 +54,8 @@ class Turn:
 
     # These three are replaced and never changed in place, so whoever holds one has a snapshot.
     messages: History = field(default_factory=History)
-    values: Mapping[str, Any] = _NOTHING  # the state's other keys
-    stored_state: dict[str, bytes] = _NOTHING  # JSON of keys this run has set
+    values: Mapping[str, Any] = NOTHING  # the state's other keys
+    stored_state: dict[str, bytes] = NOTHING  # JSON of keys this run has set
     _state: State | None = None
     rewritten: bool = False  # whether the history was replaced since the last commit
     valid: int = 0  # how many messages at the start of the history are known to be valid
@@ -83,7 +74,7 @@ class Turn:
     input: Sequence[Message] = ()
     offered: Sequence[Tool] = ()
     shadowed: tuple[str, ...] = ()  # tools that a hook had swapped, before a pause or a crash
-    calls: dict[int, CallRecord] = field(default_factory=dict)
+    calls: dict[int, CallRecord] = NOTHING  # a dict of its own while tools run
 
     # Under `wrap_agent`: the history before the input, and the input; the loop's last result.
     attempt: tuple[list[Message], list[Message]] | None = None
