@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
@@ -89,8 +90,11 @@ async def loop(run: Run) -> Result:
             except Pause:
                 turn.restore(messages, values, stored, None)
                 raise
-            except Exception as error:
-                await _keep_state(turn, error)
+            except Exception:
+                # The step will be repeated, and no guard in after_model has seen what it left.
+                only_state = turn.messages is messages and turn.jump is None
+                if only_state and "after_model" not in plan.guarded:
+                    await _keep_state(turn)
                 raise
             run._inner_ran, turn.replied = False, True
             if turn.narrator is not None:
@@ -139,10 +143,11 @@ async def loop(run: Run) -> Result:
     return result_of(turn)
 
 
-async def _keep_state(turn: Turn, error: Exception) -> None:
+async def _keep_state(turn: Turn) -> None:
     """Store what hooks set around a call that failed, such as the count of a limit."""
-    if turn.journal is not None and turn.stored_state and not isinstance(error, StoreError):
-        await turn.commit("unfinished")
+    if turn.journal is not None and turn.stored_state:
+        with suppress(StoreError):  # the call's failure is the one to report
+            await turn.commit("unfinished")
 
 
 def _stop_if_cancelled(turn: Turn) -> Awaitable[None]:
@@ -203,8 +208,8 @@ async def _tools(turn: Turn, agent: Agent[Any]) -> None:
     answered = agent._output is not None and take_answer(turn, calls, agent._output)
     try:
         await run_calls(turn, calls, agent.max_parallel_tools)
-    except Exception as error:
-        await _keep_state(turn, error)
+    except Exception:
+        await _keep_state(turn)
         raise
     invalid = direct = None
     for position, call in calls.items():
