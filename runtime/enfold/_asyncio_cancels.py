@@ -34,12 +34,13 @@ class NativeCancels:
     __slots__ = ("_before", "_loop", "_task", "_thrown", "_work")
 
     def __init__(self, task: asyncio.Task[Any]) -> None:
-        self._task = task
+        self._task: Any = task  # None once the run has ended
         self._loop = task.get_loop()
         self._before = task.cancelling()
         self._thrown: tuple[BaseException, ...] = ()
 
     def of_current_task(self) -> NativeCancels:
+        """A hook may call its handler in another task, even after the run's end."""
         task = _current_task(self._loop)
         return self if task is None or task is self._task else NativeCancels(task)
 
@@ -49,7 +50,8 @@ class NativeCancels:
         return 0 if task is None else task.cancelling()
 
     def swallowed(self) -> bool:
-        if (outstanding := self._task.cancelling() - self._before) <= 0:
+        outstanding: int = self._task.cancelling() - self._before
+        if outstanding <= 0:
             return False
         return outstanding > sum(map(_ended_in_task_group, self._thrown))
 
@@ -68,7 +70,7 @@ class NativeCancels:
 
     def forget(self) -> None:
         """At the run's end. Through their tracebacks, these hold the run in a cycle."""
-        del self._task, self._thrown
+        self._task, self._thrown = None, ()
 
     # `await` calls these four. A generator would do as well, at two more objects for each run.
 

@@ -14,6 +14,7 @@ from ._pauses import Pause, checked_answers
 from ._requests import AgentRequest
 from ._result import Result, result_of
 from ._run import Run
+from ._state import NOTHING
 from ._tool_round import close_calls
 from ._turn import Turn
 from .errors import MiddlewareError, ResumeError, StateError, ThreadBusyError, ThreadPausedError
@@ -100,7 +101,7 @@ def _abandon(turn: Turn) -> None:
     """Give up what was under way. Its calls get the outcomes that are known."""
     if turn.phase in ("after_model", "tools") and (calls := open_calls(turn.messages)):
         close_calls(turn, calls)
-    turn.phase, turn.hook, turn.jump, turn.calls = "start", "", None, {}
+    turn.phase, turn.hook, turn.jump, turn.calls = "start", "", None, NOTHING
 
 
 def _begin(run: Run, messages: list[Message], state: Mapping[str, Any] | None) -> Awaitable[Result]:
@@ -155,7 +156,7 @@ async def call_loop(request: AgentRequest) -> Result:
     turn = run._turn
     if turn.looping:
         raise MiddlewareError("A wrap_agent hook called its handler twice at once. Take turns.")
-    if turn.cancels is not None:  # a hook may call its handler in a child task
+    if turn.cancels is not None:
         turn.cancels = turn.cancels.of_current_task()
     messages = [*request.messages]
     if turn.attempt is None:

@@ -37,7 +37,7 @@ class ToolRun(Run):
 
     __slots__ = (
         "_attempts", "_before", "_body_asker", "_call", "_children", "_completed", "_in_body",
-        "_invalid", "_kept", "_position", "_state", "_undelivered", "_updates",
+        "_invalid", "_kept", "_position", "_records", "_state", "_undelivered", "_updates",
     )  # fmt: skip
 
     def __init__(self, turn: Turn, position: int, call: ToolCall, state: State | None) -> None:
@@ -45,6 +45,7 @@ class ToolRun(Run):
         self._position = position
         self._call = call
         self._state = state
+        self._records = turn.calls  # of its own round, which a hook's background task may outlive
         self._before = turn.calls.get(position, UNTOUCHED)
         self._children = self._before.children
         self._updates: tuple[dict[str, Any], ...] = ()
@@ -96,7 +97,7 @@ class ToolRun(Run):
 
     def _record(self, record: CallRecord) -> None:
         turn = self._turn
-        turn.calls[self._position] = record
+        self._records[self._position] = record
         if turn.journal is not None:
             turn.journal.note(self._position, record)
 
@@ -189,8 +190,8 @@ def _mark_start(run: ToolRun, tool: Tool) -> Awaitable[None] | None:
     """Note that the function is about to be called. On a thread, there is a write to await."""
     turn, mark = run._turn, _REPEATABLE if tool.idempotent else _STARTED
     run._in_body, run._inner_ran = True, run._completed
-    earlier = turn.calls.get(run._position, UNTOUCHED)
-    if earlier is _STARTED:
+    earlier = run._records.get(run._position, UNTOUCHED)
+    if earlier is _STARTED or earlier.result is not None:  # a retry, or a hook has answered
         return None
     run._record(mark)
     return None if turn.journal is None else _write_mark(run, turn.journal, earlier)

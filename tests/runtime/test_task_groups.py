@@ -8,10 +8,12 @@ import pytest
 from enfold import (
     Agent,
     Run,
+    RunResult,
     ToolMessage,
     after_model,
     before_model,
     task_group,
+    wrap_agent,
     wrap_model_call,
     wrap_tool_call,
 )
@@ -190,3 +192,47 @@ async def wait_twice():
     exec(source, namespace)
     agent = scripted(call("wait_twice"), "done", tools=[namespace["wait_twice"]])
     assert (await agent.run("go")).output == "done"
+
+
+def refreshing(group, go, fresh, stale):
+    """A hook that answers at once, and calls its handler in the background when told to."""
+
+    async def hook(request, handler):
+        async def refresh():
+            await go.wait()
+            fresh.append(await handler(request))
+
+        group.start_soon(refresh)
+        return stale
+
+    return hook
+
+
+async def test_the_loop_may_be_called_after_its_run_has_ended():
+    go, fresh = anyio.Event(), []
+    async with task_group() as group:
+        hook = wrap_agent(refreshing(group, go, fresh, RunResult("stale")))
+        assert (await scripted("fresh", middleware=[hook]).run("go")).output == "stale"
+        go.set()
+    assert fresh[0].output == "fresh"
+
+
+@pytest.mark.parametrize("thread_id", [None, "t"])
+@pytest.mark.parametrize("midway", [False, True])
+async def test_a_tool_called_after_its_round_leaves_no_record(thread_id, midway):
+    go, fresh = anyio.Event(), []
+
+    @after_model
+    async def wait_for_it(state, run):
+        if midway and run.step == 2:
+            go.set()
+            await anyio.wait_all_tasks_blocked()
+
+    async with task_group() as group:
+        hook = wrap_tool_call(refreshing(group, go, fresh, ToolMessage("stale")))
+        script = call("echo", text="a"), call("echo", text="b"), "done"
+        agent = scripted(*script, tools=[echo], middleware=[hook, wait_for_it])
+        result = await agent.run("go", thread_id=thread_id)
+        go.set()
+    assert texts(results(result.messages)) == ["stale", "stale"]
+    assert sorted(texts(fresh)) == ["a", "b"]
