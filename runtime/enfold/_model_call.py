@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
@@ -25,8 +25,6 @@ from .messages import NO_USAGE, AssistantMessage, Message
 from .models import Model, resolve_model
 
 if TYPE_CHECKING:
-    from collections.abc import Awaitable
-
     from ._plan import Plans
 
 

@@ -13,6 +13,7 @@ from typing import (
     NoReturn,
     NotRequired,
     Required,
+    TypeVar,
     get_args,
     get_origin,
     get_type_hints,
@@ -23,6 +24,8 @@ import msgspec
 from ._schema import convert, is_pydantic, to_json
 from .errors import MiddlewareError, StateError
 from .messages import Message
+
+T = TypeVar("T")
 
 
 def _read_only(self: object, *args: Any, **kwargs: Any) -> NoReturn:
@@ -52,13 +55,27 @@ class _Nothing(State):
 NOTHING: Any = _Nothing()
 
 
-class History(list[Message]):
+class ReadOnlyList(list[T]):
+    """A list that many hold. Its copies are plain lists."""
+
     __slots__ = ()
-    __setitem__ = __delitem__ = __iadd__ = __imul__ = _read_only
-    append = clear = extend = insert = pop = remove = reverse = sort = _read_only
+
+    def _refuse(self) -> NoReturn:
+        raise NotImplementedError
+
+    def _change(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._refuse()
+
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _change
+    append = clear = extend = insert = pop = remove = reverse = sort = _change
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
+
+
+class History(ReadOnlyList[Message]):
+    __slots__ = ()
+    _refuse = _read_only
 
 
 class StateSchema:

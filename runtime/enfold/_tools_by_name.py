@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
+from ._state import ReadOnlyList
 from .errors import MiddlewareError
 
 if TYPE_CHECKING:
     from .tools import Tool
 
 
-def _read_only(self: object, *args: Any, **kwargs: Any) -> NoReturn:
-    raise MiddlewareError("A request is immutable. Use request.replace(tools=[...]).")
-
-
-class _ToolList(list["Tool"]):
+class _ToolList(ReadOnlyList["Tool"]):
     __slots__ = ()
-    __setitem__ = __delitem__ = __iadd__ = __imul__ = _read_only
-    append = clear = extend = insert = pop = remove = reverse = sort = _read_only
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
+    def _refuse(self) -> NoReturn:
+        raise MiddlewareError("A request is immutable. Use request.replace(tools=[...]).")
 
 
 class ToolsByName(dict[str, "Tool"]):

@@ -199,7 +199,7 @@ class Turn:
             self.shadowed or self._swapped_tools(),
         )
         await self.journal.write(entry, status, release=release)
-        self.rewritten, self.stored_state = False, {}
+        self.rewritten, self.stored_state = False, NOTHING
 
     def _swapped_tools(self) -> tuple[str, ...]:
         """A stand-in cannot be stored, and the real tool must not run in its place."""

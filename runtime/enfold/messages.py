@@ -1,6 +1,7 @@
 """The messages of a conversation, the same for every provider.
 
 Those that hold only text and numbers can be in no cycle, so `gc=False` spares the collector them.
+A subclass that holds more, or has a `__dict__`, says `gc=True`.
 """
 
 from __future__ import annotations
