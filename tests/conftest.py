@@ -25,11 +25,14 @@ ASYNCIO_OPTIONS = {
 }
 
 
-@pytest.fixture(params=["asyncio", "trio"])
-def anyio_backend(request):
-    if request.param == "trio":
-        return "trio"
+@pytest.fixture
+def asyncio_backend():
     return "asyncio", ASYNCIO_OPTIONS[os.environ.get("ENFOLD_TEST_LOOP", "plain")]
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request, asyncio_backend):
+    return "trio" if request.param == "trio" else asyncio_backend
 
 
 @pytest.fixture(scope="session")

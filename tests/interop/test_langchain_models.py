@@ -35,8 +35,8 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
-def anyio_backend():
-    return "asyncio"
+def anyio_backend(asyncio_backend):
+    return asyncio_backend
 
 
 @pytest.fixture

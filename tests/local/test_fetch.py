@@ -59,7 +59,7 @@ async def test_cancelling_kills_the_download_and_the_next_use_recovers(hub):
     assert cached() == ["granite-4.0-350m-Q8_0.gguf"]
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
 async def test_a_failed_download_names_the_cause_and_leaves_nothing(hub):
     del hub.files["model.safetensors"]
     with pytest.raises(ModelError, match=r"(?s)Could not fetch ibm-granite.*local:PATH"):

@@ -30,13 +30,13 @@ async def test_it_answers_through_a_tool():
     assert "".join(e.text for e in events if isinstance(e, TextDelta)) == stream.result.output
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
 async def test_structured_output():
     result = await Agent("local", output_type=Person).run("Extract the person: Ada is 36.")
     assert result.output == Person("Ada", 36)
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
 async def test_structured_output_after_a_tool():
     class Weather(msgspec.Struct):
         degrees: int

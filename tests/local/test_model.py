@@ -102,7 +102,7 @@ async def test_cancelling_stops_the_generation_and_frees_the_queue(model, calls)
     assert (await model().ask("hi")).usage.output_tokens == 8
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
 async def test_native_cancellation_waits_for_the_thread(model, calls):
     task = asyncio.create_task(model(ENDLESS).ask("hi"))
     await until_generating(calls)

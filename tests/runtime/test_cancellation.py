@@ -31,8 +31,8 @@ def way(request):
 
 
 @pytest.fixture
-def anyio_backend(way):
-    return way[0]
+def anyio_backend(way, asyncio_backend):
+    return "trio" if way[0] == "trio" else asyncio_backend
 
 
 async def cancelling(way, body):

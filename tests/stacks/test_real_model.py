@@ -21,7 +21,7 @@ pytestmark = [
     pytest.mark.anyio,
     pytest.mark.real_model,
     pytest.mark.timeout(600),
-    pytest.mark.parametrize("anyio_backend", ["asyncio"]),
+    pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True),
 ]
 
 

@@ -51,7 +51,7 @@ async def test_fifty_turns_from_one_process(any_store, opened):
     assert_each_has_its_reply(await agent.history("t"), prompts)
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
 async def test_fifty_turns_from_two_processes(location):
     with (
         child(talk, location, "a", 25, "asyncio") as one,
@@ -90,7 +90,7 @@ async def test_two_approvals_in_one_process_run_the_tool_once(any_store, tmp_pat
     assert len(effects(tmp_path / "effects", "t")) == 1
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
 async def test_two_approvals_from_two_processes_run_the_tool_once(location, tmp_path):
     agent, log = make_agent(open_store(location)), tmp_path / "effects"
     [question] = (await agent.run("refund", thread_id="t")).interrupts

@@ -172,7 +172,7 @@ async def test_append_and_release_work_in_a_cancelled_scope(store):
     assert (found, info.leased, lease.held) == ([b"a"], False, False)
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
 async def test_after_a_native_cancellation_the_lease_tells_the_truth(store):
     lease = await take(store)
 

@@ -61,7 +61,7 @@ async def take_when_free(store):
 
 
 @pytest.mark.parametrize("reaped", [True, False])
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
 async def test_a_dead_holder_on_this_machine_is_not_waited_for(location, reaped):
     async with open_store(location) as store:
         with holder(location, ttl=3600) as child:
@@ -85,7 +85,7 @@ async def test_a_dead_holder_elsewhere_has_to_expire(location):
         assert await store.acquire(Lease("t")) == [b"theirs"]
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
 async def test_a_frozen_holder_loses_the_thread_and_cannot_write(location):
     async with open_store(location) as store:
         with holder(location, ttl=3600) as child:
@@ -153,7 +153,7 @@ async def test_missing_entries_are_reported(location):
                 await call()
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
 @pytest.mark.skipif(sys.platform != "linux", reason="start times are read from /proc")
 async def test_a_reused_pid_is_not_taken_for_the_holder():
     machine = _holders.this_process().split(" ", 2)[2]

@@ -112,7 +112,7 @@ async def test_the_password_is_in_no_repr_or_error(postgres):
         "host=127.0.0.1 password=a hunter",
     ],
 )
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
 async def test_a_malformed_dsn_is_refused_without_being_quoted(dsn):
     pytest.importorskip("psycopg")
     with pytest.raises(StoreError, match="percent-encoded") as caught:

@@ -158,7 +158,7 @@ async def test_a_wrong_path_is_named(tmp_path, name, create, message):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
 async def test_deleting_leaves_no_copy_however_threads_were_interleaved(path):
     """With a plain DELETE, this finds copies of rows that earlier deletions had shifted."""
     rng = random.Random(0)
@@ -185,7 +185,7 @@ async def test_pruning_erases_too(path):
         assert b"summary" in on_disk(path)
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
 async def test_the_room_of_deleted_threads_is_used_again(path):
     sizes = []
     for _ in range(4):

@@ -52,4 +52,4 @@ def task_ids():
     return {task.id for task in anyio.get_running_tasks()}
 
 
-on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
+on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
