@@ -85,7 +85,7 @@ async def peak_memory(run):
 
 async def measure(loop, rounds, name, set_up, sizes, has_target):
     # A full collection comes once in several crowds of 1,000, so a turn must span many.
-    seconds = 0.7 if sizes is CROWDS else 0.05
+    seconds = 0.7 if name.endswith("tasks") else 0.05
     async with set_up(sizes[0]) as few, set_up(sizes[1]) as more, set_up(sizes[2]) as most:
         runs = few, more, most
         times = [[await cpu_per_call(run, seconds) for run in runs] for _ in range(rounds)]
