@@ -91,6 +91,7 @@ def runner(hook, function, depth):
     return streamed if hook == "transform_stream" else lambda: agent.run("Weather?")
 
 
+# Both floors spell their steps out: a shared coroutine would add its own cost, and so raise them.
 def model_floor(depth):
     async def reply_among_generators(request):
         flows = []

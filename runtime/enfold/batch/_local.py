@@ -63,7 +63,7 @@ class LocalRunner:
         if session is None:
             # Other tasks would take up an `async with agent` here, and be cut off at its end.
             self.sessions = Sessions()
-        elif all(id(hook.owner) in session.resources for hook in plan.lifespans):
+        elif plan.lifespan_owners <= session.resources.keys():
             return
         await self.sessions.enter(plan, self._agent.store)
         stack.push_async_exit(self.sessions.exit)
