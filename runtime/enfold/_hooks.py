@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from msgspec import Struct
 
@@ -36,6 +36,16 @@ WRAP_HOOKS: dict[str, tuple[type, type]] = {  # the request and the response of 
 HOOKS = (*NODE_HOOKS, *WRAP_HOOKS, "transform_input", "transform_stream", "lifespan")
 
 
+class _SameAs:
+    """An attribute that has the value of another, until a class or an instance sets it."""
+
+    def __init__(self, other: str) -> None:
+        self._other = other
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return getattr(owner if instance is None else instance, self._other)
+
+
 class Middleware:
     """Subclass this and define the hooks that you need.
 
@@ -54,6 +64,13 @@ class Middleware:
 
     guard: bool = False
     """Whether the hooks remove content that must never reach the stream or the store."""
+
+    control: bool = cast(bool, _SameAs("guard"))
+    """Whether it restricts a run, as a guard, an approval or a limit does. A run that had it
+    cannot be resumed without it, and it cannot be sampled or switched off from the environment."""
+
+    inherit: bool = cast(bool, _SameAs("control"))
+    """Whether it also covers the runs that start inside this one, such as those of subagents."""
 
     models: Sequence[Model] = ()
     """The models that the hooks call, so that middleware bound to those get their `lifespan`."""

@@ -138,7 +138,7 @@ async def _wrapped(run: Run, call_agent: Callable[[AgentRequest], Awaitable[Resu
         return await _paused(turn, pause)
     if turn.settled is None:  # a hook answered by itself, which is not recorded
         return result.replace(thread_id=turn.thread_id)
-    if turn.state is not turn.settled.state and turn.settled.status == "done":
+    if turn.state is not turn.settled.state and turn.settled.status != "paused":
         make_valid(turn)  # a finished thread is trusted when it is loaded
         if turn.journal is not None and turn.phase == "done":
             await turn.commit("done", release=True)

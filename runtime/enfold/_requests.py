@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 from msgspec import Struct, field, structs
 
 from .events import Interrupt
-from .messages import NO_USAGE, Message, ToolCall, Usage
+from .messages import NO_USAGE, Message, StopReason, ToolCall, Usage
 
 if TYPE_CHECKING:
     from ._output import OutputSchema
@@ -82,16 +82,18 @@ class RunResult(Struct, Generic[OutputT], frozen=True):
     """How a run ended. While it is paused, `output` is None.
 
     `messages` is the whole history, with the thread's earlier turns. `usage` covers this run,
-    with the calls of its middleware and its nested agents.
+    with the calls of its middleware and its nested agents. If `status` is "incomplete",
+    `stop_reason` says why, and `output` has the text that was cut off or the notice.
     """
 
     output: OutputT
     messages: list[Message] = field(default_factory=list)
     state: Mapping[str, Any] = field(default_factory=dict)
     usage: Usage = NO_USAGE
-    status: Literal["done", "paused"] = "done"
+    status: Literal["done", "incomplete", "paused"] = "done"
     interrupts: Sequence[Interrupt] = ()
     thread_id: str | None = None
+    stop_reason: StopReason | None = None
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""

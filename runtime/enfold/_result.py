@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from ._output import ANSWER_TOOL
 from ._requests import RunResult
 from ._turn import Turn
 from .errors import OutputError
 from .events import Interrupt
-from .messages import AssistantMessage, Message, ToolMessage, UserMessage
+from .messages import AssistantMessage, Message, StopReason, ToolMessage, UserMessage
 
 Result = RunResult[Any]
 
@@ -19,9 +19,20 @@ def result_of(turn: Turn, interrupts: Sequence[Interrupt] = ()) -> Result:
     state, messages = turn.state, [*turn.messages]
     if interrupts:
         return RunResult(None, messages, state, turn.usage, "paused", [*interrupts], turn.thread_id)
-    return RunResult(
-        _output(turn, messages), messages, state, turn.usage, "done", [], turn.thread_id
-    )
+    output, reason = _output(turn, messages), stop_reason(messages)
+    status: Literal["done", "incomplete"] = "done" if reason is None else "incomplete"
+    return RunResult(output, messages, state, turn.usage, status, [], turn.thread_id, reason)
+
+
+def stop_reason(messages: Sequence[Message]) -> StopReason | None:
+    """Why the reply to the newest user message is not a whole answer, if it is not."""
+    for message in reversed(messages):
+        if isinstance(message, AssistantMessage):
+            reason = message.finish_reason
+            return reason if reason in ("length", "limit", "moderation") else None
+        if isinstance(message, UserMessage):
+            break
+    return None
 
 
 def _output(turn: Turn, messages: list[Message]) -> Any:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .tools import Tool
 
 CURRENT: ContextVar[Run | None] = ContextVar("enfold.run", default=None)
+CALLER: ContextVar[str | None] = ContextVar("enfold.caller", default=None)
 
 
 def current_run() -> Run | None:
@@ -61,6 +62,11 @@ class Run:
     def context(self) -> Any:
         """What the caller passed as `context`. It is never stored."""
         return self._turn.context
+
+    @property
+    def caller(self) -> str | None:
+        """Behind routes that have an `identity`, who sent the request."""
+        return CALLER.get()
 
     @property
     def state(self) -> State:

@@ -8,6 +8,7 @@ EnfoldError
 ├── StepLimitError          the run went past `max_steps`
 ├── ToolCallError           the model kept making calls that cannot run
 ├── OutputError             the run has no answer of the `output_type`
+├── RejectedError           middleware turned the caller's request down
 ├── ModelError              says whether a retry can help
 │   ├── AuthError, QuotaError, BadRequestError, ContextOverflowError, RefusalError
 │   └── RateLimitError, ServerError, TransportError, BadReplyError
@@ -50,6 +51,29 @@ class ToolCallError(EnfoldError):
 
 class OutputError(EnfoldError):
     """The run has no answer of the agent's `output_type`."""
+
+
+class RejectedError(EnfoldError):
+    """A request was turned down for what the caller asked, as by a guard or a spent budget.
+
+    A served client gets the HTTP `status`, from 400 to 499, and is told `reason`, which is the
+    message unless given. So quote no content in it. `retry_after` is in seconds.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        status: int = 403,
+        reason: str | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        if not 400 <= status < 500:
+            raise ValueError(f"status is {status!r}. A rejection has one from 400 to 499.")
+        super().__init__(message)
+        self.status = status
+        self.reason = message if reason is None else reason
+        self.retry_after = retry_after
 
 
 class ModelError(EnfoldError):

@@ -12,7 +12,10 @@ from typing import Any, ClassVar, Literal, Self
 
 from msgspec import Struct, field, structs
 
-FinishReason = Literal["stop", "tool_calls", "length", "paused"]
+StopReason = Literal["length", "limit", "moderation"]
+"""Why a reply is not a whole answer: it was cut off, or is a limit's or a moderator's notice."""
+
+FinishReason = Literal["stop", "tool_calls", "paused", StopReason]
 
 
 class _Value(Struct, frozen=True, omit_defaults=True):
