@@ -11,7 +11,7 @@ import anyio
 from .._journal import check_thread_id
 from .._lifecycle import resume, start
 from .._requests import RunResult
-from .._run import Run
+from .._run import CALLER, Run
 from .._scope import SCOPED
 from ..errors import StoreError, ThreadPausedError
 
@@ -76,7 +76,8 @@ class Letter:
         self.agent, self.thread_id, self.on_busy = agent, thread_id, checked_policy(on_busy)
         self.context, self.middleware = context, tuple(middleware)
         self.messages, self.state = messages or [], dict(state or {})
-        # The sender's scope is the one context variable to travel: it may hold a guard.
+        # Two context variables always travel: who the sender is, and its scope, with any guard.
+        self.caller = CALLER.get()
         self.scoped = (*outer_scope, *(one for one in SCOPED.get() if one not in outer_scope))
         self.asked: list[Letter] = []  # what this turn waits for, from other actors
         self.borrowers: list[Letter] = []  # the letters whose `lender` this is
@@ -97,6 +98,7 @@ class Letter:
         return (
             self.on_busy in ("steer", "interrupt")
             and not (self.state or self.narrator)
+            and self.caller == running.caller
             and (self.scoped, self.middleware) == (running.scoped, running.middleware)
             and (self.context is running.context or (self.context == running.context) is True)
         )

@@ -21,7 +21,7 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from msgspec import Struct
 
 from .._bell import Bell
-from .._run import CURRENT
+from .._run import CALLER, CURRENT
 from ..errors import ThreadBusyError
 from ..messages import Message
 from ._errors import ActorsClosedError, MailboxFullError, TurnCancelledError
@@ -195,6 +195,7 @@ class Supervisor:
         for variable, value in (letter.variables or {}).items():
             variable.set(value)
         HANDLING.set(letter)
+        CALLER.set(letter.caller)
         again = False
         try:
             with letter.scope:
@@ -301,6 +302,7 @@ class Supervisor:
 
     async def _report(self, letter: Letter, error: Exception) -> None:
         HANDLING.set(letter)
+        CALLER.set(letter.caller)  # `on_error` may send the message again
         failure, reported = (
             Failure(letter.thread_id, error, letter.messages, letter.restarts),
             False,

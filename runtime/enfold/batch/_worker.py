@@ -22,6 +22,7 @@ from msgspec import Struct, structs
 from .._concurrency import task_group
 from .._hooks import Middleware
 from .._model_call import BoundModel
+from .._run import CALLER
 from .._scope import middleware_scope
 from ..agent import Agent
 from ..models import Model
@@ -42,6 +43,7 @@ class Job(Struct, frozen=True):
     timeout: float | None
     price: Price | None
     scoped: tuple[Middleware, ...] = ()
+    caller: str | None = None
     backend: str = "asyncio"
     parts: int = 1
 
@@ -101,6 +103,7 @@ class _Share:
                 del _shares[self.name]
 
     async def _serve(self, job: Job, agent: Agent[Any]) -> None:
+        CALLER.set(job.caller)
         divide = _Divider(job.parts)
         agent = agent.replace(
             model=divide.model(agent.model), middleware=divide.all(agent.middleware)

@@ -14,9 +14,11 @@ from starlette.types import Receive, Scope, Send
 
 from .._asyncio_backend import native_task
 from .._concurrency import task_group
+from .._run import CALLER
 from .._schema import to_json
 from ._asyncio_backend import Beside
 from ._errors import Refusal, as_refusal
+from ._identity import called_by
 
 T = TypeVar("T")
 Write = Callable[[bytes], Awaitable[None]]
@@ -94,6 +96,7 @@ class SSEResponse(Response):
     ) -> None:
         self._produce, self._style = produce, style
         self._admission = admission or nullcontext()
+        self._caller = CALLER.get()  # the response is sent after its route has returned
         self.status_code, self.background = 200, None
         self.init_headers(
             {"cache-control": "no-cache", "x-accel-buffering": "no", **(headers or {})}
@@ -113,7 +116,7 @@ class SSEResponse(Response):
                 group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
                 group.start_soon(outbox.deliver)
                 group.start_soon(outbox.ping)
-                with stack:  # the run's place is free as soon as it ends
+                with stack, called_by(self._caller):  # the run's place is free as soon as it ends
                     try:
                         await self._produce(outbox.write)
                     except Exception as error:

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from inspect import Parameter, Signature
 from typing import Any
-from uuid import UUID
 
 from fastapi import APIRouter, Depends, Request, Response, params
 from fastapi.routing import APIRoute
@@ -19,6 +18,7 @@ from starlette.requests import ClientDisconnect
 from .._schema import json_schema
 from ._errors import Problem, Refusal, as_refusal
 from ._gate import Gate
+from ._identity import called_by, checked_identity
 from ._responses import PLAIN, ErrorStyle
 
 Schema = dict[str, Any]
@@ -79,10 +79,11 @@ class Routes:
         """
 
         async def endpoint(request: Request, **values: Any) -> Response:
-            identity = _identity(values.pop("identity")) if "identity" in values else None
+            identity = checked_identity(values.pop("identity")) if "identity" in values else None
             caller = Caller(request, identity, values.pop("context", None))
             try:
-                return await handler(caller, **values)
+                with called_by(identity):
+                    return await handler(caller, **values)
             except (HTTPException, ClientDisconnect):
                 raise
             except Exception as error:
@@ -152,16 +153,6 @@ def _depends(dependency: Dependency) -> params.Depends:
 
 def _parameter(name: str, kind: Any, default: Any) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, annotation=kind, default=default)
-
-
-def _identity(value: Any) -> str:
-    if value is None or value == "":
-        raise Refusal(401, "Not authenticated.")
-    if isinstance(value, bool) or not isinstance(value, str | int | UUID):
-        # The text of any other object may be the same for two callers, or change for one.
-        problem = f"`identity` gave a {type(value).__name__}. Return the caller's id, as a string."
-        raise as_refusal(TypeError(problem))
-    return str(value)
 
 
 def with_fields(kind: type, **fields: Schema) -> Schema:
