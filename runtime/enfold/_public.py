@@ -1,6 +1,7 @@
 """The names that `enfold` exports."""
 
 from ._concurrency import run_to_end, task_group
+from ._countdown import Countdown
 from ._decorators import (
     after_agent,
     after_model,
@@ -102,6 +103,7 @@ __all__ = [
     "BadRequestError",
     "ContextError",
     "ContextOverflowError",
+    "Countdown",
     "Delta",
     "EnfoldError",
     "Event",

@@ -13,6 +13,7 @@ import msgspec
 from anyio.lowlevel import checkpoint
 
 from ._concurrency import reraise, run_to_end, unwrap
+from ._countdown import Countdown
 from ._format import UNTOUCHED, CallRecord
 from ._history import error_result
 from ._input import to_messages
@@ -217,12 +218,17 @@ async def _in_thread(
             run._kept, run._undelivered = (call, to_result(value, call)), True
         return value
 
-    async with anyio.to_thread.current_default_thread_limiter():  # this wait can be cancelled
+    workers = anyio.to_thread.current_default_thread_limiter()
+    with Countdown.stopped(run):  # other calls hold the threads, and this one has not begun
+        await workers.acquire()
+    try:
         if writing := _mark_start(run, tool):
             await writing
         # A thread cannot be stopped, so wait for it: no side effect may outlive its call.
         in_thread = partial(anyio.to_thread.run_sync, work, limiter=anyio.CapacityLimiter(1))
         value = await run_to_end(in_thread)
+    finally:
+        workers.release()
     if isinstance(value, Pause):
         raise value
     return run._kept[1] if run._kept else to_result(await value, call)

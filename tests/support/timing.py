@@ -2,8 +2,10 @@
 
 import asyncio
 import selectors
+from contextlib import asynccontextmanager
 
 import anyio
+import anyio.to_thread
 import pytest
 from trio.testing import MockClock
 
@@ -96,3 +98,19 @@ async def until(condition):
     with anyio.fail_after(30):
         while not condition():
             await anyio.sleep(0.005)
+
+
+@asynccontextmanager
+async def workers_busy(seconds):
+    """Every worker thread is taken for the first `seconds` of the block."""
+    workers = anyio.to_thread.current_default_thread_limiter()
+
+    async def hold():
+        async with workers:
+            await anyio.sleep(seconds)
+
+    async with anyio.create_task_group() as group:
+        for _ in range(int(workers.total_tokens)):
+            group.start_soon(hold)
+        await until(lambda: not workers.available_tokens)
+        yield

@@ -8,10 +8,9 @@ from typing import Any, Literal
 import anyio
 import msgspec
 
-from enfold import Model, OutputSchema, Run, ToolRequest, UserMessage
+from enfold import Countdown, Model, OutputSchema, Run, ToolRequest, UserMessage
 from enfold.models import resolve_model
 
-from .._clock import off_the_clock
 from .._options import check_numbers
 from .._summaries import is_summary
 from ._decisions import Approve, Decision
@@ -91,7 +90,8 @@ class AutoApprove(HumanInTheLoop):
             "arguments": request.tool_call.args,
         }
         try:
-            with off_the_clock(request), anyio.fail_after(self.timeout):  # the tool has not begun
+            # The tool has not begun, so the rating is not part of its time.
+            with Countdown.stopped(request), anyio.fail_after(self.timeout):
                 reply = await self.model.ask(
                     msgspec.json.encode(evidence).decode(),
                     system_prompt=f"{_PROMPT}\n{self.instructions}".strip(),

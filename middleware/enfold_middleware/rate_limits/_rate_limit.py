@@ -15,6 +15,7 @@ import anyio
 
 from enfold import (
     BadRequestError,
+    Countdown,
     ModelError,
     ModelFlow,
     ModelRequest,
@@ -23,7 +24,7 @@ from enfold import (
     ToolRequest,
 )
 
-from .._clock import LONGEST_ADVICE, Request, advised_delay, off_the_clock
+from .._clock import LONGEST_ADVICE, Request, advised_delay
 from .._endpoint import endpoint, innermost
 from .._options import check_count, check_numbers
 from .._tool_names import ForTools, Tools
@@ -180,7 +181,7 @@ class RateLimit(ForTools):
         outer = _INSIDE.get()
         parent = next((one for one in reversed(outer) if one.lane is lane and one.slot), None)
         permit = Permit(lane, target, name, tokens, parent)
-        with off_the_clock(request):
+        with Countdown.stopped(request):
             await self._wait(permit, meter)
         bill, hold = _Bill(tokens), 0.0  # a call that breaks off is taken to have used them all
         inside = _INSIDE.set((*outer, permit))

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import anyio
 
-from enfold import Middleware, ModelFlow, ModelRequest, RateLimitError
+from enfold import Countdown, Middleware, ModelFlow, ModelRequest, RateLimitError
 
-from .._clock import countdowns, now
+from .._clock import now
 from .._endpoint import endpoint
 from .._options import check_count, check_numbers
 from ._errors import CircuitOpenError, ModelTimeoutError
@@ -86,7 +86,8 @@ class CircuitBreaker(Middleware):
     def _counts(self, error: BaseException, request: ModelRequest) -> bool:
         if isinstance(error, anyio.get_cancelled_exc_class()):
             # This is how the attempt's `Timeout` looks from inside, if that is listed earlier.
-            timed_out = any(one.is_limit and one.scope.cancel_called for one in countdowns(request))
+            limits = (one for one in Countdown.of(request) if one.is_limit)
+            timed_out = any(one.scope.cancel_called for one in limits)
             return timed_out and self._trip_on(ModelTimeoutError(model=request.model.id))
         return isinstance(error, Exception) and self._trip_on(error)
 

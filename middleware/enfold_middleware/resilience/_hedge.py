@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import anyio
 
-from enfold import AssistantMessage, Middleware, Model, ModelHandler, ModelRequest, task_group
+from enfold import (
+    AssistantMessage,
+    Countdown,
+    Middleware,
+    Model,
+    ModelHandler,
+    ModelRequest,
+    task_group,
+)
 from enfold.models import resolve_model
 
-from .._clock import Countdown
 from .._options import check_numbers
 from ._budget import RetryBudget, check_budget
 from ._fallback import addressed, most_hopeful

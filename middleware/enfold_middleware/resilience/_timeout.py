@@ -12,6 +12,7 @@ from enfold import (
     AgentFlow,
     AgentRequest,
     AssistantMessage,
+    Countdown,
     Delta,
     Model,
     ModelFlow,
@@ -21,7 +22,6 @@ from enfold import (
 )
 from enfold.events import Emit
 
-from .._clock import Countdown
 from .._options import check_numbers
 from .._tool_names import ForTools, name_of
 from ._errors import ModelTimeoutError, RunTimeoutError, ToolTimeoutError
