@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any
-
-from enfold import Run
+from enfold import Middleware, Run
 
 
 def top_of(run: Run) -> Run:
@@ -14,8 +11,8 @@ def top_of(run: Run) -> Run:
     return run
 
 
-def inherited(run: Run | None, key: Hashable) -> Any:
-    """What the nearest run, from this one outwards, has under `key` in its locals; or None."""
-    while run is not None and key not in run.locals:
+def home_of(middleware: Middleware, run: Run) -> Run:
+    """The run that brought a middleware: this one, unless it has inherited the middleware."""
+    while run.parent is not None and any(one is middleware for one in run.inherited):
         run = run.parent
-    return None if run is None else run.locals[key]
+    return run

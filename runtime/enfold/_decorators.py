@@ -14,11 +14,22 @@ from .errors import MiddlewareError
 
 Function = Callable[..., Any]
 
+_OPTIONS = (
+    "name",
+    "tools",
+    "state_schema",
+    "context_schema",
+    "guard",
+    "control",
+    "inherit",
+    "models",
+)
+
 
 class _OneHook(Middleware):
     def __init__(self, hook: str, function: Function, **options: Any) -> None:
         for option, value in options.items():
-            if option not in ("name", "tools", "state_schema", "context_schema", "guard", "models"):
+            if option not in _OPTIONS:
                 advice = "jumps need no declaration" if option == "can_jump_to" else "remove it"
                 raise MiddlewareError(f"@{hook} has no option {option!r}: {advice}.")
             setattr(self, option, value)

@@ -17,7 +17,7 @@ from .errors import StoreFormatError
 from .events import Interrupt
 from .messages import NO_USAGE, Message, ToolCall, ToolMessage, Usage
 
-FORMAT = 1
+FORMAT = 2
 
 Phase = Literal[
     "start", "before_agent", "before_model", "model", "after_model", "tools", "after_agent", "done"
@@ -25,7 +25,12 @@ Phase = Literal[
 
 
 class Position(Struct, frozen=True, omit_defaults=True):
-    """Where a run goes on. `hook` names a paused node hook; `input` waits for `wrap_agent`."""
+    """Where a run goes on. `hook` names a paused node hook; `input` waits for `wrap_agent`.
+
+    `controls` names those that the run had, and `context` says whether it had a context.
+    `unsent` counts the newest messages, which a model refused for their size without ever
+    having accepted them.
+    """
 
     run: str = ""
     turn: int = 0
@@ -38,6 +43,10 @@ class Position(Struct, frozen=True, omit_defaults=True):
     replied: bool = False
     corrections: int = 0
     shadowed: tuple[str, ...] = ()
+    withheld: tuple[str, ...] = ()
+    controls: tuple[str, ...] = ()
+    context: bool = False
+    unsent: int = 0
 
 
 class CallRecord(Struct, frozen=True, omit_defaults=True):
@@ -127,7 +136,7 @@ def decode(data: bytes, thread_id: str) -> Entry:
 class Saved:
     """A thread as its entries add up. State values stay JSON, so that runs never share them."""
 
-    __slots__ = ("answers", "at", "calls", "messages", "size", "state", "usage")
+    __slots__ = ("answers", "at", "calls", "format", "messages", "size", "state", "usage")
 
     def __init__(self) -> None:
         self._clear()
@@ -139,6 +148,7 @@ class Saved:
         self.usage = NO_USAGE
         self.calls: dict[int, CallRecord] = {}
         self.answers: dict[str, Any] = {}
+        self.format = FORMAT  # of the newest base
         self.size = 0  # bytes of entries from the newest base on
 
     def read(self, entries: Iterable[bytes], thread_id: str) -> None:
@@ -148,6 +158,7 @@ class Saved:
     def apply(self, entry: Entry, size: int) -> None:
         if entry.format:
             self._clear()
+            self.format = entry.format
         self.size += size
         if entry.history is not None:
             self.messages = self.resolve(entry.history)
@@ -194,6 +205,11 @@ class Saved:
         for position in sorted(self.calls):
             asked += self.calls[position].waiting
         return tuple(interrupt for interrupt in asked if interrupt.id not in self.answers)
+
+    def status(self) -> Literal["done", "paused", "unfinished"]:
+        if self.at.phase == "done":
+            return "done"
+        return "paused" if self.interrupts() else "unfinished"
 
     def base(self) -> Entry:
         return Entry(

@@ -16,7 +16,7 @@ from ._hooks import Middleware, is_async, locate
 from ._plan import Plan, Plans
 from ._run import Run, current_run
 from ._schema import decode_other
-from ._scope import SCOPED
+from ._scope import SCOPED, inherited_from
 from ._sessions import conduct
 from ._tool_call import run_call
 from ._tools_by_name import ToolsByName
@@ -93,7 +93,8 @@ def with_middleware(
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             outer = current_run()
-            turn = Turn(None, plans.get(SCOPED.get()), tools, None, outer and outer.context)
+            plan = plans.get(SCOPED.get(), (), inherited_from(outer))
+            turn = Turn(None, plan, tools, None, outer and outer.context)
             value: T = await conduct(turn, None, call, dict(bound.arguments))
             return value
 

@@ -12,6 +12,7 @@ OUTCOME_UNKNOWN = (
     "No result was recorded for this call: outcome unknown. It may or may not have taken effect."
 )
 NOT_RUN = "This call was not run."
+CUT_OFF = "This call was not run, because the reply was cut off at the length limit."
 
 
 def error_result(call: ToolCall, text: str) -> ToolMessage:

@@ -51,7 +51,7 @@ def checked_hooks(middleware: Middleware) -> list[Hook]:
 
 
 def _brings_something(middleware: Middleware) -> bool:
-    methods = ("uses", "hooks", "instrument", "check_tools")
+    methods = ("uses", "hooks", "instrument", "check_tools", "check_agent")
     return bool(middleware.tools or middleware.state_schema or middleware.context_schema) or any(
         getattr(type(middleware), name) is not getattr(Middleware, name) for name in methods
     )

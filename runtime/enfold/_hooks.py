@@ -14,6 +14,7 @@ from .events import Delta
 from .messages import AssistantMessage, Message, ToolMessage
 
 if TYPE_CHECKING:
+    from .agent import Agent
     from .models import Model
     from .tools import Tool
 
@@ -117,7 +118,13 @@ class Middleware:
         return hook
 
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
-        """See all of the agent's tools once they are known. Raise to refuse them."""
+        """See all of the agent's tools once they are known. Raise to refuse them.
+
+        A middleware that is inherited sees the tools of the subagents here too.
+        """
+
+    def check_agent(self, agent: Agent[Any]) -> None:
+        """See the agent, with its store and model, as it is built. Raise to refuse it."""
 
 
 class Hook(Struct, frozen=True):

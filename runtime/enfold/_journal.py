@@ -108,6 +108,7 @@ class Journal:
             self.lease.epoch, self.lease.seq = cached.lease.epoch, cached.lease.seq
             self.saved, self._check_size_at = cached.saved, cached._check_size_at
         self._records: dict[int, CallRecord] = {}
+        self._kept: dict[str, bytes] = {}
         self._writing: anyio.Lock | None = None
         self._failure: StoreError | None = None
 
@@ -129,10 +130,12 @@ class Journal:
         return entries
 
     async def close(self) -> None:
-        """Record what tools finished as the run was failing, then let the thread go."""
+        """Record what tools finished and hooks kept as the run failed, then let the thread go."""
         try:
             if self._records and self._failure is None:
                 await self._append(Entry(calls=self._records), "unfinished")
+            if self._kept and self._failure is None and self.lease.held and self.lease.seq:
+                await self._append(Entry(), self.saved.status())
         finally:
             if self.lease.held:
                 try:
@@ -166,6 +169,10 @@ class Journal:
         """Queue a call's record. It is written by the next `flush`, or at the latest by `close`."""
         self._records[position] = record
 
+    def keep(self, state: dict[str, bytes]) -> None:
+        """Queue state values. They go with the next entry, or at the latest with `close`."""
+        self._kept = self._kept | state
+
     async def flush(self, usage: Usage) -> None:
         """Write the queued records, in one entry with those of any parallel calls."""
         self._writing = self._writing or anyio.Lock(fast_acquire=True)
@@ -179,6 +186,11 @@ class Journal:
     async def _append(self, entry: Entry, status: Status, *, release: bool = False) -> None:
         if self._failure is not None:
             raise self._failure
+        if self.saved.format < FORMAT and not entry.format:
+            # Only a base has a format, and an older release must not misread what follows.
+            await self.write_base(self.saved.status())
+        if kept := self._kept:
+            self.saved.note_state(entry, kept)
         try:
             data = encode(entry)
         except (TypeError, ValueError) as error:
@@ -197,6 +209,8 @@ class Journal:
         finally:
             if self.lease.seq > seq:  # also when a cancellation came as the write finished
                 self.saved.apply(entry, len(data))
+                if kept:
+                    self._kept = {k: v for k, v in self._kept.items() if kept.get(k) is not v}
                 if entry.calls:
                     written = entry.calls
                     self._records = {

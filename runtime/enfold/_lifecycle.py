@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ._driver import compose
-from ._format import Entry
+from ._format import Entry, Position
 from ._history import open_calls
 from ._journal import hold, not_found
 from ._loop import check_no_guard_is_left, loop, make_valid, screened
@@ -17,6 +18,7 @@ from ._run import Run
 from ._state import NOTHING
 from ._tool_round import close_calls
 from ._turn import Turn
+from ._unsent import without_unsent
 from .errors import MiddlewareError, ResumeError, StateError, ThreadBusyError, ThreadPausedError
 from .messages import NO_USAGE, Message
 
@@ -36,8 +38,11 @@ def start(
                 "agent.resume, or pass discard_pause=True to drop the question."
             )
         _abandon(turn)
+        if unsent := turn.journal.saved.at.unsent:
+            turn.replace_history(without_unsent(turn.messages, unsent))
         turn.run_id, turn.usage, turn.number = "", NO_USAGE, turn.number + 1
         turn.step, turn.corrections, turn.replied, turn.shadowed = 0, 0, False, ()
+        turn.withheld = ()
         return await _begin(run, messages, state)
 
     return _on_thread(run, new_turn)
@@ -56,15 +61,35 @@ def resume(run: Run, answers: Mapping[str, Any] | None) -> Awaitable[Result]:
                 f"The run paused in {turn.phase} of {turn.hook.rpartition('#')[0]}, which it no "
                 "longer has. Resume with the middleware that it had when it paused."
             )
-        if answers is not None and (checked := checked_answers(answers, saved.interrupts())):
-            await journal.write(Entry(answers=checked), "unfinished")
-        elif saved.at.waiting and saved.interrupts():
+        checked = {} if answers is None else checked_answers(answers, saved.interrupts())
+        if not checked and saved.at.waiting and saved.interrupts():
             return await _past_guards(run, result_of(turn, saved.interrupts()))
         if turn.phase == "done":
             return await _past_guards(run, result_of(turn))
-        return await _through_hooks(run)
+        _check_controls(turn, saved.at)
+        if checked:
+            await journal.write(Entry(answers=checked), "unfinished")
+        result = await _through_hooks(run)
+        if turn.refusal is not None:
+            raise turn.refusal
+        return result
 
     return _on_thread(run, go_on)
+
+
+def _check_controls(turn: Turn, at: Position) -> None:
+    """Refuse to go on with fewer restrictions than the run had."""
+    advice = "Nothing was changed. To give the run up, send a new message with discard_pause=True."
+    if missing := Counter(at.controls) - Counter(turn.plan.controls):
+        raise ResumeError(
+            f"The run had {', '.join(missing)}, and this resume does not. Pass the same "
+            f"middleware again, as with resume(..., middleware=[...]). {advice}"
+        )
+    if at.controls and at.context and not turn.has_context:
+        raise ResumeError(
+            f"The run had a context, by which {', '.join(dict.fromkeys(at.controls))} may decide, "
+            f"and this resume has none. Pass it again, as with resume(..., context=...). {advice}"
+        )
 
 
 async def _past_guards(run: Run, stored: Result) -> Result:

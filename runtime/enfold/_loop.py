@@ -13,19 +13,21 @@ from typing import TYPE_CHECKING, Any
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from ._concurrency import reraise, unwrap
-from ._format import Phase
-from ._history import is_valid, open_calls, repaired, with_distinct_ids
+from ._format import CallRecord, Phase
+from ._history import CUT_OFF, error_result, is_valid, open_calls, repaired, with_distinct_ids
 from ._hooks import Hook
 from ._input import to_messages
 from ._output import ANSWER_TOOL
 from ._pauses import Pause
 from ._requests import ModelRequest
-from ._result import Result, result_of
+from ._result import Result, result_of, stop_reason
 from ._run import Run
 from ._state import History
 from ._tool_round import close_calls, run_calls, take_answer
 from ._turn import Turn
+from ._unsent import note_unsent
 from .errors import (
+    ContextOverflowError,
     MiddlewareError,
     OutputError,
     StateError,
@@ -48,7 +50,7 @@ async def loop(run: Run) -> Result:
 
     if turn.phase == "start":
         turn.append(turn.input)
-        turn.phase, turn.input = "before_agent", ()
+        turn.phase, turn.input, turn.new_messages = "before_agent", (), len(turn.input)
 
     if turn.phase == "before_agent":
         if plan.before_agent:
@@ -76,6 +78,7 @@ async def loop(run: Run) -> Result:
                 _go(turn, agent, "model")
 
         if turn.phase == "model":
+            turn.offered, turn.withheld = turn.tools.listed, ()
             if journal is not None:
                 turn.shadowed = ()
                 await turn.arrive()  # the input has now passed its guards
@@ -90,17 +93,20 @@ async def loop(run: Run) -> Result:
             except Pause:
                 turn.restore(messages, values, stored, None)
                 raise
-            except Exception:
+            except Exception as error:
                 # The step will be repeated, and no guard in after_model has seen what it left.
                 only_state = turn.messages is messages and turn.jump is None
                 if only_state and "after_model" not in plan.guarded:
                     await _keep_state(turn)
+                if journal is not None and isinstance(error, ContextOverflowError):
+                    await note_unsent(turn)
                 raise
             run._inner_ran, turn.replied = False, True
             if turn.narrator is not None:
                 reply = reply.replace()  # it tells replies apart by identity, and one may recur
             if reply.tool_calls:
                 reply = with_distinct_ids(reply)
+                turn.note_withheld(reply.tool_calls)
             elif turn.valid == len(turn.messages):
                 turn.valid += 1
             turn.append((reply,))
@@ -192,7 +198,7 @@ def _after_reply(turn: Turn, agent: Agent[Any]) -> Phase:
         return "tools"
     if reply.finish_reason == "paused":
         return "before_model"
-    if agent._output is not None:
+    if agent._output is not None and stop_reason([reply]) is None:
         try:
             agent._output.parse(reply)
         except ValueError as error:
@@ -205,6 +211,12 @@ def _after_reply(turn: Turn, agent: Agent[Any]) -> Phase:
 async def _tools(turn: Turn, agent: Agent[Any]) -> None:
     __tracebackhide__ = True
     calls, turn.calls = open_calls(turn.messages), turn.calls or {}
+    if _is_cut_off(turn.messages):
+        # Arguments may be missing from any call, and the calls that were to follow are.
+        turn.calls = {n: CallRecord(result=error_result(c, CUT_OFF)) for n, c in calls.items()}
+        close_calls(turn, calls)
+        _go(turn, agent, "after_agent")
+        return
     answered = agent._output is not None and take_answer(turn, calls, agent._output)
     try:
         await run_calls(turn, calls, agent.max_parallel_tools)
@@ -225,6 +237,13 @@ async def _tools(turn: Turn, agent: Agent[Any]) -> None:
         _count_correction(turn, agent, kind, invalid.text)
     close_calls(turn, calls)
     _go(turn, agent, "after_agent" if answered or direct else "before_model")
+
+
+def _is_cut_off(messages: Sequence[Message]) -> bool:
+    for message in reversed(messages):
+        if isinstance(message, AssistantMessage):
+            return message.finish_reason == "length"
+    return False
 
 
 def _count_correction(turn: Turn, agent: Agent[Any], kind: type[Exception], problem: str) -> None:
@@ -279,7 +298,7 @@ def _apply(turn: Turn, hook: Hook, changes: Any) -> None:
     if changes is turn.state:
         return
     try:
-        turn.update(changes)
+        turn.update(changes, by_guard=hook.owner.guard)
     except StateError as error:
         raise UpdateError(f"{hook}: {error}") from None
 

@@ -11,10 +11,10 @@ from ._asyncio_backend import native_checkpoint
 from ._driver import Call, compose
 from ._history import is_valid, repaired
 from ._hook_checks import as_middleware, checked_hooks
-from ._hooks import Middleware
+from ._hooks import Hook, Middleware
 from ._requests import ModelRequest
 from ._run import Run, current_run
-from ._scope import SCOPED
+from ._scope import SCOPED, inherited_from
 from ._sessions import conduct, lifespans
 from ._tools_by_name import ToolsByName
 from ._trio_backend import trio_checkpoint
@@ -43,6 +43,20 @@ def dispatch_unless(usual: Model, attempt: Call) -> Call:
     return lambda request: attempt(request) if request.model is usual else dispatch(request)
 
 
+def around_attempts(hooks: Sequence[Hook]) -> Call:
+    """`generate` inside the attempt hooks."""
+    if not hooks:
+        return generate
+    call = compose(hooks, generate)
+
+    def attempt(request: ModelRequest) -> Awaitable[AssistantMessage]:
+        if request.purpose == "reply":  # a hook may answer in the model's place, as a cache does
+            request.run._turn.offered = () if request.tool_choice == "none" else request.tools
+        return call(request)
+
+    return attempt
+
+
 async def generate(request: ModelRequest) -> AssistantMessage:
     """One attempt. No hook is inside this, so the history that it checks is the one sent."""
     run, model, messages = request.run, request.model, request.messages
@@ -63,7 +77,8 @@ async def generate(request: ModelRequest) -> AssistantMessage:
         request = request.replace(output=None, tools=tools, tool_choice=choice)
     narrator = None
     if request.purpose == "reply":
-        run._inner_ran, turn.offered, narrator = True, request.tools, turn.narrator
+        run._inner_ran, narrator = True, turn.narrator
+        turn.offered = () if request.tool_choice == "none" else request.tools
     if narrator is None:
         reply = await model.generate(request, None)
     else:
@@ -92,7 +107,8 @@ async def ask(model: Model, make_request: Callable[[Run], ModelRequest]) -> Assi
         async with lifespans(bound, turn.resources) as turn.resources:
             return await dispatch(make_request(run))
 
-    turn = Turn(None, _lone_plans().get(SCOPED.get()), ToolsByName(), None, None)
+    plan = _lone_plans().get(SCOPED.get(), (), inherited_from(run))
+    turn = Turn(None, plan, ToolsByName(), None, run and run.context)
     return await conduct(turn, None, alone)
 
 

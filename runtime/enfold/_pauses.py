@@ -73,7 +73,8 @@ class Asker:
         answers = _answers(run)
         ids = {asked.id: self._id(run, f">{asked.id}") for asked in interrupts}
         # An answer that was passed on and is asked for again has been turned down.
-        given = {theirs: ours for theirs, ours in ids.items() if ours in answers.keys() - self.used}
+        unread = answers.keys() - self.used
+        given = {theirs: ours for theirs, ours in ids.items() if ours in unread}
         if interrupts and not given:
             raise _pause(
                 run, [Interrupt(ids[i.id], i.payload, i.schema, i.error) for i in interrupts]

@@ -9,7 +9,7 @@ from ._driver import Call, compose
 from ._hook_checks import as_middleware, check_hook, checked_hooks
 from ._hooks import HOOKS, Hook, Middleware, locate
 from ._lifecycle import call_loop
-from ._model_call import BoundModel, dispatch, dispatch_unless, generate
+from ._model_call import BoundModel, around_attempts, dispatch, dispatch_unless
 from ._output import ANSWER_TOOL
 from ._state import StateSchema
 from ._tool_call import execute
@@ -25,14 +25,32 @@ _KEPT_PLANS = 32
 
 
 class Plan:
-    def __init__(self, middleware: Sequence[Middleware], agent: Agent[Any] | None = None) -> None:
+    """`inherited` are those of `middleware` that came from the parent run, which has checked them.
+
+    A wrapped function is no call that a model made, so the controls in `passing`, which nobody
+    put around it, leave the call alone. They still cover the models and agents that it uses.
+    """
+
+    def __init__(
+        self,
+        middleware: Sequence[Middleware],
+        inherited: Sequence[Middleware] = (),
+        passing: Sequence[Middleware] = (),
+        agent: Agent[Any] | None = None,
+    ) -> None:
         listed = agent.tools if agent else ()
         toolsets = [item for item in listed if isinstance(item, Toolset)]
-        self.middleware = tuple({id(one): one for one in (*middleware, *toolsets)}.values())
+        self.middleware = _distinct((*middleware, *toolsets))
         self.toolsets = [one for one in self.middleware if isinstance(one, Toolset)]
 
-        hooks = self.hooks = _hooks_in_order([*middleware, *_others(toolsets, middleware)])
-        self.checked = {id(hook.owner) for found in hooks.values() for hook in found}
+        own_hooks = {id(one): checked_hooks(one) for one in self.middleware}
+        owners = {key: _distinct(h.owner for h in found) for key, found in own_hooks.items()}
+        self.inherited = _distinct(part for one in inherited for part in (one, *owners[id(one)]))
+        self.inheritable = _having("inherit", self.middleware, owners)
+        self.controls = tuple(one.name for one in _having("control", self.middleware, owners))
+        idle = [one for one in passing if one.control] if agent is None else []
+        in_order = [*middleware, *_others(toolsets, middleware)]
+        hooks = self.hooks = _hooks_in_order(in_order, own_hooks, idle)
         self.before_agent = _labelled(hooks["before_agent"])
         self.before_model = _labelled(hooks["before_model"])
         self.after_model = _labelled(hooks["after_model"])
@@ -40,7 +58,7 @@ class Plan:
         self.transform_input = hooks["transform_input"]
         self.transform_stream = hooks["transform_stream"]
         self.call_agent = compose(hooks["wrap_agent"], call_loop) if hooks["wrap_agent"] else None
-        self.attempt_model = compose(hooks["wrap_model_attempt"], generate)
+        self.attempt_model = around_attempts(hooks["wrap_model_attempt"])
         inner: Call = dispatch
         if agent and not isinstance(agent.model, BoundModel):
             inner = self.attempt_model
@@ -72,6 +90,9 @@ class Plan:
         self._sources = [("the agent", as_tool(t)) for t in listed if not isinstance(t, Toolset)]
         self._sources += [(one.name, as_tool(t)) for one in self.middleware for t in one.tools]
         self.tools = self._by_name(self._sources, complete=not self.toolsets)
+        if agent is not None:
+            for one in self.middleware:
+                one.check_agent(agent)
 
     def tools_with(self, resources: Mapping[int, Any]) -> ToolsByName:
         """All tools, now that the toolsets are open."""
@@ -95,8 +116,10 @@ class Plan:
                 )
         tools = ToolsByName(tool for _, tool in found.values())
         if complete:
-            for one in self.middleware:
-                one.check_tools(tools)
+            with_children = _with_those_of_subagents(tools)
+            for one in _others(self.middleware, self.inherited):
+                if (seen := with_children if one.inherit else tools) is not None:
+                    one.check_tools(seen)
         return tools
 
     def explain(self) -> str:
@@ -130,15 +153,49 @@ def _others(middleware: Iterable[Middleware], known: Sequence[Middleware]) -> li
     return [one for one in middleware if not any(one is other for other in known)]
 
 
-def _hooks_in_order(middleware: Sequence[Middleware]) -> dict[str, list[Hook]]:
+def _distinct(middleware: Iterable[Middleware]) -> tuple[Middleware, ...]:
+    return tuple({id(one): one for one in middleware}.values())
+
+
+def _having(
+    flag: str, middleware: Iterable[Middleware], owners: Mapping[int, Sequence[Middleware]]
+) -> tuple[Middleware, ...]:
+    """Those with the flag set. Of a bundle that passes on others' hooks, the parts that have it."""
+    found: list[Middleware] = []
+    for one in middleware:
+        if getattr(one, flag):
+            found.append(one)
+        elif flag not in vars(one):
+            found += [owner for owner in owners[id(one)] if getattr(owner, flag)]
+    return _distinct(found)
+
+
+def _with_those_of_subagents(tools: Mapping[str, Tool]) -> Mapping[str, Tool] | None:
+    """The tools at every depth; None if a subagent has a toolset, whose tools are not known."""
+    found: dict[str, Tool] = {}
+    for child in (child for tool in tools.values() for child in tool.subagents):
+        plan = child._plans.plain
+        if plan.toolsets or (below := _with_those_of_subagents(plan.tools)) is None:
+            return None
+        found |= below
+    return {**found, **tools} if found else tools
+
+
+def _hooks_in_order(
+    middleware: Sequence[Middleware],
+    own_hooks: Mapping[int, Sequence[Hook]],
+    idle_on_tools: Sequence[Middleware],
+) -> dict[str, list[Hook]]:
     watchers = [one for one in middleware if type(one).instrument is not Middleware.instrument]
     hooks: dict[str, list[Hook]] = {name: [] for name in HOOKS}
     for one in middleware:
-        for hook in checked_hooks(one):
-            for watcher in watchers:
-                if watcher is not one:
-                    hook = watcher.instrument(hook)
-                    check_hook(hook)
+        for hook in own_hooks[id(one)]:
+            idle = idle_on_tools if hook.name.startswith("wrap_tool") else ()
+            if any(one is other for other in idle):
+                continue
+            for watcher in _others(watchers, [one, *idle]):
+                hook = watcher.instrument(hook)
+                check_hook(hook)
             hooks[hook.name].append(hook)
     for name in ("after_model", "after_agent", "transform_stream"):
         hooks[name].reverse()
@@ -158,20 +215,29 @@ def _labelled(hooks: Iterable[Hook]) -> dict[str, Hook]:
 class Plans:
     """The plans for a fixed list of middleware with others around it. Keeps the latest few."""
 
-    def __init__(self, fixed: Sequence[Middleware], build: Callable[[Sequence[Middleware]], Plan]):
+    def __init__(self, fixed: Sequence[Middleware], build: Callable[..., Plan]):
         self._fixed = fixed
         self._build = build
         self._kept: dict[tuple[int, ...], Plan] = {}
         self.plain = build(fixed)
 
-    def get(self, outer: Sequence[Middleware], inner: Iterable[Middleware] = ()) -> Plan:
-        if not outer and not inner:
+    def get(
+        self,
+        scoped: Sequence[Middleware],
+        per_call: Iterable[Middleware] = (),
+        inherited: Sequence[Middleware] = (),
+    ) -> Plan:
+        if not scoped and not per_call and not inherited:
             return self.plain
-        middleware = (*outer, *_others((*self._fixed, *as_middleware(inner)), outer))
-        key = tuple(map(id, middleware))  # the plan keeps them alive
+        own = (*self._fixed, *as_middleware(per_call))
+        # The plan keeps these alive, so their ids are not used again.
+        key = (*map(id, scoped), 0, *map(id, inherited), 0, *map(id, own))
         plan = self._kept.get(key)
         if plan is None:
             if len(self._kept) >= _KEPT_PLANS:
                 self._kept = {}
-            plan = self._kept[key] = self._build(middleware)
+            outer = _distinct((*scoped, *inherited))
+            middleware = (*outer, *_others(own, outer))
+            passing = _others(inherited, (*scoped, *own))
+            plan = self._kept[key] = self._build(middleware, inherited, passing)
         return plan

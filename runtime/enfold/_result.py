@@ -19,7 +19,13 @@ def result_of(turn: Turn, interrupts: Sequence[Interrupt] = ()) -> Result:
     state, messages = turn.state, [*turn.messages]
     if interrupts:
         return RunResult(None, messages, state, turn.usage, "paused", [*interrupts], turn.thread_id)
-    output, reason = _output(turn, messages), stop_reason(messages)
+    reason = stop_reason(messages)
+    if reason == "length" and turn.agent and (schema := turn.agent._output):
+        raise OutputError(
+            f"The reply was cut off at the model's length limit, so it is no whole {schema.name}. "
+            "Raise the model's max_tokens, or ask for less."
+        )
+    output = _output(turn, messages)
     status: Literal["done", "incomplete"] = "done" if reason is None else "incomplete"
     return RunResult(output, messages, state, turn.usage, status, [], turn.thread_id, reason)
 

@@ -36,6 +36,8 @@ class Run:
 
     __slots__ = ("__weakref__", "_asker", "_inner_ran", "_turn")
 
+    _in_body = False  # whether this is a tool call whose function is running
+
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
         self._inner_ran = False  # whether the call that the current wrap hooks surround was made
@@ -78,8 +80,13 @@ class Run:
 
     @property
     def middleware(self) -> Sequence[Middleware]:
-        """All of this run's middleware: scoped, the agent's and per-call."""
+        """All of this run's middleware: scoped, inherited, the agent's and per-call."""
         return self._turn.plan.middleware
+
+    @property
+    def inherited(self) -> Sequence[Middleware]:
+        """The middleware that came down from the parent run, with those that they wrap."""
+        return self._turn.plan.inherited
 
     @property
     def hooks(self) -> Mapping[str, Sequence[Hook]]:
@@ -110,6 +117,17 @@ class Run:
         return self._turn.narrator is not None
 
     @property
+    def streamed_tokens(self) -> int:
+        """An estimate of what models have streamed to this run, to count a reply that is cut."""
+        narrator = self._turn.narrator
+        return 0 if narrator is None else narrator.tokens
+
+    @property
+    def answered(self) -> Sequence[Interrupt]:
+        """In a resumed tool call, its hooks' questions whose answers no hook has read yet."""
+        return ()
+
+    @property
     def tool_call(self) -> ToolCall | None:
         """In a tool or a tool hook, the call as the model made it."""
         return None
@@ -138,6 +156,14 @@ class Run:
 
     def _update(self, changes: dict[str, Any]) -> None:
         self._turn.update(changes)
+
+    def keep(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Set state keys for good, as a count of what was spent needs.
+
+        Unlike those of `update`, the values take effect at once, even in a tool call, and are
+        stored even if the run then pauses, fails or is cancelled. No guard sees them first.
+        """
+        self._turn.keep({**(changes or {}), **more})
 
     async def emit(self, data: Any) -> None:
         """Send a `Progress` event, if the run is streamed."""

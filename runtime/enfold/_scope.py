@@ -1,4 +1,4 @@
-"""Middleware for everything that runs inside a block."""
+"""The middleware that a run gets from around it: from a scope, and from its parent."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from contextvars import ContextVar
 
 from ._hook_checks import as_middleware, checked_hooks
 from ._hooks import Middleware
-from ._run import current_run
+from ._run import Run
 
 SCOPED: ContextVar[tuple[Middleware, ...]] = ContextVar("enfold.scope", default=())
+
+# While a subagent runs: the tool call that started it, and whether it inherits from that.
+DELEGATION: ContextVar[tuple[Run, bool] | None] = ContextVar("enfold.delegation", default=None)
 
 
 @contextmanager
@@ -20,10 +23,9 @@ def middleware_scope(*middleware: Middleware) -> Iterator[None]:
     Like any context variable, the scope follows the tasks that the block starts. An instance
     that is in scope runs once, even if an agent lists it too.
     """
-    run, scoped = current_run(), SCOPED.get()
-    for one in middleware:
-        if run is None or id(one) not in run._turn.plan.checked:
-            checked_hooks(*as_middleware([one]))
+    scoped = SCOPED.get()
+    for one in as_middleware(middleware):
+        checked_hooks(one)
         if not any(one is other for other in scoped):
             scoped += (one,)
     token = SCOPED.set(scoped)
@@ -31,3 +33,17 @@ def middleware_scope(*middleware: Middleware) -> Iterator[None]:
         yield
     finally:
         SCOPED.reset(token)
+
+
+def inherited_from(parent: Run | None) -> tuple[Middleware, ...]:
+    """What a run that starts now, inside `parent`, takes over from it."""
+    if parent is None or not (offered := parent._turn.plan.inheritable):
+        return ()
+    if (delegation := DELEGATION.get()) is not None and delegation[0] is parent:
+        if delegation[1]:
+            return offered
+        return tuple(one for one in offered if any(one is scoped for scoped in SCOPED.get()))
+    if parent._in_body:
+        return offered
+    # A hook is starting this run. It may be a guard's own, which would then start runs forever.
+    return tuple(one for one in offered if not one.guard)

@@ -29,6 +29,7 @@ class Narrator:
     """Of attempts that overlap, as a hedge's do, the first to speak has the stream."""
 
     def __init__(self, stream: Channel[Event]) -> None:
+        self.tokens = 0  # an estimate of what models have streamed, shown or not
         self._stream = stream
         self._speaker: _Attempt | None = None
         self._told: AssistantMessage | None = None
@@ -43,10 +44,16 @@ class Narrator:
             await self._withdraw()
         attempt = _Attempt()
         attempt.muted = run._turn.plan.holds_stream
+
+        def produce(emit: Emit) -> Awaitable[AssistantMessage]:
+            def counted(delta: Delta) -> Awaitable[None]:
+                self.tokens += len(delta.text) // 4 or 1
+                return emit(delta)
+
+            return model.generate(request, counted)
+
         try:
-            attempt.reply = await _transformed(
-                run, lambda emit: model.generate(request, emit), self._voice(attempt)
-            )
+            attempt.reply = await _transformed(run, produce, self._voice(attempt))
             return attempt.reply
         finally:
             attempt.over = True

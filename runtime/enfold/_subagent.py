@@ -16,32 +16,41 @@ from msgspec import Raw
 from ._format import decode, encode
 from ._journal import hold
 from ._requests import RunResult
-from ._run import Run
+from ._run import Run, current_run
+from ._scope import DELEGATION
 from ._tool_call import ToolRun
 from .agent import Agent
+from .errors import ResumeError
 from .messages import ToolMessage
 from .stores import MemoryStore
 from .tools import Tool
 
 _DEEPEST: ContextVar[float] = ContextVar("enfold.max_depth", default=float("inf"))
+_WHY = {
+    "length": "its reply was cut off at the model's length limit",
+    "limit": "it reached a limit",
+    "moderation": "moderation stopped it",
+}
 
 
 def agent_tool(
-    agent: Agent[Any], *, name: str | None, description: str | None, max_depth: int
+    agent: Agent[Any], name: str | None, description: str | None, max_depth: int, inherit: bool
 ) -> Tool:
     if max_depth < 1:
         raise ValueError("max_depth starts at 1, which allows children but no grandchildren.")
     return Tool(
-        _Delegate(agent, max_depth).run,
+        _Delegate(agent, max_depth, inherit).run,
         name=name or agent.name,
         description=description or f"Hand a task to the agent {agent.name}, and get its answer.",
+        subagents=[agent] if inherit else [],
     )
 
 
 class _Delegate:
-    def __init__(self, agent: Agent[Any], max_depth: int) -> None:
+    def __init__(self, agent: Agent[Any], max_depth: int, inherit: bool) -> None:
         self.agent = agent
         self.max_depth = max_depth
+        self.inherit = inherit
 
     async def run(self, task: str, run: Run) -> Any:
         """Run the child.
@@ -56,14 +65,24 @@ class _Delegate:
                 "at that depth. Do it yourself.",
                 is_error=True,
             )
-        token = _DEEPEST.set(deepest)
+        token, delegation = (
+            _DEEPEST.set(deepest),
+            DELEGATION.set((current_run() or run, self.inherit)),
+        )
         try:
             if isinstance(run, ToolRun) and run.thread_id is not None:
                 result = await _run_pausable(self.agent, task, run, run.thread_id)
             else:
                 result = await self.agent.run(task, context=run.context)
         finally:
+            DELEGATION.reset(delegation)
             _DEEPEST.reset(token)
+        if result.stop_reason is not None:
+            return ToolMessage(
+                f"The agent did not finish: {_WHY[result.stop_reason]}. Its incomplete answer:\n"
+                f"{result.output}",
+                is_error=True,
+            )
         return "The agent finished without an answer." if result.output == "" else result.output
 
 
@@ -95,14 +114,27 @@ async def _restored(agent: Agent[Any], saved: Raw | None, thread_id: str) -> Age
 async def _to_the_end(
     child: Agent[Any], task: str, run: ToolRun, thread_id: str, key: str
 ) -> RunResult[Any]:
+    result: RunResult[Any] | None
     if (thread := await child.threads.get(thread_id)) is None:
         result = await child.run(task, thread_id=thread_id, context=run.context)
     else:
-        answers = run.forward(thread.interrupts)
-        result = await child.resume(thread_id, answers, context=run.context)
-    while result.status == "paused":
+        result = await _resumed(child, run, thread_id, run.forward(thread.interrupts))
+    while result is None or result.status == "paused":
         async with hold(child.store, thread_id) as journal:
             run._children = {**run._children, key: Raw(encode(journal.saved.base()))}
-        answers = run.forward(result.interrupts)
-        result = await child.resume(thread_id, answers, context=run.context)
+            questions = journal.saved.interrupts()
+        result = await _resumed(child, run, thread_id, run.forward(questions))
     return result
+
+
+async def _resumed(
+    child: Agent[Any], run: ToolRun, thread_id: str, answers: dict[str, Any]
+) -> RunResult[Any] | None:
+    """None if the child refuses. Its questions are then asked again, and the parent refuses too."""
+    try:
+        return await child.resume(thread_id, answers, context=run.context)
+    except ResumeError as error:
+        if not (thread := await child.threads.get(thread_id)) or not thread.interrupts:
+            raise
+        run._turn.refusal = error
+        return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from ._schema import plain
 from ._state import State
 from ._turn import Turn, read_jump
 from .errors import ResumeError, StateError
-from .events import ToolEnd, ToolStart
+from .events import Interrupt, ToolEnd, ToolStart
 from .messages import ToolCall, ToolMessage
 from .tools import Tool, to_result
 
@@ -68,6 +68,14 @@ class ToolRun(Run):
     @property
     def idempotency_key(self) -> str:
         return f"{self.id}:{self.step}:{self._position}"
+
+    @property
+    def answered(self) -> Sequence[Interrupt]:
+        if not self._before.asked_by_hook or (journal := self._turn.journal) is None:
+            return ()
+        read = self._asker.used if self._asker else ()
+        answers = journal.saved.answers
+        return [one for one in self._before.waiting if one.id in answers and one.id not in read]
 
     def _update(self, changes: dict[str, Any]) -> None:
         turn = self._turn
@@ -155,8 +163,7 @@ async def execute(request: ToolRequest) -> ToolMessage:
         if tool is None and call.name in run._turn.shadowed:
             raise ValueError("the run was interrupted, and the tool must be called anew")
         if tool is None:
-            names = ", ".join({t.name: t for t in run._turn.offered} or run.tools) or "none"
-            raise ValueError(f"there is no such tool. The tools are: {names}")
+            raise ValueError(_no_such_tool(run._turn, call.name))
         if call.broken_args is not None and not call.args:
             raise ValueError("its arguments are not a JSON object")
         arguments = tool.validate(call.args)
@@ -185,6 +192,13 @@ async def execute(request: ToolRequest) -> ToolMessage:
         reraise(unwrap(error))
     finally:
         run._in_body, run._inner_ran = False, True
+
+
+def _no_such_tool(turn: Turn, name: str) -> str:
+    if name in turn.withheld:
+        return "it is not among the tools that you were offered"
+    names = ", ".join({tool.name: tool for tool in turn.offered})
+    return f"there is no such tool. The tools are: {names}" if names else "there is no such tool"
 
 
 def _mark_start(run: ToolRun, tool: Tool) -> Awaitable[None] | None:
@@ -238,7 +252,9 @@ def _check_answers_were_read(run: ToolRun) -> None:
     """A call that waited for a decision must not run because nobody was there to read it."""
     used = run._asker.used if run._asker else set()
     if not any(interrupt.id in used for interrupt in run._before.waiting):
-        raise ResumeError(
+        run._turn.refusal = ResumeError(
             f"A hook paused the call to {run._call.name}, and no hook has read the answer, so it "
-            "was not run. Resume with the middleware that the run had when it paused."
+            "was not run, and the question stays open. Resume with the middleware that the run "
+            "had when it paused."
         )
+        raise Pause(run._before.waiting)

@@ -42,16 +42,29 @@ async def _run_calls(turn: Turn, calls: Mapping[int, ToolCall], limit: int) -> N
     if len(calls) == len(jobs) == 1:
         await run_call(turn, *jobs[0])
     else:
-        for batch in _batches(jobs):
-            earlier = [records[n] for n in records if n < batch[0][0]]
-            if _is_alone(batch[0]) and any(record.waiting for record in earlier):
-                break  # it keeps its place in the order
-            await _side_by_side(turn, batch, limit)
-            if _is_alone(batch[0]) and records[batch[0][0]].waiting:
-                break
+        await _batch_by_batch(turn, jobs, limit)
     if turn.journal is not None and any(record.waiting for record in records.values()):
         await turn.journal.flush(turn.usage)
         raise Pause(())  # the questions are in the records of their calls
+
+
+async def _batch_by_batch(turn: Turn, jobs: list[_Job], limit: int) -> None:
+    """A batch sees the updates of all calls before it. A `run_alone` call keeps its place."""
+    __tracebackhide__ = True
+    state, waiting, passed = None, False, 0
+    for batch in _batches(jobs):
+        for position in range(passed, batch[0][0]):
+            record = turn.calls.get(position, UNTOUCHED)
+            waiting |= bool(record.waiting)
+            for changes in record.updates:
+                before = state or turn.state
+                state = State(before, **turn.reduced(before, _revived(turn, changes)))
+        passed = batch[0][0]
+        if waiting and _is_alone(batch[0]):
+            return
+        await _side_by_side(turn, batch, limit, state)
+        if _is_alone(batch[0]) and turn.calls[passed].waiting:
+            return
 
 
 async def _must_run(turn: Turn, position: int, call: ToolCall) -> bool:
@@ -82,20 +95,9 @@ def _batches(jobs: list[_Job]) -> Iterator[list[_Job]]:
         yield batch
 
 
-def _seen_after(turn: Turn, position: int) -> State | None:
-    """The state with the updates of the finished calls before `position`, if they made any."""
-    state = None
-    for earlier in sorted(n for n in turn.calls if n < position):
-        for changes in turn.calls[earlier].updates:
-            values, _ = turn.reduce(state or turn.state, _revived(turn, changes))
-            state = State(state or turn.state, **values)
-    return state
-
-
-async def _side_by_side(turn: Turn, jobs: list[_Job], limit: int) -> None:
+async def _side_by_side(turn: Turn, jobs: list[_Job], limit: int, state: State | None) -> None:
     errors: list[BaseException] = []
     slots = anyio.Semaphore(limit, fast_acquire=True) if len(jobs) > limit else None
-    state = _seen_after(turn, jobs[0][0])
 
     async def work(job: _Job) -> None:
         try:
@@ -149,8 +151,8 @@ def close_calls(turn: Turn, calls: Mapping[int, ToolCall]) -> None:
     if results and turn.valid + 1 == len(turn.messages):  # all was valid up to their reply
         turn.valid += 1 + len(results)
     turn.append(results)
-    for changes in updates:
-        turn.update(_revived(turn, changes))
+    if updates:
+        turn.update_in_order([_revived(turn, changes) for changes in updates])
 
 
 def _revived(turn: Turn, changes: Mapping[str, Any]) -> Mapping[str, Any]:

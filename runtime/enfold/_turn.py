@@ -12,8 +12,8 @@ import msgspec
 from ._format import CallRecord, Entry, Phase, Position
 from ._input import to_messages
 from ._state import NOTHING, History, State
-from .errors import StateError
-from .messages import NO_USAGE, Message, Usage
+from .errors import ResumeError, StateError
+from .messages import NO_USAGE, Message, ToolCall, Usage
 
 if TYPE_CHECKING:
     from ._asyncio_cancels import NativeCancels
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .stores import Status
     from .tools import Tool
 
+SPECIAL_KEYS = ("jump_to", "append", "messages")
 _JUMPS = {"model": "model", "tools": "tools", "end": "end", "__end__": "end"}
 
 
@@ -39,6 +40,7 @@ class Turn:
     tools: ToolsByName
     thread_id: str | None
     context: Any
+    has_context: bool = False  # whether one was given, and not made from a schema's defaults
 
     connections: Connections = field(init=False)
     resources: Mapping[int, Any] = NOTHING  # of lifespans, by their owner's id
@@ -57,6 +59,7 @@ class Turn:
     values: Mapping[str, Any] = NOTHING  # the state's other keys
     stored_state: dict[str, bytes] = NOTHING  # JSON of keys this run has set
     _state: State | None = None
+    kept: Mapping[str, Any] = NOTHING  # the values that no pause undoes
     rewritten: bool = False  # whether the history was replaced since the last commit
     valid: int = 0  # how many messages at the start of the history are known to be valid
     usage: Usage = NO_USAGE
@@ -72,13 +75,17 @@ class Turn:
     jumped: bool = False
     replied: bool = False
     input: Sequence[Message] = ()
+    new_messages: int = 0  # how many the input had
     offered: Sequence[Tool] = ()
+    withheld: tuple[str, ...] = ()  # tools that the model called without being offered them
     shadowed: tuple[str, ...] = ()  # tools that a hook had swapped, before a pause or a crash
     calls: dict[int, CallRecord] = NOTHING  # a dict of its own while tools run
 
     # Under `wrap_agent`: the history before the input, and the input; the loop's last result.
     attempt: tuple[list[Message], list[Message]] | None = None
     settled: RunResult[Any] | None = None
+
+    refusal: ResumeError | None = None  # raised once the questions are safely waiting again
 
     @property
     def state(self) -> State:
@@ -95,7 +102,8 @@ class Turn:
         jump: str | None,
     ) -> None:
         """Undo the updates of a hook that paused, since it will make them again."""
-        self.messages, self.values, self.stored_state = messages, values, stored
+        self.messages, self.values = messages, {**values, **self.kept}
+        self.stored_state = {key: data for key, data in stored.items() if key not in self.kept}
         self._state, self.valid, self.jump = None, 0, jump
 
     @property
@@ -108,7 +116,13 @@ class Turn:
         for tool in self.offered:
             if tool.name == name:
                 return tool
-        return None if name in self.shadowed else self.tools.get(name)
+        return None if name in self.shadowed or name in self.withheld else self.tools.get(name)
+
+    def note_withheld(self, calls: Sequence[ToolCall]) -> None:
+        """A model can name a tool that a hook has hidden, as when it sees one in the history."""
+        if self.offered is not self.tools.listed:
+            hidden = self.tools.keys() - {tool.name for tool in self.offered}
+            self.withheld = tuple(sorted(hidden.intersection(call.name for call in calls)))
 
     def add_usage(self, usage: Usage) -> None:
         self.usage += usage
@@ -123,37 +137,77 @@ class Turn:
         self.messages, self._state = History(messages), None
         self.rewritten, self.valid = True, 0
 
-    def update(self, changes: Mapping[str, Any]) -> None:
+    def update(self, changes: Mapping[str, Any], *, by_guard: bool = False) -> None:
         """Apply all of a hook's changes, or none."""
         jump = read_jump(changes)
         values, stored = self.reduce(self.state, changes)
         added = to_messages(changes["append"]) if "append" in changes else ()
         if "messages" in changes and changes["messages"] is not self.messages:
-            self.replace_history(_replacement(self.messages, changes["messages"]))
+            self.replace_history(_replacement(self.messages, changes["messages"], by_guard))
         if added:
             self.append(added)
         if values:
             self.values, self._state = {**self.values, **values}, None
             self.stored_state = self.stored_state | stored
+            if not self.kept.keys().isdisjoint(values):
+                self._keep(values, stored)
         self.jump = jump or self.jump
 
+    def update_in_order(self, updates: Sequence[Mapping[str, Any]]) -> None:
+        """Apply many updates, and make the JSON of each key only once."""
+        state: dict[str, Any] = dict(self.values)
+        changed: dict[str, Any] = {}
+        for changes in updates:
+            values = self.reduced(state, changes)
+            state |= values
+            changed |= values
+        stored = self._dumped(changed)
+        self.append([m for changes in updates for m in to_messages(changes.get("append", ()))])
+        self.values, self.stored_state = state, self.stored_state | stored
+        if not self.kept.keys().isdisjoint(changed):
+            self._keep(changed, stored)
+        for changes in updates:
+            self.jump = read_jump(changes) or self.jump
+
+    def keep(self, changes: Mapping[str, Any]) -> None:
+        """Set keys that are stored however the run ends."""
+        if not changes.keys().isdisjoint(SPECIAL_KEYS):
+            raise StateError("run.keep sets ordinary keys only. Use run.update for the others.")
+        values, stored = self.reduce(self.values, changes)
+        self.values, self._state = {**self.values, **values}, None
+        self.kept = {**self.kept, **values}
+        self._keep(values, stored)
+
+    def _keep(self, values: Mapping[str, Any], stored: Mapping[str, bytes]) -> None:
+        """Once a key is kept, so are its later values, which the older must not overwrite."""
+        self.kept = {key: values.get(key, value) for key, value in self.kept.items()}
+        if self.journal is not None:
+            self.journal.keep({key: data for key, data in stored.items() if key in self.kept})
+            self.stored_state = {k: v for k, v in self.stored_state.items() if k not in self.kept}
+
     def reduce(
-        self, state: State, changes: Mapping[str, Any]
+        self, state: Mapping[str, Any], changes: Mapping[str, Any]
     ) -> tuple[dict[str, Any], dict[str, bytes]]:
         """The new value of each ordinary key and, on a thread, its JSON."""
-        schema = self.plan.state_schema
-        values, stored = {}, {}
+        values = self.reduced(state, changes)
+        return values, self._dumped(values)
+
+    def reduced(self, state: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+        reducers, values = self.plan.state_schema.reducers, {}
         for key, value in changes.items():
-            if key in ("jump_to", "append", "messages"):
+            if key in SPECIAL_KEYS:
                 continue
             if not isinstance(key, str):
                 raise StateError(f"The state key {key!r} is not a string. Use one.")
-            if key in schema.reducers and key in state:
-                value = schema.reducers[key](state[key], value)
-            values[key] = value
-            if self.journal is not None:
-                stored[key] = schema.dump(key, value)
-        return values, stored
+            values[key] = (
+                reducers[key](state[key], value) if key in reducers and key in state else value
+            )
+        return values
+
+    def _dumped(self, values: Mapping[str, Any]) -> dict[str, bytes]:
+        if self.journal is None:
+            return {}
+        return {key: self.plan.state_schema.dump(key, value) for key, value in values.items()}
 
     def load(self, journal: Journal) -> None:
         """Take up the thread where its journal ends."""
@@ -167,6 +221,7 @@ class Turn:
         self.phase, self.hook, self.step = at.phase, at.hook, at.step
         self.input, self.calls, self.shadowed = at.input, dict(saved.calls), at.shadowed
         self.jump, self.replied, self.corrections = at.jump, at.replied, at.corrections
+        self.withheld = at.withheld
         self.valid = len(saved.messages) if at.phase == "done" else 0
 
     async def arrive(self) -> None:
@@ -197,6 +252,9 @@ class Turn:
             self.replied,
             self.corrections if status == "paused" else 0,  # after an error, it starts afresh
             self.shadowed or self._swapped_tools(),
+            self.withheld,
+            self.plan.controls if status != "done" else (),
+            self.has_context and status != "done",
         )
         await self.journal.write(entry, status, release=release)
         self.rewritten, self.stored_state = False, NOTHING
@@ -216,8 +274,15 @@ def read_jump(changes: Mapping[str, Any]) -> str | None:
     return _JUMPS[target]
 
 
-def _replacement(old: Sequence[Message], given: Any) -> list[Message]:
+def _replacement(old: Sequence[Message], given: Any, by_guard: bool) -> list[Message]:
     new = to_messages(given)
+    # With one message on each side, a rewrite looks the same as a message meant to be added.
+    if len(old) == len(new) == 1 and not by_guard and old[0].text not in new[0].text:
+        raise StateError(
+            'The key "messages" replaces the whole history, and this message would replace the '
+            'user\'s first. To add a message, use the key "append". To rewrite input, use '
+            "transform_input, or set guard=True on the middleware."
+        )
     if (
         old
         and new

@@ -17,8 +17,8 @@ from ._lifecycle import resume, start
 from ._output import OutputSchema
 from ._plan import Plan, Plans
 from ._requests import OutputT, RunResult
-from ._run import Run
-from ._scope import SCOPED
+from ._run import CURRENT, Run, current_run
+from ._scope import SCOPED, inherited_from
 from ._sessions import Sessions, conduct
 from ._state import State
 from ._streaming import Narrator
@@ -203,8 +203,8 @@ class Agent(Generic[OutputT]):
     ) -> RunResult[OutputT]:
         """Go on after a pause, with answers by interrupt id; or after a crash, error or cancel.
 
-        The context and per-call middleware were not stored, so pass them again. On a finished
-        thread this returns the last result.
+        The context and per-call middleware were not stored, so pass them again: a run that had
+        controls is not resumed without them. On a finished thread this returns the last result.
         """
         __tracebackhide__ = True
         return await self._conduct(self._turn(thread_id, context, middleware), resume, answers)
@@ -251,12 +251,20 @@ class Agent(Generic[OutputT]):
         return Batch(self, inputs, **options)
 
     def as_tool(
-        self, *, name: str | None = None, description: str | None = None, max_depth: int = 3
+        self,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        max_depth: int = 3,
+        inherit: bool = True,
     ) -> Tool:
-        """A tool that hands a task to this agent, as a child of the calling run."""
+        """A tool that hands a task to this agent, as a child of the calling run.
+
+        The calling run's controls and observers cover the child, unless `inherit` is False.
+        """
         from ._subagent import agent_tool
 
-        return agent_tool(self, name=name, description=description, max_depth=max_depth)
+        return agent_tool(self, name, description, max_depth, inherit)
 
     @property
     def threads(self) -> Threads:
@@ -277,11 +285,17 @@ class Agent(Generic[OutputT]):
         return State(defaults | stored, messages=thread.messages if thread else [])
 
     def _turn(self, thread_id: str | None, context: Any, middleware: Iterable[Middleware]) -> Turn:
-        scoped = SCOPED.get()
-        plan = self._plans.get(scoped, middleware) if scoped or middleware else self._plans.plain
+        scoped, parent = SCOPED.get(), CURRENT.get() and current_run()
+        plan = self._plans.plain
+        if scoped or middleware or parent:
+            inherited = inherited_from(parent)
+            if parent and context is None and not plan.context_schemas:
+                # Inherited controls decide by the context, as a permission does.
+                context = parent.context if any(one.control for one in inherited) else None
+            plan = self._plans.get(scoped, middleware, inherited)
+        turn = Turn(self, plan, plan.tools, thread_id, context, context is not None)
         if plan.context_schemas:
-            context = checked_context(context, plan.context_schemas)
-        turn = Turn(self, plan, plan.tools, thread_id, context)
+            turn.context = checked_context(context, plan.context_schemas)
         if defaults := plan.state_schema.defaults:
             turn.values = {key: make() for key, make in defaults.items()}
         return turn

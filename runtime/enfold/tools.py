@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, overload
 
 import msgspec
 
@@ -16,6 +16,9 @@ from ._hooks import Middleware, is_async, is_flow, locate, underlying
 from ._input import encodable
 from ._schema import encode_other, is_pydantic
 from .messages import Image, ToolCall, ToolMessage
+
+if TYPE_CHECKING:
+    from .agent import Agent
 
 __all__ = ["Tool", "Toolset", "tool"]
 
@@ -27,6 +30,7 @@ class _Options(TypedDict, total=False):
     return_direct: bool
     idempotent: bool
     run_alone: bool
+    subagents: Sequence[Agent[Any]]
 
 
 class Tool:
@@ -37,6 +41,7 @@ class Tool:
 
     `return_direct`: the result ends the run as its output. `idempotent`: a call whose outcome
     a crash left unknown may run again. `run_alone`: no other call of the same reply overlaps it.
+    `subagents`: the agents that the function runs, so that a control may name their tools.
     """
 
     def __init__(
@@ -49,6 +54,7 @@ class Tool:
         return_direct: bool = False,
         idempotent: bool = False,
         run_alone: bool = False,
+        subagents: Sequence[Agent[Any]] = (),
     ) -> None:
         if not callable(function) or isinstance(function, type):
             raise TypeError(f"{function!r} is not a function, so it cannot be a tool.")
@@ -72,6 +78,7 @@ class Tool:
         self.return_direct = return_direct
         self.idempotent = idempotent
         self.run_alone = run_alone
+        self.subagents = tuple(subagents)
         self._is_async = is_async(function)
         self._options = _Options(
             name=self.name,
@@ -80,6 +87,7 @@ class Tool:
             return_direct=return_direct,
             idempotent=idempotent,
             run_alone=run_alone,
+            subagents=self.subagents,
         )
 
     def __repr__(self) -> str:

@@ -165,8 +165,8 @@ async def test_a_condition_and_a_description_may_be_async(reviewed, sent):
 
 async def test_a_condition_that_turns_false_does_not_overrule_a_rejection(reviewed, sent):
     answers = iter([True, False])
-    with pytest.raises(ResumeError, match="was not run"):
-        await decide(reviewed(rule=lambda request: next(answers)), Reject())
+    result = await decide(reviewed(rule=lambda request: next(answers)), Reject())
+    assert "declined" in result.messages[2].text
     assert sent == []
 
 

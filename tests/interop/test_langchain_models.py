@@ -110,12 +110,10 @@ async def test_a_repeated_call_id_is_made_unique(server, openai):
 
 
 async def test_arguments_cut_off_in_a_stream_are_not_guessed(server, openai):
-    server.answer(
-        sse(chunk(tool_calls=calling("weather", '{"city":"Os')), chunk("length"), "[DONE]"),
-        sse(chunk(content="So"), chunk(content="rry."), chunk("stop"), "[DONE]"),
-    )
-    events, result = await streamed(Agent(openai, tools=[weather]), "Oslo?")
-    assert [e.text for e in events if isinstance(e, TextDelta) and e.text] == ["So", "rry."]
+    cut = chunk(tool_calls=calling("weather", '{"city":"Os'))
+    server.answer(sse(cut, chunk("length"), "[DONE]"))
+    _, result = await streamed(Agent(openai, tools=[weather]), "Oslo?")
+    assert result.stop_reason == "length"
     assert result.messages[1].tool_calls[0].broken_args == '{"city":"Os'
     assert result.messages[2].is_error
 

@@ -184,7 +184,7 @@ async def test_fork_and_delete():
 
 
 @pytest.mark.parametrize(
-    ("entry", "problem"), [(b'{"format":2,"add":7}', "Upgrade"), (b'{"add', "damaged")]
+    ("entry", "problem"), [(b'{"format":99,"add":7}', "Upgrade"), (b'{"add', "damaged")]
 )
 async def test_a_newer_or_damaged_thread_is_refused_and_can_be_deleted(entry, problem):
     store, lease = MemoryStore(), Lease("t")

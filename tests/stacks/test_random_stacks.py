@@ -190,7 +190,7 @@ async def turn(world, agent):
             raise
         except (EnfoldError, ToolFailedError):
             return "failed"
-        if result.status == "done":
+        if result.status != "paused":
             assert_valid(result.messages)
         return result.status
     return "cancelled"
@@ -214,12 +214,12 @@ async def test_every_history_sent_to_a_model_is_valid(batch, tmp_path):
                 assert_valid(history)
             if "PII" in names:
                 assert EMAIL not in repr(await agent.history("t"))
-                assert "SubAgents" in names or EMAIL not in repr(world.histories)
+                assert EMAIL not in repr(world.histories)
         except BaseException as error:
             error.add_note(f"seed {seed}: {names}")
             raise
         used.update(names)
         sent += len(world.histories) // 2
     assert used == available.keys()
-    assert endings.keys() == {"done", "paused", "failed", "cancelled"}
+    assert endings.keys() == {"done", "incomplete", "paused", "failed", "cancelled"}
     assert sent > 700

@@ -37,7 +37,7 @@ _Declined = list[list[Any]]  # the run's id, the round, and the call's fingerpri
 
 
 def _of_newest_run(old: _Declined, new: _Declined) -> _Declined:
-    return [entry for entry in old + new if entry[0] == new[0][0]]
+    return old + new if old and old[0][0] == new[0][0] else new
 
 
 class _Remembered(TypedDict, total=False):
@@ -53,7 +53,7 @@ class HumanInTheLoop(Middleware):
     """
 
     state_schema = _Remembered
-    approves = True  # so it cannot be switched off from the environment
+    control = True
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class HumanInTheLoop(Middleware):
 
     def instrument(self, hook: Hook) -> Hook:
         """Hold the hooks further in to the call that was approved."""
-        if hook.name != "wrap_tool_attempt" or getattr(hook.owner, "approves", False):
+        if hook.name != "wrap_tool_attempt" or isinstance(hook.owner, HumanInTheLoop):
             return hook
 
         def refuse(request: ToolRequest, handler: ToolHandler) -> Awaitable[ToolMessage]:
@@ -99,16 +99,12 @@ class HumanInTheLoop(Middleware):
         if len(rounds) < self.max_rejections:
             return None
         notice = f"I stopped, because my tool calls were declined {len(rounds)} times."
-        return {"append": [AssistantMessage(notice)], "jump_to": "end"}
+        return {"append": [AssistantMessage(notice, finish_reason="limit")], "jump_to": "end"}
 
     # An attempt hook is inside every `wrap_tool_call`, so it sees the call as it will run.
     async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
         run, call = request.run, request.tool_call
-        rule = self._rules.get(call.name, self._rules.get("*"))
-        if rule is None or _cannot_run(request):
-            yield request
-            return
-        if rule.when is not None and not await settled(rule.when(request)):
+        if (rule := await self._rule_for(request)) is None:
             yield request
             return
 
@@ -137,6 +133,20 @@ class HumanInTheLoop(Middleware):
                 yield ToolMessage(
                     f"{text} They said: {message}" if message else text, is_error=True
                 )
+
+    async def _rule_for(self, request: ToolRequest) -> Rule | None:
+        run = request.run
+        rule = self._rules.get(request.tool_call.name, self._rules.get("*"))
+        if (rule is None and not run.answered) or _cannot_run(request):
+            return None
+        asked = [one.payload for one in run.answered if _is_approval(one.payload)]
+        if rule is not None and (rule.when is None or await settled(rule.when(request))):
+            return rule
+        # The rules changed while a person was deciding. The last review honours the decision.
+        reviews = [h.owner for h in run.hooks["wrap_tool_attempt"]]
+        if asked and [one for one in reviews if isinstance(one, HumanInTheLoop)][-1] is self:
+            return Rule(asked[0]["allowed_decisions"])
+        return None
 
     async def _question(self, request: ToolRequest, rule: Rule) -> dict[str, Any]:
         call, tool, text = request.tool_call, tool_of(request), rule.description
@@ -175,6 +185,10 @@ def ask(
         question, key=key, answer_type=rule.answer_type, validate=validate
     )
     return decision
+
+
+def _is_approval(payload: Any) -> bool:
+    return isinstance(payload, dict) and "allowed_decisions" in payload and "tool" in payload
 
 
 def _cannot_run(request: ToolRequest) -> bool:

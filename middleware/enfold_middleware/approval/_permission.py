@@ -20,6 +20,7 @@ from enfold import (
 
 from .._calling import settled
 from .._changed_calls import on_change
+from .._lineage import home_of
 from .._tool_names import Named, names_of, refuse_unknown
 
 Names = Iterable[Named] | Callable[[Run], Iterable[Named] | Awaitable[Iterable[Named]]]
@@ -32,7 +33,7 @@ class ToolPermission(Middleware):
     list. `check(request)` judges a single call, with its arguments. A call must pass all three.
     """
 
-    approves = True  # so it cannot be switched off from the environment
+    control = True
 
     def __init__(
         self,
@@ -79,6 +80,7 @@ class ToolPermission(Middleware):
         return on_change(hook, judge)
 
     async def _permits(self, run: Run) -> Callable[[str], bool]:
+        run = home_of(self, run)  # a child may do no more than the run that it works for
         allow, deny = [
             names if isinstance(names, frozenset) else names_of(await settled(names(run)))
             for names in (self._allow, self._deny)

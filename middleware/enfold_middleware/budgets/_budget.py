@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal
 
-from enfold import MiddlewareError, ModelFlow, ModelRequest, Usage
+import anyio
+
+from enfold import BadReplyError, MiddlewareError, ModelFlow, ModelRequest, Usage
 
 from .._cache_hits import from_cache
 from .._options import check_numbers, one_of
@@ -60,10 +62,19 @@ class Budget(ModelLimit):
         expected = self._amounts(Usage(size), request)
         self._refuse(request, self._exhausted(ledger) or self._too_large(ledger, expected))
         _reserve(ledger, expected, 1)  # or parallel children would all fit in the same room
+        run = request.run
+        usage_before, streamed_before = run.usage, run.streamed_tokens
         try:
             reply = yield request
-        except Exception as failure:
-            self._note_failure(request, failure)
+        except BaseException as failure:
+            if isinstance(failure, Exception):
+                self._note_failure(request, failure)
+            # No usage was reported, yet a provider bills for a request that it has begun.
+            written = run.streamed_tokens - streamed_before
+            if request.purpose == "reply":  # a hook further in may have refused a whole reply
+                written = max(written, run.usage.output_tokens - usage_before.output_tokens)
+            if written or _was_cut(failure):
+                ledger.add(self._amounts(Usage(size, written), request))
             raise
         finally:
             _reserve(ledger, expected, -1)
@@ -102,6 +113,11 @@ class Budget(ModelLimit):
                 budget = _amount(limit, unit)
                 return f"the next request would take this {self._per} past its budget of {budget}"
         return None
+
+
+def _was_cut(failure: BaseException) -> bool:
+    """Whether the request was left while under way, as opposed to refused or never sent."""
+    return isinstance(failure, anyio.get_cancelled_exc_class() | TimeoutError | BadReplyError)
 
 
 def _reserve(ledger: Ledger, amounts: Mapping[str, float], sign: int) -> None:

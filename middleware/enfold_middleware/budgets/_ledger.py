@@ -5,26 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from enfold import (
-    AgentFlow,
-    AgentRequest,
-    AssistantMessage,
-    EnfoldError,
-    Middleware,
-    Run,
-    middleware_scope,
-)
+from enfold import AssistantMessage, Middleware, RejectedError, Run
 
-from .._lineage import inherited
+from .._lineage import home_of
 
 Per = Literal["run", "thread"]
 
 
-class LimitError(EnfoldError):
+class LimitError(RejectedError):
     """A run or a thread has reached a limit or a budget. `limit` is the middleware's name."""
 
     def __init__(self, message: str, *, limit: str = "") -> None:
-        super().__init__(message)
+        super().__init__(message, status=403, reason="A usage limit has been reached.")
         self.limit = limit
 
 
@@ -48,23 +40,21 @@ class Ledger:
                 used[unit] = used.get(unit, 0) + amount
         if self.run.thread_id is not None:
             copy = {per: dict(used) for per, used in self.used.items()}
-            self.run.update({self._key: {"run_id": self.run.id, "notes": dict(self.notes), **copy}})
+            self.run.keep({self._key: {"run_id": self.run.id, "notes": dict(self.notes), **copy}})
 
 
 class Limit(Middleware):
-    """The base of the limits. It takes its hooks, and one ledger, into every child run."""
+    """The base of the limits. A run and the children that inherit the limit share one ledger."""
 
+    control = True
     _key: str  # the ledger's place in the state
-
-    async def wrap_agent(self, request: AgentRequest) -> AgentFlow:
-        self._ledger(request.run)  # now, so that children find it
-        with middleware_scope(self):
-            yield request
 
     def _ledger(self, run: Run) -> Ledger:
         ledger: Ledger | None = run.locals.get(self)
         if ledger is None:
-            ledger = run.locals[self] = inherited(run.parent, self) or Ledger(run, self._key)
+            home = home_of(self, run)
+            ledger = Ledger(run, self._key) if home is run else self._ledger(home)
+            run.locals[self] = ledger
         return ledger
 
     def _error(self, problem: str) -> LimitError:
@@ -77,7 +67,8 @@ def can_end_in_words(run: Run) -> bool:
 
 
 def notice(problem: str) -> AssistantMessage:
-    return AssistantMessage(f"I stopped before I had finished, because {problem}.")
+    text = f"I stopped before I had finished, because {problem}."
+    return AssistantMessage(text, finish_reason="limit")
 
 
 def call_limits(run_limit: int | None, thread_limit: int | None) -> dict[Per, int]:

@@ -15,10 +15,8 @@ from enfold import (
     ToolMessage,
     ToolRequest,
     Update,
-    current_run,
 )
 
-from .._lineage import inherited
 from .._options import check_count, one_of
 from .._tool_names import Named, name_of, refuse_unknown
 from ._ledger import Limit, call_limits, can_end_in_words, notice
@@ -66,7 +64,7 @@ class ToolCallLimit(Limit):
         self._problems = {p: f"this {p} is limited to {n} {what}" for p, n in self._limits.items()}
 
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
-        if self._check_names and self.tool_name and not inherited(current_run(), self):
+        if self._check_names and self.tool_name:
             refuse_unknown(self.name, [self.tool_name], tools)
 
     def before_model(self, state: State, run: Run) -> Update:
@@ -77,13 +75,20 @@ class ToolCallLimit(Limit):
             raise self._error(latest["problem"])
         return {"append": [notice(latest["problem"])], "jump_to": "end"}
 
+    def after_agent(self, state: State, run: Run) -> None:
+        ledger = self._ledger(run)
+        if ledger.run.id != run.id:  # or each child would add to what the parent stores
+            ledger.notes.pop(run.id, None)
+
     async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
         run, call = request.run, request.tool_call
         if run.agent is None:  # a wrapped function, which no model asked for
             yield request
             return
         # The first call to get here decides for all of its reply, whichever task is first.
-        latest = self._admit(run, [*_open_calls(run), call])
+        is_first = run.locals.get((self, "step")) != run.step
+        run.locals[self, "step"] = run.step
+        latest = self._admit(run, [*_open_calls(run), call] if is_first else [call])
         stopping = latest["refusals"] and self.exit_behavior != "continue"
         if latest["admitted"].get(call.id, True) and not stopping:
             yield request
@@ -113,10 +118,12 @@ class ToolCallLimit(Limit):
 
 
 def _open_calls(run: Run) -> list[ToolCall]:
+    # The call that gives a structured answer passes no tool hook, so it does not count.
+    answer = "final_answer" if run.agent and run.agent.output_type is not None else None
     answered = set()
     for message in reversed(run.state["messages"]):
         if isinstance(message, AssistantMessage):
-            return [c for c in message.tool_calls if c.id not in answered and c.name in run.tools]
+            return [c for c in message.tool_calls if c.id not in answered and c.name != answer]
         if isinstance(message, ToolMessage):
             answered.add(message.tool_call_id)
     return []

@@ -21,6 +21,8 @@ MAX_TEXT = 10_000
 class Observer(Middleware):
     """One that writes to a destination, such as a logger, which another may share."""
 
+    inherit = True
+
     def instrument(self, hook: Hook) -> Hook:
         """Input is screened before `wrap_agent`, which must still see a run that fails there."""
         if hook.name != "transform_input":

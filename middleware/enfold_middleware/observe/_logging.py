@@ -19,7 +19,6 @@ from enfold import (
     ToolMessage,
     ToolRequest,
     Usage,
-    middleware_scope,
 )
 
 from .._cache_hits import from_cache
@@ -67,8 +66,7 @@ class Logging(Observer):
     async def wrap_agent(self, request: AgentRequest) -> AgentFlow:
         start = perf_counter()
         try:
-            with middleware_scope(self):
-                result = yield request
+            result = yield request
         except BaseException as error:
             self._log(request, error, status_of(error), start)
             raise
@@ -158,7 +156,7 @@ def _content(request: Request, outcome: object) -> Fields:
         fields["input"] = as_text(request.tool_call.args)
         if isinstance(outcome, ToolMessage):
             fields["output"] = outcome.text
-    elif isinstance(outcome, RunResult) and outcome.status == "done" and may_record_result(run):
+    elif isinstance(outcome, RunResult) and outcome.status != "paused" and may_record_result(run):
         fields["output"] = as_text(outcome.output)
     if isinstance(outcome, Exception) and not input_is_guarded(run):
         fields["error_text"] = str(outcome)

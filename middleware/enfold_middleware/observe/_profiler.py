@@ -21,11 +21,10 @@ from enfold import (
     Run,
     ToolHandler,
     ToolRequest,
-    middleware_scope,
 )
 
 from .._calling import rehook, settled
-from .._lineage import inherited
+from .._lineage import home_of
 from ._base import status_of
 
 MAX_SPANS = 5_000
@@ -111,6 +110,8 @@ class Profiler(Middleware):
     streamed run sends its own as a `Progress` event. Times are by the wall clock.
     """
 
+    inherit = True
+
     def __init__(self) -> None:
         self.reset()
 
@@ -139,9 +140,7 @@ class Profiler(Middleware):
 
     # Its own three hooks make sure that the loop, a model and a tool always have a hook around.
     async def wrap_agent(self, request: AgentRequest, handler: AgentHandler) -> Any:
-        with middleware_scope(self):
-            inner = self._timing_the_core(self, "wrap_agent", handler)
-            return await self._reporting(request, inner)
+        return await self._reporting(request, self._timing_the_core(self, "wrap_agent", handler))
 
     async def wrap_model_attempt(self, request: ModelRequest, handler: ModelHandler) -> Any:
         return await self._timing_the_core(self, "wrap_model_attempt", handler)(request)
@@ -249,7 +248,8 @@ class Profiler(Middleware):
 
     def _recording(self, run: Run) -> _Recording:
         if self not in run.locals:
-            run.locals[self] = inherited(run.parent, self) or _Recording(run)
+            home = home_of(self, run)
+            run.locals[self] = _Recording(run) if home is run else self._recording(home)
         recording: _Recording = run.locals[self]
         return recording
 

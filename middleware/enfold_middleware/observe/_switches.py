@@ -7,9 +7,11 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from enfold import (
+    Agent,
     Hook,
     Middleware,
     MiddlewareError,
@@ -25,6 +27,7 @@ from enfold import (
 )
 
 from .._calling import rehook, settled
+from .._lineage import home_of
 from .._tool_names import name_of
 from ._base import checked_rate, is_sampled
 
@@ -34,7 +37,8 @@ logger = logging.getLogger("enfold.switches")
 class When(Middleware):
     """Apply `middleware`, with its tools, only to the runs for which `predicate(run)` is true.
 
-    The predicate may be async. It is asked once for a run, and again when the run is resumed.
+    The predicate may be async. It is asked once for a run, and subagents that inherit the
+    middleware follow that answer. A resume asks again, but a control that was on stays on.
     """
 
     def __init__(
@@ -49,7 +53,10 @@ class When(Middleware):
         self._predicate = predicate
         self.middleware = middleware
         self.name = middleware.name
-        self.guard = middleware.guard
+        parts = _parts(middleware)
+        self.guard = any(one.guard for one in parts)
+        self.control = any(one.control for one in parts)
+        self.inherit = any(one.inherit for one in parts)
         self.tools = middleware.tools
         self.models = middleware.models
         self.state_schema = middleware.state_schema
@@ -70,6 +77,9 @@ class When(Middleware):
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
         self.middleware.check_tools(tools)
 
+    def check_agent(self, agent: Agent[Any]) -> None:
+        self.middleware.check_agent(agent)
+
     def divided(self, parts: int) -> When:
         """For one of a batch's workers: a switched `RateLimit` is shared out like any other."""
         divided = getattr(self.middleware, "divided", None)
@@ -77,10 +87,29 @@ class When(Middleware):
 
     async def _is_on(self, run: Run) -> bool:
         if self not in run.locals:
-            # A middleware that came down from the parent run is there already.
-            inherited = any(one is self.middleware for one in run.middleware)
-            run.locals[self] = not inherited and bool(await settled(self._predicate(run)))
+            run.locals[self] = not await self._is_there_already(run) and await self._decide(run)
         on: bool = run.locals[self]
+        return on
+
+    async def _is_there_already(self, run: Run) -> bool:
+        """A child may have the same instance twice: from its parent, and from its own list."""
+        switches = [one for one in run.middleware if isinstance(one, When)]
+        for earlier in takewhile(lambda one: one is not self, switches if self in switches else ()):
+            if earlier.middleware is self.middleware and await earlier._is_on(run):
+                return True
+        return any(one is self.middleware for one in run.middleware)
+
+    async def _decide(self, run: Run) -> bool:
+        if (home := home_of(self, run)) is not run:
+            return await self._is_on(home)
+        if not self.control or run.thread_id is None:
+            return bool(await settled(self._predicate(run)))
+        namesakes = [one for one in run.middleware if one.name == self.name]
+        label = f"{self.name}#{len([*takewhile(lambda one: one is not self, namesakes)])}"
+        if label in _switched_on(run):
+            return True
+        if on := bool(await settled(self._predicate(run))):
+            run.keep(switched_on={run.id: [*_switched_on(run), label]})
         return on
 
     def _gated(self, on: Hook, off: Hook | None) -> Hook:
@@ -110,6 +139,17 @@ class When(Middleware):
         return rehook(on, stream if on.name == "transform_stream" else node)
 
 
+def _parts(middleware: Middleware) -> list[Middleware]:
+    """It may be a bundle that passes on the hooks of others."""
+    return [middleware, *(hook.owner for hook in middleware.hooks())]
+
+
+def _switched_on(run: Run) -> list[str]:
+    """The controls that were switched on for this run before it paused."""
+    labels: list[str] = run.state.get("switched_on", {}).get(run.id, [])
+    return labels
+
+
 class _HideTools(Middleware):
     """While a switch is off, its middleware's tools are neither offered nor run."""
 
@@ -136,6 +176,11 @@ class Sampled(When):
 
     def __init__(self, rate: float, middleware: Middleware) -> None:
         super().__init__(partial(is_sampled, rate=checked_rate(rate)), middleware)
+        if self.control:
+            raise MiddlewareError(
+                f"{middleware.name} is a control, and sampling would let the other runs past it. "
+                "List it as it is, or use When to say which runs need it."
+            )
 
 
 def switched_by_env(
@@ -143,14 +188,14 @@ def switched_by_env(
 ) -> list[Middleware]:
     """The list, as an environment variable such as `Tracing=off,Logging=0.1` changes it.
 
-    Each name is set to `on`, `off` or a sampling rate. Guards and approvals always stay on.
+    Each name is set to `on`, `off` or a sampling rate. Controls always stay on.
     """
     rates = _read_rates(variable)
     given, kept = [*middleware], []
     for one in given:
         rate = rates.get(one.name, 1)
-        if rate < 1 and _must_stay_on(one):
-            logger.warning("%s stays on: %s cannot switch a guard or approval.", one.name, variable)
+        if rate < 1 and any(part.control for part in _parts(one)):
+            logger.warning("%s stays on: %s cannot switch a control.", one.name, variable)
             rate = 1
         if rate:
             kept.append(one if rate == 1 else Sampled(rate, one))
@@ -158,12 +203,6 @@ def switched_by_env(
     for name in sorted(rates.keys() - names):
         logger.warning("%s names %r, which is not among: %s.", variable, name, ", ".join(names))
     return kept
-
-
-def _must_stay_on(middleware: Middleware) -> bool:
-    """It may be a bundle that passes on the hooks of a guard or an approval."""
-    owners = [middleware, *(hook.owner for hook in middleware.hooks())]
-    return any(one.guard or getattr(one, "approves", False) for one in owners)
 
 
 def _read_rates(variable: str) -> dict[str, float]:

@@ -19,7 +19,6 @@ from enfold import (
     Run,
     ToolFlow,
     ToolRequest,
-    middleware_scope,
     needs_extra,
 )
 
@@ -116,14 +115,14 @@ class Tracing(Observer):
             "gen_ai.provider.name": conventions.provider_name(agent.model),
             "gen_ai.agent.name": agent.name,
         }
-        with middleware_scope(self), self._span(run, agent.name, labels) as span:
+        with self._span(run, agent.name, labels) as span:
             result = yield request
-            if result.status == "paused":
-                span.set_attribute("enfold.status", "paused")
+            if result.status != "done":
+                span.set_attribute("enfold.status", result.status)
             if self._content and may_record_result(run):
                 if request.messages and not input_is_guarded(run):
                     _set(span, conventions.of_input(request.messages))
-                if result.status == "done":
+                if result.status != "paused":
                     _set(span, conventions.of_output(AssistantMessage(as_text(result.output))))
 
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:

@@ -10,19 +10,16 @@ from typing import Any
 from msgspec import Struct
 
 from enfold import (
-    AgentFlow,
-    AgentRequest,
     Middleware,
     ModelFlow,
     ModelRequest,
     Run,
     Usage,
-    middleware_scope,
 )
 
 from .._cache_hits import from_cache
 from .._calling import settled
-from .._lineage import inherited
+from .._lineage import home_of
 from .._prices import Prices, checked_prices, cost_of, price_list
 
 Tags = str | Iterable[str] | None
@@ -57,6 +54,8 @@ class UsageTracker(Middleware):
     children count under the same. Costs need the extra `cost`, or `prices` as for `cost_of`.
     """
 
+    inherit = True
+
     def __init__(
         self,
         *,
@@ -79,11 +78,6 @@ class UsageTracker(Middleware):
             self.by_model: dict[str, Total] = {}
             self.by_tag: dict[str, Total] = {}
 
-    async def wrap_agent(self, request: AgentRequest) -> AgentFlow:
-        await self._tags(request.run)
-        with middleware_scope(self):
-            yield request
-
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
         tags = await self._tags(request.run)
         reply = yield request
@@ -102,7 +96,8 @@ class UsageTracker(Middleware):
     async def _tags(self, run: Run) -> Iterable[str]:
         if self._tag is None:
             return ()
-        tags: set[str] | None = inherited(run, self)
+        run = home_of(self, run)
+        tags: set[str] | None = run.locals.get(self)
         if tags is None:
             given: Any = await settled(self._tag(run))
             several = isinstance(given, Iterable) and not isinstance(given, str)

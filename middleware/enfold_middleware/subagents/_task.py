@@ -41,11 +41,13 @@ class SubAgent(TypedDict, total=False):
     interrupt_on: dict[str, Any]
     output_type: Any
     max_steps: int
+    inherit: bool
 
 
 class SubAgents(Middleware):
     """Give the model a `task` tool, which runs one of `subagents` as a child of the run.
 
+    The run's controls and observers cover each child, unless it has `"inherit": False`.
     `task_description` replaces the tool's description; "{available_agents}" in it becomes the
     list. `system_prompt` is added to the agent's. `max_depth` is as for `Agent.as_tool`.
     """
@@ -65,13 +67,17 @@ class SubAgents(Middleware):
             if spec["name"] in self._children:
                 raise ValueError(f"Two subagents are named {spec['name']!r}. Rename one.")
             self._children[spec["name"]] = agent.as_tool(
-                name="task", description=spec["description"], max_depth=max_depth
+                name="task",
+                description=spec["description"],
+                max_depth=max_depth,
+                inherit=spec.get("inherit", True),
             )
         if not self._children:
             raise ValueError("SubAgents needs at least one subagent.")
         listed = "\n".join(f"- {name}: {one.description}" for name, one in self._children.items())
         description = task_description.replace("{available_agents}", listed)
-        task = Tool(self._task, name="task", description=description)
+        agents = [agent for child in self._children.values() for agent in child.subagents]
+        task = Tool(self._task, name="task", description=description, subagents=agents)
         task.parameters["properties"]["subagent_type"]["enum"] = [*self._children]
         self.tools = [task]
 
@@ -108,7 +114,9 @@ def _build(spec: SubAgent) -> Agent[Any]:
             f"The subagent {name!r} has unknown keys: {', '.join(sorted(unknown))}. "
             f"The keys are: {', '.join(SubAgent.__annotations__)}."
         )
-    settings: dict[str, Any] = {k: v for k, v in spec.items() if k != "description"}
+    settings: dict[str, Any] = {
+        k: v for k, v in spec.items() if k not in ("description", "inherit")
+    }
     ready, interrupt_on = settings.pop("agent", None), settings.pop("interrupt_on", None)
     if isinstance(ready, Agent):
         agent = ready.replace(**settings)

@@ -11,7 +11,7 @@ import anyio
 from .._journal import check_thread_id
 from .._lifecycle import resume, start
 from .._requests import RunResult
-from .._run import CALLER, Run
+from .._run import CALLER, CURRENT, Run
 from .._scope import SCOPED
 from ..errors import StoreError, ThreadPausedError
 
@@ -87,10 +87,12 @@ class Letter:
         self.turn = self._new_turn()  # now, so that a bad context or hook is the sender's error
 
     def _new_turn(self) -> Turn:
-        token = SCOPED.set(self.scoped)
+        # An actor is a peer with a thread of its own, so it inherits nothing from a sender's run.
+        token, sender = SCOPED.set(self.scoped), CURRENT.set(None)
         try:
             return self.agent._turn(self.thread_id, self.context, self.middleware)
         finally:
+            CURRENT.reset(sender)
             SCOPED.reset(token)
 
     def can_join(self, running: Letter) -> bool:

@@ -20,8 +20,8 @@ from msgspec import Struct, structs
 
 from .._asyncio_backend import native_task
 from .._concurrency import reraise, run_to_end, task_group
-from .._run import CALLER
-from .._scope import SCOPED
+from .._run import CALLER, current_run
+from .._scope import SCOPED, inherited_from
 from . import _worker
 from ._dask import connect
 from ._items import BatchError, BatchInput, BatchItem, Finish, WorkerLostError, failed
@@ -78,7 +78,8 @@ class ClusterRunner:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         backend = "trio" if native_task() is None else "asyncio"
-        job = structs.replace(self._job, scoped=SCOPED.get(), caller=CALLER.get(), backend=backend)
+        around = (*SCOPED.get(), *inherited_from(current_run()))
+        job = structs.replace(self._job, scoped=around, caller=CALLER.get(), backend=backend)
         _pickled(job)  # fail before any process starts
         async with connect(self._scheduler, self._workers) as self._dask:
             parts = self._parts = await self._count_workers()
