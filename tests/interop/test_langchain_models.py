@@ -101,6 +101,26 @@ async def test_a_tool_calling_run(server, openai):
     assert server.sent["tools"][0]["function"]["parameters"] == weather.parameters
 
 
+async def test_a_cut_off_reply_is_marked(server, openai, claude):
+    calls = calling("weather", '{"city":"Os')
+    server.answer(whole("length", tool_calls=calls))
+    assert (await LangChainModel(openai).ask("Oslo?")).finish_reason == "length"
+    server.answer(sse(chunk(content="Fo"), chunk("length"), chunk("length"), "[DONE]"))
+    assert (await streamed(Agent(openai), "Oslo?"))[1].stop_reason == "length"
+
+    text = [{"type": "output_text", "text": "Fo", "annotations": []}]
+    item = {"type": "message", "id": "m", "role": "assistant", "content": text}
+    ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    server.answer({"id": "r", "object": "response", "model": "m", "output": [item], **ending})
+    responses = openai.model_copy(update={"use_responses_api": True})
+    assert (await LangChainModel(responses).ask("Oslo?")).finish_reason == "length"
+
+    message = {"id": "m", "role": "assistant", "content": [{"type": "text", "text": "Fo"}]}
+    usage = {"input_tokens": 1, "output_tokens": 1}
+    server.answer(message | {"usage": usage, "stop_reason": "model_context_window_exceeded"})
+    assert (await LangChainModel(claude).ask("Oslo?")).finish_reason == "length"
+
+
 async def test_a_repeated_call_id_is_made_unique(server, openai):
     call = whole(tool_calls=calling("weather", '{"city":"Oslo"}'))
     server.answer(call, call, whole(content="Fog."))

@@ -64,6 +64,33 @@ def test_bodies_are_sorted(status, data, kind):
     assert type(error_from_body(data, status)).__name__ == kind
 
 
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [
+        (413, "<h1>Request Entity Too Large</h1>"),
+        (400, "Invalid 'messages[3].content': string too long. Expected at most 1048576."),
+        (400, "Invalid 'input[2].output': string too long."),
+        (400, "Invalid 'messages': array too long."),
+        (400, "messages.0.content.1.image.source.base64: image exceeds 5 MB maximum"),
+        (400, "At least one of the image dimensions exceed max allowed size: 8000 pixels"),
+        (400, "Request payload size exceeds the limit: 20971520 bytes."),
+        (
+            429,
+            "Request too large for gpt-4o on tokens per min (TPM): Limit 30000, Requested 34238.",
+        ),
+    ],
+)
+def test_a_refusal_for_sheer_size_is_an_overflow(status, message):
+    error = error_from_body(body(message), status)
+    assert (type(error), error.retryable) == (enfold.ContextOverflowError, False)
+
+
+@pytest.mark.parametrize("field", ["tools[0].function.description", "input[1].call_id", "user"])
+def test_a_long_field_that_is_not_content_is_no_overflow(field):
+    data = body(f"Invalid '{field}': string too long.", code="string_above_max_length")
+    assert type(error_from_body(data, 400)) is enfold.BadRequestError
+
+
 def test_insufficient_quota_is_throttling_at_dashscope():
     error = error_from_body(body(code="insufficient_quota"), 429, source="dashscope")
     assert isinstance(error, enfold.RateLimitError)
@@ -163,7 +190,6 @@ TEXT = {
         ("openai-responses", {"status": "failed", "error": None}, "ServerError"),
         ("anthropic", {"content": [], "stop_reason": "refusal"}, "RefusalError"),
         ("anthropic", {"content": [], "stop_reason": "schema_enforcement_failed"}, "BadReplyError"),
-        ("bedrock", converse("model_context_window_exceeded"), "ContextOverflowError"),
         ("bedrock", converse("guardrail_intervened"), "RefusalError"),
         ("bedrock", converse("malformed_tool_use"), "BadReplyError"),
     ],

@@ -11,7 +11,7 @@ from ..errors import RefusalError
 from ..events import Delta, ReasoningDelta, TextDelta
 from ..messages import AssistantMessage, Usage
 from ._failures import error_from_body
-from ._wire import SIGN_OF_LIFE, Decoder, Json, decode_object, tool_call
+from ._wire import KEEP_ALIVE, SIGN_OF_LIFE, Decoder, Json, decode_object, tool_call
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -37,7 +37,7 @@ class AnthropicDecoder(Decoder):
 
     def feed(self, data: bytes) -> Sequence[Delta]:
         if data.startswith(b"[DONE]"):
-            return ()
+            return KEEP_ALIVE
         event = _decode_event(data)
         if event.type == "content_block_delta":
             return self._add(event.index, event.delta)
@@ -53,10 +53,12 @@ class AnthropicDecoder(Decoder):
         if event.type == "message_start" and isinstance(event.message, dict):
             self._take(event.message)
         elif event.type == "message_delta":
-            self._stop = event.delta
+            self._stop |= {k: v for k, v in event.delta.items() if v is not None}
             self._usage |= {k: v for k, v in (event.usage or {}).items() if v is not None}
         elif event.type == "message_stop":
             self.done = True
+        elif event.type != "content_block_stop":
+            return KEEP_ALIVE
         return ()
 
     def _add(self, index: int, delta: Json) -> Sequence[Delta]:
@@ -73,7 +75,8 @@ class AnthropicDecoder(Decoder):
             self._pieces[index, "signature"].append(delta["signature"])
         elif kind == "citations_delta":
             block = self._blocks[index]
-            block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
+            block["citations"] = block.get("citations") or []
+            block["citations"].append(delta["citation"])
         elif kind == "compaction_delta":
             self._blocks[index] |= {key: value for key, value in delta.items() if key != "type"}
         return SIGN_OF_LIFE

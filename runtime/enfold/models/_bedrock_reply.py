@@ -8,7 +8,9 @@ from collections.abc import Sequence
 
 from ..events import Delta, ReasoningDelta, TextDelta
 from ..messages import AssistantMessage, Usage
-from ._wire import SIGN_OF_LIFE, Decoder, Json, decode_object, tool_call
+from ._wire import KEEP_ALIVE, SIGN_OF_LIFE, Decoder, Json, decode_object, tool_call
+
+_NEWS = {"role", "contentBlockIndex", "stopReason", "usage"}
 
 
 class _OpenBlock:
@@ -54,7 +56,7 @@ class BedrockDecoder(Decoder):
         self._reason = event.get("stopReason", self._reason)
         self._usage = event.get("usage", self._usage)
         self.done = self._reason is not None and self._usage is not None
-        return ()
+        return () if event.keys() & _NEWS else KEEP_ALIVE
 
     def _add(self, block: _OpenBlock, delta: Json) -> Sequence[Delta]:
         if "text" in delta:

@@ -12,7 +12,7 @@ from ..errors import BadReplyError, RefusalError
 from ..events import Delta, ReasoningDelta, TextDelta
 from ..messages import NO_USAGE, AssistantMessage, Usage
 from ._failures import error_from_body
-from ._wire import SIGN_OF_LIFE, Decoder, Json, encode, tool_call
+from ._wire import KEEP_ALIVE, SIGN_OF_LIFE, Decoder, Json, encode, is_cut_off, tool_call
 
 
 class _Function(Struct, gc=False):
@@ -44,6 +44,7 @@ class _Choice(Struct, gc=False):
     delta: _Part | None = None
     message: _Part | None = None
     finish_reason: str | None = None
+    native_finish_reason: Any = None  # OpenRouter's, from the provider behind it
     error: Any = None
 
 
@@ -72,7 +73,9 @@ class _OpenCall:
             return True
         if not self.arguments or not self.arguments[-1].rstrip().endswith("}"):
             return False
-        is_new = bool(function.arguments) or function.name != self.name
+        piece = function.arguments
+        opens = piece.lstrip().startswith("{") if isinstance(piece, str) else bool(piece)
+        is_new = opens or function.name != self.name
         return is_new and tool_call("-", "", "".join(self.arguments)).broken_args is None
 
 
@@ -82,18 +85,20 @@ class _ThinkTags:
     def __init__(self) -> None:
         self.state = "start"
         self.held = ""
+        self.blanks: list[str] = []  # the white space before the first word
 
     def feed(self, text: str) -> tuple[str, str]:
         """The reasoning and the text that are now certain."""
         text, self.held, thought = self.held + text, "", ""
         if self.state == "start":
             start = text.lstrip()
+            self.blanks.append(text[: len(text) - len(start)])
             if start.startswith("<think>"):
-                self.state, text = "inside", start.removeprefix("<think>")
+                self.state, text, self.blanks = "inside", start.removeprefix("<think>"), []
             elif "<think>".startswith(start):
-                self.held, text = text, ""
+                self.held, text = start, ""
             else:
-                self.state = "text"
+                self.state, text, self.blanks = "text", "".join(self.blanks) + start, []
         if self.state == "inside":
             thought, closed, text = text.partition("</think>")
             if closed:
@@ -105,7 +110,7 @@ class _ThinkTags:
         return thought, text
 
     def close(self) -> tuple[str, str]:
-        held, self.held = self.held, ""
+        held, self.held, self.blanks = "".join(self.blanks) + self.held, "", []
         return (held, "") if self.state == "inside" else ("", held)
 
 
@@ -114,7 +119,7 @@ class ChatDecoder(Decoder):
         super().__init__(model, issuer, prefix)
         self._text: list[str] = []
         self._reasoning: list[str] = []
-        self._refusal = ""
+        self._refusal: list[str] = []
         self._tags = _ThinkTags()
         self._calls: list[_OpenCall] = []
         self._call_at: dict[int | None, _OpenCall] = {}
@@ -128,14 +133,18 @@ class ChatDecoder(Decoder):
         if data.startswith(b"[DONE]"):
             self.done = True
             return ()
+        before = self._answered, self._reason, self._usage
         choice = self._choice(data)
         if choice is None or (part := choice.delta) is None:
-            return ()
+            return KEEP_ALIVE if before == (self._answered, self._reason, self._usage) else ()
         text = part.content
         if type(text) is str and text and self._tags.state == "text" and part == _Part(text):
             self._text.append(text)  # nearly every event
             return (TextDelta(text),)
-        return self._add(part)
+        deltas = self._add(part)
+        if deltas or text or part.refusal or part.reasoning_details or part.extra_content:
+            return deltas
+        return KEEP_ALIVE if before == (self._answered, self._reason, self._usage) else ()
 
     def feed_whole(self, data: bytes) -> None:
         choice = self._choice(data)
@@ -160,7 +169,10 @@ class ChatDecoder(Decoder):
             if choice.error:
                 raise error_from_body(choice.error)
             if not choice.index:
-                self._reason = choice.finish_reason or self._reason
+                # A gateway may call a cut-off reply "tool_calls", or close it with a second "stop".
+                if choice.finish_reason and not is_cut_off(self._reason):
+                    native = str(choice.native_finish_reason)
+                    self._reason = native if is_cut_off(native) else choice.finish_reason
                 return choice
         return None
 
@@ -182,7 +194,7 @@ class ChatDecoder(Decoder):
             tagged, text = self._tags.feed(text)
             thought += tagged
         if part.refusal:
-            self._refusal += part.refusal
+            self._refusal.append(part.refusal)
         if part.extra_content:
             self._private["extra_content"] = part.extra_content
         if part.tool_calls:
@@ -229,7 +241,7 @@ class ChatDecoder(Decoder):
             self._details.append(last := {})
         for key, value in detail.items():
             if key in ("text", "summary"):
-                last[key] = last.get(key, "") + (value or "")
+                last.setdefault(key, []).append(value or "")
             elif value or key not in last:
                 last[key] = value
         return str(detail.get("text") or detail.get("summary") or "")
@@ -237,7 +249,7 @@ class ChatDecoder(Decoder):
     def message(self) -> AssistantMessage:
         self.flush()
         if self._refusal:
-            raise RefusalError(f"The model declined to answer: {self._refusal}")
+            raise RefusalError(f"The model declined to answer: {''.join(self._refusal)}")
         if not (self._answered or self._reason):
             raise BadReplyError("The reply has no message in it.")
         calls = [call for call in self._calls if call.name or call.arguments]
@@ -247,9 +259,9 @@ class ChatDecoder(Decoder):
         reasoning = "".join(self._reasoning)
         if self._details:
             texts = [(d, key) for d in self._details for key in ("text", "summary") if key in d]
-            reasoning = "".join(detail[key] for detail, key in texts) or reasoning
+            reasoning = "".join("".join(detail[key]) for detail, key in texts) or reasoning
             for detail, key in texts:
-                detail[key] = len(detail[key])
+                detail[key] = sum(map(len, detail[key]))
             private["details"] = self._details
         return self._build(
             "".join(self._text),

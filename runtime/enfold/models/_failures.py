@@ -49,6 +49,16 @@ _OVERFLOW = re.compile(
     r"|reduce the length of the messages|too large for model with|context size has been exceeded"
     r"|input token count.{0,40} exceeds the maximum"
 )
+# Limits other than the window, which a request meets only by shrinking.
+_TOO_LARGE = re.compile(
+    r"(request|payload|entity|body|image|img)( size)?( is)?[ _]too[ _](large|big)"
+    r"|string too long|string_above_max_length|'(messages|input)': array too long"
+    r"|image (size |dimensions? )?exceeds? |image.{0,40}(must|should) be (below|less than|under)"
+    r"|too many images|too much media|too many total text bytes|(payload|request) size exceeds"
+    r"|string value length.{0,20} exceeds the maximum"
+)
+# A tool's description or a call's id can be too long as well, and no shorter history helps then.
+_NOT_CONTENT = re.compile(r"invalid '(?!(messages|input)\b)|invalid '[^']*(id|name)'")
 _QUOTA = re.compile(
     r"credit_balance_exhausted|spend_limit_(exceeded|reached)|usage_limit_exceeded"
     r"|credit balance is too low|reached your specified .{0,20}usage limits|arrearage"
@@ -127,15 +137,23 @@ def _implied_status(error: dict[str, Any], codes: list[str]) -> int | None:
     return None
 
 
+def is_too_large(text: str) -> bool:
+    """Whether an error's text refuses a request for its sheer size."""
+    text = text[:MAX_DETAIL].lower()
+    return bool(_TOO_LARGE.search(text)) and not _NOT_CONTENT.search(text)
+
+
 def _kind(status: int | None, codes: str, message: str, source: str) -> type[ModelError]:
     text = f"{codes} {message}"
     if status == 402 or _QUOTA.search(text):
         return QuotaError
     if "insufficient_quota" in codes and not _QUOTA_MEANS_RATE.search(f"{source} {message}"):
         return QuotaError
+    if status == 429 and "request too large" in message:  # above the limit of a whole minute
+        return ContextOverflowError
     if status == 429:  # before the overflow: throttling can speak of too many tokens
         return RateLimitError
-    if status == 413 or _OVERFLOW.search(text):
+    if status == 413 or _OVERFLOW.search(text) or is_too_large(text):
         return ContextOverflowError
     if _REFUSAL.search(codes):
         return RefusalError

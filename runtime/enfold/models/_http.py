@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
+import anyio
 import msgspec
 
 from ..errors import BadReplyError, ModelError, TransportError
@@ -47,8 +48,8 @@ async def post_json(
         response = await post(run, base + query, sent, data, timeout, min(timeout, 10.0))
         try:
             if response.status >= 300:
-                raise await error_of(response, base)
-            data = await read_all(response)
+                raise await error_of(response, base, timeout)
+            data = await read_all(response, timeout)
         finally:
             await response.aclose()
         try:
@@ -72,23 +73,56 @@ async def post(
         raise
 
 
-async def read_all(response: Response) -> bytes:
-    chunks, size = [], 0
-    while chunk := await response.receive():
+class Body:
+    """Reads a reply, within its limits of size and time.
+
+    Bytes alone do not reset the timeout, or a gateway's keep-alives would hold a call for ever.
+    The reader calls `progressed` when they have turned out to be part of the reply.
+    """
+
+    __slots__ = ("_deadline", "_response", "_size", "_timeout")
+
+    def __init__(self, response: Response, timeout: float) -> None:
+        self._response = response
+        self._timeout = timeout
+        self._deadline: float | None = None
+        self._size = 0
+
+    def progressed(self) -> None:
+        self._deadline = None
+
+    async def receive(self) -> bytes:
+        """The next bytes, or b"" at the end."""
+        chunk = None
+        if self._deadline is None:  # the transport's own timeout is right for this read
+            self._deadline = anyio.current_time() + self._timeout
+            chunk = await self._response.receive()
+        elif anyio.current_time() < self._deadline:
+            with anyio.CancelScope(deadline=self._deadline):
+                chunk = await self._response.receive()
+        if chunk is None:
+            raise TransportError(
+                f"The connection timed out: the reply did not advance for {self._timeout:g} s. "
+                "If the model needs longer, raise timeout=."
+            )
+        self._size += len(chunk)
+        if self._size > MAX_REPLY_BYTES:
+            raise BadReplyError(f"The reply is over {MAX_REPLY_BYTES} bytes long.", retryable=False)
+        return chunk
+
+
+async def read_all(response: Response, timeout: float) -> bytes:
+    body, chunks = Body(response, timeout), []
+    while chunk := await body.receive():
         chunks.append(chunk)
-        size = counted(size + len(chunk))
+        if not chunk.isspace():
+            body.progressed()
     return b"".join(chunks)
 
 
-def counted(size: int) -> int:
-    if size > MAX_REPLY_BYTES:
-        raise BadReplyError(f"The reply is over {MAX_REPLY_BYTES} bytes long.", retryable=False)
-    return size
-
-
-async def error_of(response: Response, source: str) -> ModelError:
+async def error_of(response: Response, source: str, timeout: float) -> ModelError:
     try:
-        body = await read_all(response)
+        body = await read_all(response, timeout)
     except TransportError:
         body = b""  # the status says more than the lost connection does
     if response.status < 400:

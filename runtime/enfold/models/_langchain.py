@@ -25,12 +25,14 @@ from ..langchain import needs_asyncio, to_blocks
 from ..messages import AssistantMessage, Message, ToolMessage, Usage, UserMessage
 from ._base import Model
 from ._chat_request import function_tool
-from ._failures import MAX_DETAIL, error_from_body
+from ._failures import MAX_DETAIL, error_from_body, is_too_large
+from ._responses_reply import stop_reason
 from ._wire import (
     SIGN_OF_LIFE,
     Cutter,
     Json,
     build_reply,
+    is_cut_off,
     merged_settings,
     private_data,
     tool_call,
@@ -155,14 +157,29 @@ class LangChainModel(Model):
         blocks = cast(list[Json], reply.content_blocks)
         text, reasoning = _joined(blocks, "text"), _joined(blocks, "reasoning")
         about = reply.response_metadata
-        reason = about.get("finish_reason") or about.get("stop_reason") or about.get("stopReason")
         private = None
         if any(map(_must_return, blocks)):
             layout = msgspec.to_builtins([*map(_emptied, blocks)], enc_hook=str)
             private = {"blocks": layout, "provider": about.get("model_provider")}
         return build_reply(
-            self.id, self._issuer, text, reasoning, calls, _usage(reply), str(reason or ""), private
+            self.id,
+            self._issuer,
+            text,
+            reasoning,
+            calls,
+            _usage(reply),
+            _stop_reason(about),
+            private,
         )
+
+
+def _stop_reason(about: Json) -> str:
+    """Each integration has a key of its own for it."""
+    keys = "finish_reason", "stop_reason", "stopReason", "done_reason", "normalized_finish_reason"
+    reasons = [str(reason) for reason in (stop_reason(about), *map(about.get, keys)) if reason]
+    if reasons and reasons[0] == "content_filter":
+        return reasons[0]
+    return next(filter(is_cut_off, reasons), reasons[0] if reasons else "")
 
 
 async def _next(stream: AsyncGenerator[Any]) -> Any:
@@ -235,4 +252,6 @@ def _translate(error: Exception) -> ModelError:
         headers = getattr(getattr(error, "response", None), "headers", None)
         return error_from_body(body, status if status >= 400 else None, headers)
     kind = next((ours for theirs, ours in _ERRORS if isinstance(error, theirs)), ModelError)
+    if kind in (ModelError, BadRequestError) and is_too_large(str(error)):
+        kind = ContextOverflowError
     return kind(f"{type(error).__name__}: {error}"[:MAX_DETAIL])

@@ -18,7 +18,7 @@ from . import _http
 from ._base import Model
 from ._sse import SSEParser
 from ._transport import Response
-from ._wire import Decoder, Json, encode, writing_json
+from ._wire import KEEP_ALIVE, Decoder, Json, encode, writing_json
 
 if TYPE_CHECKING:
     from .._requests import ModelRequest
@@ -117,7 +117,8 @@ class RemoteModel(Model):
             del body  # a waiting run should not hold a second copy of its history
             try:
                 if response.status >= 300:
-                    raise await _http.error_of(response, f"{self.provider} {self.base_url}")
+                    source = f"{self.provider} {self.base_url}"
+                    raise await _http.error_of(response, source, self.timeout)
                 return await self._read(response, decoder, emit)
             finally:
                 await response.aclose()
@@ -138,9 +139,9 @@ class RemoteModel(Model):
         kind = response.headers.get("content-type", "")
         streamed = "stream" in kind or (emit is not None and not re.search("json|html", kind))
         if streamed:
-            await _read_stream(response, self._framing(), decoder, emit)
+            await _read_stream(response, self._framing(), decoder, emit, self.timeout)
         else:
-            data = await _http.read_all(response)
+            data = await _http.read_all(response, self.timeout)
         try:
             if not streamed:
                 decoder.feed_whole(data)
@@ -156,17 +157,18 @@ class RemoteModel(Model):
 
 
 async def _read_stream(
-    response: Response, framing: Framing, decoder: Decoder, emit: Emit | None
+    response: Response, framing: Framing, decoder: Decoder, emit: Emit | None, timeout: float
 ) -> None:
-    size, chunk = 0, b"."
+    body, chunk = _http.Body(response, timeout), b"."
     while chunk and not decoder.done:
-        chunk = await response.receive()
-        size = _http.counted(size + len(chunk))
+        chunk = await body.receive()
         for event in framing.feed(chunk) if chunk else framing.close():
             try:
                 deltas = decoder.feed(event)
             except _http.MALFORMED as error:
                 raise (_http.unreadable(error) if chunk else TransportError(_CUT_SHORT)) from None
+            if deltas is not KEEP_ALIVE:
+                body.progressed()
             if emit is not None:
                 for delta in deltas:
                     await emit(delta)

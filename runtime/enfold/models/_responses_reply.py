@@ -11,7 +11,7 @@ from ..errors import BadReplyError, RefusalError
 from ..events import Delta, ReasoningDelta, TextDelta
 from ..messages import AssistantMessage, ToolCall, Usage
 from ._failures import error_from_body
-from ._wire import SIGN_OF_LIFE, Decoder, Json, decode_object, tool_call
+from ._wire import KEEP_ALIVE, SIGN_OF_LIFE, Decoder, Json, decode_object, tool_call
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -25,6 +25,7 @@ class _Event(msgspec.Struct, gc=False):
 
 _decode_event = msgspec.json.Decoder(_Event).decode
 _ENDS = {"response.completed", "response.incomplete", "response.failed", "response.done"}
+_WAITING = {"response.queued", "response.in_progress", "response.keep_alive", "response.heartbeat"}
 
 
 class ResponsesDecoder(Decoder):
@@ -35,7 +36,7 @@ class ResponsesDecoder(Decoder):
 
     def feed(self, data: bytes) -> Sequence[Delta]:
         if data.startswith(b"[DONE]"):
-            return ()
+            return KEEP_ALIVE
         event = _decode_event(data)
         kind = event.type
         if kind == "response.output_text.delta":
@@ -49,7 +50,9 @@ class ResponsesDecoder(Decoder):
         elif kind in _ENDS:
             self.feed_whole(bytes(event.response))
             self.done = True
-        elif kind not in ("response.created", "response.in_progress"):
+        elif not kind.startswith("response.") or kind in _WAITING:
+            return KEEP_ALIVE
+        elif kind != "response.created":
             return SIGN_OF_LIFE
         return ()
 
@@ -71,9 +74,9 @@ class ResponsesDecoder(Decoder):
         thoughts: list[str] = []
         calls: list[ToolCall] = []
         layout = [_take_apart(item, texts, thoughts, calls) for item in items]
-        reason = None
-        if response.get("status") in ("incomplete", "cancelled"):
-            reason = (response.get("incomplete_details") or {}).get("reason") or "cancelled"
+        reason = stop_reason(response)
+        if reason is None and items and items[-1].get("status") == "incomplete":
+            reason = "incomplete"
         is_plain = all(
             i["type"] in ("message", "function_call") and i.keys() <= _PLAIN for i in layout
         )
@@ -85,6 +88,14 @@ class ResponsesDecoder(Decoder):
             reason,
             None if is_plain else {"items": layout},
         )
+
+
+def stop_reason(response: Json) -> str | None:
+    """Why a response ended early, if it did."""
+    if response.get("status") != "incomplete":
+        return "cancelled" if response.get("status") == "cancelled" else None
+    reason = (response.get("incomplete_details") or {}).get("reason")
+    return "content_filter" if reason == "content_filter" else "incomplete"
 
 
 _PLAIN = {"type", "id", "role", "status", "content"}

@@ -14,7 +14,7 @@ class SSEParser:
 
     def __init__(self) -> None:
         self._tail: list[bytes] = []
-        self._data: bytes | None = None
+        self._data: list[bytes] = []
         self._is_error = self._after_cr = False
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
@@ -33,23 +33,22 @@ class SSEParser:
             self._tail.append(tail)
         for line in lines:
             if not line:
-                data, self._data = self._data, None
+                data, self._data = b"\n".join(self._data), []
                 if self._is_error:
-                    raise error_from_body(data or b"")
+                    raise error_from_body(data)
                 if data:
                     yield data
                 continue
-            if self._data is None and line[:6] == b"data: ":  # nearly every line
-                self._data = line[6:]
+            if line[:6] == b"data: ":  # nearly every line
+                self._data.append(line[6:])
                 continue
             field, _, value = line.partition(b":")
             if field == b"data" or field == b"\xef\xbb\xbfdata":  # the first may follow a BOM
-                value = value.removeprefix(b" ")
-                self._data = value if self._data is None else self._data + b"\n" + value
+                self._data.append(value.removeprefix(b" "))
             elif field == b"event":
                 self._is_error = value.strip() == b"error"
             elif field == b"error":  # llama.cpp's own field
-                self._data, self._is_error = value, True
+                self._data, self._is_error = [value], True
 
     def close(self) -> Iterator[bytes]:
         """The last event, if the server left out the blank line after it."""

@@ -39,6 +39,7 @@ encode = msgspec.json.Encoder().encode
 decode_object = msgspec.json.Decoder(Json).decode
 
 SIGN_OF_LIFE: Sequence[Delta] = (TextDelta(""),)
+KEEP_ALIVE: Sequence[Delta] = []  # no deltas, like (), but from an event that adds nothing
 
 # Fillers for the turns that a provider insists on. They never enter the history.
 GO_ON = "Continue."
@@ -46,7 +47,8 @@ NOTED = "OK."
 EMPTY = "(empty)"
 
 _STOPS = {"", "stop", "end_turn", "stop_sequence", "eos", "tool_calls", "tool_use", "function_call"}
-_LENGTHS = {"length", "max_tokens", "max_output_tokens", "model_length"}
+_CUT_OFF = re.compile(r"length|max_\w*tokens|token_limit|incomplete")
+_WINDOW_FULL = re.compile(r"context_\w*exceeded")
 _ABNORMAL = re.compile(r"error|malformed|failed|abort|cancelled")
 _REFUSED = re.compile(r"refusal|content_filter|guardrail|safety|sensitive|prohibited|recitation")
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
@@ -68,7 +70,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def feed(self, data: bytes) -> Sequence[Delta]:
-        """Take one event of a stream."""
+        """Take one event of a stream. For a ping, or an empty event, return `KEEP_ALIVE`."""
 
     @abstractmethod
     def feed_whole(self, data: bytes) -> None:
@@ -117,14 +119,20 @@ def build_reply(
     return message.replace(private=ProviderData(issuer, data))
 
 
+def is_cut_off(reason: str | None) -> bool:
+    """Whether a provider's stop reason says that the reply ran out of room."""
+    reason = (reason or "").lower()
+    return bool(_CUT_OFF.search(reason) or _WINDOW_FULL.search(reason))
+
+
 def _finish_reason(reason: str, has_text: bool, has_calls: bool) -> FinishReason:
-    if reason in _LENGTHS:
-        return "length"
     if reason in ("pause_turn", "compaction"):
         return "paused"
     if reason not in _STOPS:
-        if reason == "model_context_window_exceeded":
-            raise ContextOverflowError("The reply ran past the end of the context window.")
+        if _WINDOW_FULL.search(reason) and not (has_text or has_calls):
+            raise ContextOverflowError("The context window has no room left for a reply.")
+        if is_cut_off(reason):
+            return "length"
         if reason == "insufficient_system_resource":
             raise ServerError("The provider ran out of capacity during the reply.")
         if _REFUSED.search(reason):

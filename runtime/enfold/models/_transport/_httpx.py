@@ -54,7 +54,9 @@ class HttpxTransport:
             await _close(self._idle.popleft()[1])
         await self._slots.acquire()
         try:
-            return await self._send(request)
+            # The library's timeout is for one read, so a head that trickles in would escape it.
+            with anyio.fail_after(timeout):
+                return await self._send(request)
         except BaseException as error:
             self._slots.release()
             if not isinstance(error, _FAILURES):
@@ -200,7 +202,7 @@ async def _close(connection: Connection) -> None:
 
 
 def _failure(error: Exception) -> TransportError:
-    if isinstance(error, httpcore2.TimeoutException):
+    if isinstance(error, httpcore2.TimeoutException | TimeoutError):
         return TransportError("The connection timed out.")
     cause: BaseException = error
     while not str(cause) and (deeper := cause.__cause__ or cause.__context__):
