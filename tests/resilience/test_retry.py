@@ -189,7 +189,7 @@ async def test_what_follows_the_last_try_of_a_tool():
     def down():
         return flaky(*[OSError("down")] * 9)[0]
 
-    told = "fetch failed after 3 attempt(s). OSError: down"
+    told = "fetch failed after 3 attempt(s). OSError"
     assert await tool_result(down(), ToolRetry()) == (told, True)
     assert await tool_result(down(), ToolRetry(on_failure=lambda e: "No.")) == ("No.", True)
     handled = await tool_result(down(), ToolError(OSError), ToolRetry(on_failure="error"))

@@ -12,7 +12,7 @@ import anyio
 from .._clock import advised_delay
 from .._options import check_count, check_numbers
 from ._budget import RetryBudget, check_budget
-from ._matching import Matcher, error_types, is_transient, matcher
+from ._matching import Matcher, error_types, is_one_of, is_transient, matcher
 
 _random = random.SystemRandom()  # seeded or forked workers must not retry in step
 
@@ -73,4 +73,4 @@ def read_retry_on(given: Matcher | None) -> Callable[[Exception], bool]:
 
 def _is_named(types: tuple[type[Exception], ...], error: Exception) -> bool:
     """To name ModelError is not to ask for retries of a wrong key; to name AuthError is."""
-    return type(error) in types or (isinstance(error, types) and getattr(error, "retryable", True))
+    return is_one_of(types, error) and (type(error) in types or getattr(error, "retryable", True))

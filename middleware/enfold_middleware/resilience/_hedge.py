@@ -16,8 +16,10 @@ from enfold import (
 from enfold.models import resolve_model
 
 from .._options import check_numbers
+from ..budgets import LimitError
 from ._budget import RetryBudget, check_budget
 from ._fallback import addressed, most_hopeful
+from ._matching import stops_the_run
 
 
 class Hedge(Middleware):
@@ -40,32 +42,44 @@ class Hedge(Middleware):
     ) -> AssistantMessage:
         replies: list[AssistantMessage] = []
         failures: list[Exception] = []
+        rejections: list[Exception] = []
         countdown = Countdown(request, self._delay, is_limit=False)
         racing = 0
 
-        async def attempt(request: ModelRequest) -> None:
+        async def attempt(request: ModelRequest, *, is_extra: bool) -> None:
             nonlocal racing
             racing += 1
             try:
                 replies.append(await handler(request))
             except Exception as error:
-                failures.append(error)
+                stops = stops_the_run(error) and not (is_extra and _is_lack_of_room(error))
+                (rejections if stops else failures).append(error)
             racing -= 1
-            if replies or not racing:
+            if replies or rejections or not racing:
                 group.cancel_scope.cancel()
 
         async def second() -> None:
             with countdown.scope:
                 await anyio.sleep_forever()
-            if racing and not replies and (self._budget is None or self._budget.withdraw()):
-                await attempt(addressed(request, self.models[0]) if self.models else request)
+            if replies or rejections or not racing:
+                return
+            if self._budget is None or self._budget.withdraw():
+                extra = addressed(request, self.models[0]) if self.models else request
+                await attempt(extra, is_extra=True)
 
         if self._budget is not None:
             self._budget.deposit()
         async with task_group() as group:
             group.start_soon(second)
             with countdown:
-                await attempt(request)
+                await attempt(request, is_extra=False)
+        if rejections:
+            raise rejections[0]
         if replies:
             return replies[0]
         raise most_hopeful(failures)
+
+
+def _is_lack_of_room(error: Exception) -> bool:
+    """A limit that has no room for the extra call has no objection to the first."""
+    return isinstance(error, LimitError) or getattr(error, "status", None) == 429

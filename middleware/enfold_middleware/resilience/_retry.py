@@ -23,8 +23,8 @@ from .._edits import failure_result
 from .._tool_names import ForTools, Tools
 from ._backoff import Backoff, read_retry_on
 from ._budget import RetryBudget
-from ._errors import ToolTimeoutError
 from ._matching import Matcher
+from ._outcome import outcome_is_unknown
 from ._tool_error import describe
 
 ToText = Callable[[Exception], str | Awaitable[str]]
@@ -84,9 +84,9 @@ class ModelRetry(Middleware):
 class ToolRetry(ForTools):
     """Call a tool again after it raised, with the options and the waits of `ModelRetry`.
 
-    When it gives up, `on_failure` decides: "continue" tells the model of the error, "error"
-    raises it, and a function gives the text for the model. A call that `Timeout` cut short may
-    have had its effect, so it is repeated only if the tool is `idempotent`.
+    When it gives up, `on_failure` decides: "continue" tells the model the error's type, "error"
+    raises it, and a function gives the text for the model. A call that timed out or lost its
+    connection may have had its effect, so it is repeated only if the tool is `idempotent`.
     """
 
     def __init__(
@@ -130,7 +130,7 @@ class ToolRetry(ForTools):
             except Exception as error:
                 if not self._retry_on(error):
                     raise
-                unsafe = isinstance(error, ToolTimeoutError) and not idempotent
+                unsafe = not idempotent and outcome_is_unknown(error)
                 if unsafe or (delay := self._backoff.delay(attempts, error)) is None:
                     if callable(self._on_failure):
                         text = await _text(self._on_failure, error)

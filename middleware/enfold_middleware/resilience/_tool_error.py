@@ -12,7 +12,8 @@ from enfold import Image, ToolFlow, ToolRequest
 from .._calling import settled
 from .._edits import failure_result
 from .._tool_names import ForTools, Tools
-from ._matching import Errors, error_types
+from ._matching import Errors, error_types, is_one_of, stops_the_run
+from ._outcome import outcome_is_unknown
 
 Told = str | Sequence[str | Image] | None
 Handler = Callable[[Exception, ToolRequest], Told | Awaitable[Told]]
@@ -23,8 +24,9 @@ _MAX_DETAIL = 2000
 class ToolError(ForTools):
     """Turn chosen exceptions into error results. Any other still ends the run.
 
-    `on_error` is exception classes, whose name and text the model then sees; or a function
-    `(error, request)` that returns what the model is to see, or None to let the error rise.
+    `on_error` is exception classes, or a function `(error, request)` that returns what the model
+    is to see, or None to let the error rise. With classes, the model sees the error's type, and
+    its text only if that very class is named: a subclass may be a library's, and quote a key.
     """
 
     def __init__(
@@ -52,13 +54,23 @@ def _as_handler(given: Errors | Handler) -> Handler:
         signature(handler).bind("error", "request")
     except TypeError:
         raise TypeError("on_error must take two arguments: (error, request).") from None
-    return handler
+    return partial(_ask, handler)
 
 
-def _describe_only(types: tuple[type, ...], error: Exception, request: ToolRequest) -> Told:
-    return describe(error) if isinstance(error, types) else None
+def _ask(handler: Handler, error: Exception, request: ToolRequest) -> Told | Awaitable[Told]:
+    return None if stops_the_run(error) else handler(error, request)
 
 
-def describe(error: Exception) -> str:
-    detail = str(error)[:_MAX_DETAIL].encode(errors="replace").decode()
-    return f"{type(error).__name__}: {detail}" if detail else type(error).__name__
+def _describe_only(
+    types: tuple[type[Exception], ...], error: Exception, request: ToolRequest
+) -> Told:
+    return describe(error, with_text=type(error) in types) if is_one_of(types, error) else None
+
+
+def describe(error: Exception, *, with_text: bool = False) -> str:
+    """What the model is told. A network error's text often has a URL, so it is never quoted."""
+    kind = type(error).__name__
+    if outcome_is_unknown(error):
+        return f"{kind}: The outcome is unknown. The call may have had its effect."
+    detail = str(error)[:_MAX_DETAIL].encode(errors="replace").decode() if with_text else ""
+    return f"{kind}: {detail}" if detail else kind
