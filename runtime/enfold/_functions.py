@@ -39,7 +39,7 @@ def with_middleware(
     The hooks see the arguments by name in `request.tool_call.args`, and the value as text or
     JSON in a `ToolMessage`. If they pass that on, the caller gets the value itself. If they
     answer with another, it is read as the function's return type; an error result is raised
-    as `ToolCallError`.
+    as `ToolCallError`. The function itself is `request.tool.function.original`.
     """
     plans = Plans(as_middleware(middleware), Plan)
     for one in middleware:
@@ -64,8 +64,7 @@ def with_middleware(
             _RETURNED.get().append((result.content, value))
             return result
 
-        for part in ("__module__", "__qualname__"):  # a cache tells functions apart by these
-            setattr(body, part, getattr(function, part, repr(function)))
+        vars(body)["original"] = function  # a cache tells functions apart by this
         name = getattr(function, "__name__", "")
         named = name if name.isascii() and name.isidentifier() else "function"
         tool = Tool(body, name=named[:64], description=function.__doc__ or "", parameters={})

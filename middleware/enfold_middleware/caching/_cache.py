@@ -16,7 +16,6 @@ from typing import Any
 import anyio.abc
 
 from enfold import (
-    AssistantMessage,
     Middleware,
     MiddlewareError,
     ModelHandler,
@@ -24,7 +23,6 @@ from enfold import (
     Run,
     Tool,
     ToolHandler,
-    ToolMessage,
     ToolRequest,
     task_group,
 )
@@ -33,8 +31,9 @@ from .._calling import settled
 from .._options import check_count, check_numbers
 from .._privacy import output_is_guarded
 from .._tool_names import Tools, names_of, refuse_unknown
-from ._entries import Answer, model_key, pack, tool_key, unpack
+from ._entries import Answer, is_whole, pack, unpack
 from ._flights import Fetch, Flight
+from ._keys import Key, model_key, tool_key
 from ._shelves import MemoryShelf, SQLiteShelf
 
 logger = logging.getLogger("enfold.cache")
@@ -48,8 +47,9 @@ class Cache(Middleware):
     """Answer a repeated call from memory, or from the SQLite file at `path`.
 
     It covers model calls, the tools named in `tools` ("*" for all), and, unless `tools` is given,
-    functions under `with_middleware`. An entry lasts `ttl` seconds. `scope(run)` returns who may
-    share entries, such as a tenant's id. Identical calls in flight share one request.
+    functions under `with_middleware`. An entry lasts `ttl` seconds. A tool's or function's entry
+    serves only the same caller with an equal context, unless `scope(run)` returns who may share
+    entries, such as a tenant's id. Identical calls in flight share one request.
     """
 
     def __init__(
@@ -58,12 +58,14 @@ class Cache(Middleware):
         *,
         ttl: float | None = None,
         max_entries: int = 10_000,
+        max_bytes: int = 64 * 2**20,
         scope: Callable[[Run], Any] | None = None,
         tools: Tools | None = None,
         model_calls: bool = True,
         check_names: bool = True,
     ) -> None:
         check_count("max_entries", max_entries, 1)
+        check_count("max_bytes", max_bytes, 1)
         check_numbers(ttl=ttl)
         if scope is not None and not callable(scope):
             raise TypeError("scope is a function of the run, as in lambda run: run.context.user.")
@@ -76,14 +78,14 @@ class Cache(Middleware):
         self._tools = None if tools is None else frozenset(names_of(tools))
         self._model_calls = model_calls
         self._check_names = check_names
-        self._memory = MemoryShelf(max_entries)
+        self._memory = MemoryShelf(max_entries, self._ttl, max_bytes)
         self._flights: dict[Hashable, Flight] = {}
 
     async def clear(self) -> None:
         """Forget every entry."""
         await self._memory.clear()
         if self._path is not None:
-            async with aclosing(SQLiteShelf(self._path, self._max_entries)) as shelf:
+            async with aclosing(SQLiteShelf(self._path, self._max_entries, self._ttl)) as shelf:
                 await shelf.clear()
 
     def uses(self, hook: str) -> bool:
@@ -103,10 +105,14 @@ class Cache(Middleware):
         return await self._answer(key, request, handler)
 
     async def wrap_tool_attempt(self, request: ToolRequest, handler: ToolHandler) -> Any:
-        if not self._covers(request):
+        if request.tool is None or not self._covers(request):
             return await handler(request)
-        key = tool_key(request, await self._scope_of(request.run, "wrap_tool_attempt"))
-        return await self._answer(key, request, handler)
+        return await self._answer(await self._tool_key(request), request, handler)
+
+    async def _tool_key(self, request: ToolRequest) -> Key:
+        assert request.tool is not None
+        scope = await self._scope_of(request.run, "wrap_tool_attempt")
+        return tool_key(request, request.tool, scope, scoped=self._scope is not None)
 
     async def _scope_of(self, run: Run, kind: str) -> Any:
         scope = None if self._scope is None else await settled(self._scope(run))
@@ -132,7 +138,7 @@ class Cache(Middleware):
                 return False
         return True
 
-    async def _answer(self, key: bytes, request: Request, handler: Handler) -> Answer:
+    async def _answer(self, key: Key, request: Request, handler: Handler) -> Answer:
         run = request.run
         if isinstance(request, ModelRequest) and request.purpose != "reply":
             return await self._shared(key, request, handler)
@@ -151,15 +157,13 @@ class Cache(Middleware):
             asked.discard(mark)
             raise
 
-    async def _shared(self, key: bytes, request: Request, handler: Handler) -> Answer:
+    async def _shared(self, key: Key, request: Request, handler: Handler) -> Answer:
         async def look_or_fetch() -> tuple[Answer, bytes | None]:
-            if (data := await self._get(key, request.run)) is not None:
-                return unpack(data), data
-            return await self._fetch(key, request, handler)
+            return await self._get(key, request.run) or await self._fetch(key, request, handler)
 
-        if self._path is None and (data := await self._get(key, request.run)) is not None:
+        if self._path is None and (found := await self._get(key, request.run)) is not None:
             await anyio.lowlevel.checkpoint()  # a run of hits must still let the loop turn
-            return unpack(data)
+            return found[0]
         while (flight := self._flights.get(_on_this_loop(key))) is not None:
             await flight.follow()
             if flight.data is not None:
@@ -168,7 +172,7 @@ class Cache(Middleware):
                 return (await self._fetch(key, request, handler))[0]
         return await self._lead(key, request, look_or_fetch)
 
-    async def _lead(self, key: bytes, request: Request, fetch: Fetch) -> Answer:
+    async def _lead(self, key: Key, request: Request, fetch: Fetch) -> Answer:
         run, start = request.run, partial(Flight, self._flights, _on_this_loop(key))
         if run.streaming:  # it feeds this caller's stream, so it cannot go on without the caller
             return await start().lead_in_place(fetch)
@@ -182,41 +186,44 @@ class Cache(Middleware):
             return await start().lead(fetch, tasks)
 
     async def _fetch(
-        self, key: bytes, request: Request, handler: Handler
+        self, key: Key, request: Request, handler: Handler
     ) -> tuple[Answer, bytes | None]:
         state = request.state
         answer = await handler(request)
-        if isinstance(answer, ToolMessage):  # a hit could not repeat a change to the state
-            keep = not answer.is_error and request.state is state
-        else:
-            keep = _is_whole(answer)
-        if not keep:
+        if not is_whole(answer):
             return answer, None
+        if isinstance(request, ToolRequest):
+            changed_state = request.state is not state  # a hit could not repeat that change
+            if changed_state or not await self._still_has(key, request):
+                return answer, None
         if len(data := pack(answer)) <= MAX_ENTRY_BYTES:
             try:
-                await self._shelf(request.run).put(key, data, time())
+                await self._shelf(key, request.run).put(key.digest, data, time())
             except (sqlite3.Error, OSError) as error:
                 logger.warning("%s cannot write to %s: %s", self.name, self._path, error)
         return answer, data
 
-    async def _get(self, key: bytes, run: Run) -> bytes | None:
-        now = time()
+    async def _still_has(self, key: Key, request: ToolRequest) -> bool:
+        """If the context was changed during the call, the result may be another user's."""
+        with suppress(MiddlewareError):
+            return await self._tool_key(request) == key
+        return False
+
+    async def _get(self, key: Key, run: Run) -> tuple[Answer, bytes] | None:
         try:
-            return await self._shelf(run).get(key, now, now - self._ttl)
+            data = await self._shelf(key, run).get(key.digest, time())
         except (sqlite3.Error, OSError) as error:
             logger.warning("%s cannot read %s: %s", self.name, self._path, error)
             return None
+        # An older file may hold replies that were cut off.
+        return (answer, data) if data is not None and is_whole(answer := unpack(data)) else None
 
-    def _shelf(self, run: Run) -> MemoryShelf | SQLiteShelf:
-        if self._path is None or output_is_guarded(run):  # no guard has seen these answers yet
+    def _shelf(self, key: Key, run: Run) -> MemoryShelf | SQLiteShelf:
+        # An answer that a guard has yet to see stays off the disk.
+        if self._path is None or not key.portable or output_is_guarded(run):
             return self._memory
-        return run.connection(self, partial(SQLiteShelf, self._path, self._max_entries))
+        return run.connection(self, partial(SQLiteShelf, self._path, self._max_entries, self._ttl))
 
 
-def _is_whole(reply: AssistantMessage) -> bool:
-    broken = any(call.broken_args is not None for call in reply.tool_calls)
-    return bool(reply.content or reply.tool_calls) and not broken
-
-
-def _on_this_loop(key: bytes) -> Hashable:
+def _on_this_loop(key: Key) -> Hashable:
     return threading.get_ident(), key

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Hashable
 import anyio
 import anyio.abc
 
-from enfold import EnfoldError, ModelError, run_to_end
+from enfold import EnfoldError, ModelError, RejectedError, run_to_end
 
 from ..rate_limits import RateLimitWaitError
 from ._entries import Answer
@@ -103,5 +103,5 @@ class Flight:
 def _is_personal(error: Exception) -> bool:
     """A spent budget, or a tenant's full queue, is the first caller's own affair."""
     if isinstance(error, ModelError):
-        return isinstance(error, RateLimitWaitError)
+        return isinstance(error, RateLimitWaitError | RejectedError)
     return isinstance(error, EnfoldError)

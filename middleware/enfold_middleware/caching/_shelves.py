@@ -1,4 +1,4 @@
-"""Where entries are kept. Each shelf drops those that were used longest ago."""
+"""Where entries are kept. Each shelf drops the expired, then those used longest ago."""
 
 from __future__ import annotations
 
@@ -22,56 +22,78 @@ CREATE TABLE IF NOT EXISTS enfold_cache_1 (
 );
 CREATE INDEX IF NOT EXISTS enfold_cache_1_used ON enfold_cache_1 (used);
 """
+_SETTINGS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON;"
+_DROP_EXPIRED = "DELETE FROM enfold_cache_1 WHERE expires <= ?"
 
 
 class MemoryShelf:
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._entries: OrderedDict[bytes, tuple[float, bytes]] = OrderedDict()
+    def __init__(self, size: int, ttl: float, max_bytes: int) -> None:
+        self._size, self._ttl, self._max_bytes = size, ttl, max_bytes
+        self._entries: OrderedDict[bytes, bytes] = OrderedDict()  # in order of use
+        self._expiry: OrderedDict[bytes, float] = OrderedDict()  # in order of writing
+        self._bytes = 0
         self._lock = threading.Lock()  # event loops in several threads may share a cache
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MemoryShelf, (self._size,)
+        return MemoryShelf, (self._size, self._ttl, self._max_bytes)
 
-    async def get(self, key: bytes, now: float, oldest: float) -> bytes | None:
+    async def get(self, key: bytes, now: float) -> bytes | None:
         with self._lock:
-            entry = self._entries.pop(key, None)
-            if entry is None or entry[0] <= oldest:
+            self._drop_expired(now)
+            # Its own time is checked too, since a clock that was set back spoils the order.
+            if self._expiry.get(key, now) <= now:
                 return None
-            self._entries[key] = entry
-            return entry[1]
+            self._entries.move_to_end(key)
+            return self._entries[key]
 
     async def put(self, key: bytes, data: bytes, now: float) -> None:
         with self._lock:
-            self._entries.pop(key, None)
-            self._entries[key] = now, data
-            if len(self._entries) > self._size:
-                self._entries.popitem(last=False)
+            self._drop_expired(now)
+            self._drop(key)
+            if len(data) > self._max_bytes:
+                return
+            self._entries[key], self._expiry[key] = data, now + self._ttl
+            self._bytes += len(data)
+            while len(self._entries) > self._size or self._bytes > self._max_bytes:
+                self._drop(next(iter(self._entries)))
 
     async def clear(self) -> None:
         with self._lock:
             self._entries.clear()
+            self._expiry.clear()
+            self._bytes = 0
+
+    def _drop_expired(self, now: float) -> None:
+        while self._expiry and self._expiry[oldest := next(iter(self._expiry))] <= now:
+            self._drop(oldest)
+
+    def _drop(self, key: bytes) -> None:
+        self._bytes -= len(self._entries.pop(key, b""))
+        self._expiry.pop(key, None)
 
 
 class SQLiteShelf:
     """One connection, which worker threads use in turn. Processes may share the file."""
 
-    def __init__(self, path: str, size: int) -> None:
-        self._path, self._size = path, size
+    def __init__(self, path: str, size: int, ttl: float) -> None:
+        self._path, self._size, self._ttl = path, size, ttl
         self._connection: sqlite3.Connection | None = None
         self._turn = anyio.Lock()
 
-    async def get(self, key: bytes, now: float, oldest: float) -> bytes | None:
+    async def get(self, key: bytes, now: float) -> bytes | None:
         def read(db: sqlite3.Connection) -> bytes | None:
+            db.execute(_DROP_EXPIRED, (now,))
             sql = "UPDATE enfold_cache_1 SET used = ? WHERE key = ? AND written > ? RETURNING data"
-            rows = db.execute(sql, (now, key, oldest)).fetchall()
+            rows = db.execute(sql, (now, key, now - self._ttl)).fetchall()
             return rows[0][0] if rows else None
 
         return await self._do(read)
 
     async def put(self, key: bytes, data: bytes, now: float) -> None:
         def write(db: sqlite3.Connection) -> None:
-            db.execute("REPLACE INTO enfold_cache_1 VALUES (?, ?, ?, ?)", (key, now, now, data))
+            db.execute(_DROP_EXPIRED, (now,))
+            row = key, now, now, data, now + self._ttl
+            db.execute("REPLACE INTO enfold_cache_1 VALUES (?, ?, ?, ?, ?)", row)
             db.execute(
                 "DELETE FROM enfold_cache_1 WHERE rowid IN (SELECT rowid FROM enfold_cache_1 "
                 "ORDER BY used, rowid LIMIT max(0, (SELECT count(*) FROM enfold_cache_1) - ?))",
@@ -109,8 +131,24 @@ class SQLiteShelf:
             self._path, timeout=5, check_same_thread=False, isolation_level="IMMEDIATE"
         )
         try:
-            db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_LAYOUT}")
+            db.executescript(_SETTINGS + _LAYOUT)
+            _add_expiry(db)
         except sqlite3.Error:
             db.close()
             raise
         return db
+
+
+def _add_expiry(db: sqlite3.Connection) -> None:
+    """Each entry has its own expiry, because caches with different ttls may share a file.
+
+    Files from before that column get it here. Their entries have none, and go by disuse.
+    """
+    present = "SELECT 1 FROM pragma_table_info('enfold_cache_1') WHERE name = 'expires'"
+    if db.execute(present).fetchall():
+        return
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        if not db.execute(present).fetchall():  # another process may have been first
+            db.execute("ALTER TABLE enfold_cache_1 ADD COLUMN expires REAL")
+            db.execute("CREATE INDEX enfold_cache_1_expires ON enfold_cache_1 (expires)")

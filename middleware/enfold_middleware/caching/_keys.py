@@ -1,0 +1,133 @@
+"""What makes two calls the same, and who may share an answer."""
+
+from __future__ import annotations
+
+import inspect
+from hashlib import sha256
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import msgspec
+
+from enfold import AssistantMessage, MiddlewareError, ModelRequest, Run, Tool, ToolRequest
+
+from .._cache_hits import FREE
+from ..budgets._ledger import Limit
+from ._fingerprints import Fingerprints, joined, plain_function, token, very_function
+
+# A context is read for each call, on the loop. One with more parts counts as not comparable.
+_MOST_CONTEXT_PARTS = 5_000
+
+
+class Key(NamedTuple):
+    digest: bytes
+    portable: bool = True  # whether it means anything to another process
+
+
+def model_key(request: ModelRequest, scope: Any) -> Key:
+    model = request.model
+    parts = (
+        scope,
+        getattr(model, "base_url", None),
+        dict(getattr(model, "settings", {})) | dict(request.settings),
+        request.system_prompt,
+        # A reply that came from the cache differs from its original in its usage alone.
+        [m.replace(usage=FREE) if type(m) is AssistantMessage else m for m in request.messages],
+        [(tool.name, tool.description, tool.parameters) for tool in request.tools],
+        request.tool_choice,
+        request.output and request.output.schema,
+        dict(request.hints),
+    )
+    try:
+        data = msgspec.json.encode([model.id, parts], enc_hook=_plain, order="sorted")
+    except TypeError as error:
+        raise MiddlewareError(
+            f"Cache cannot make a key for this call to {model.id}: {error}. Its settings and the "
+            "scope must have a JSON form."
+        ) from None
+    return Key(sha256(data).digest())
+
+
+def tool_key(request: ToolRequest, tool: Tool, scope: Any, *, scoped: bool) -> Key:
+    """Unless the cache is `scoped`, the key is the caller's and the context's own."""
+    run, call = request.run, request.tool_call
+    given = Fingerprints(records=True)
+    asked = given.of([call.name, tool.description, tool.parameters, call.args, scope])
+    if not given.comparable:
+        raise MiddlewareError(
+            f"Cache cannot make a key for this call to {call.name}: an argument, or the scope, "
+            "holds an object that has no value to compare. Use plain data or dataclasses, and "
+            "keep other objects outside the cached function."
+        )
+    parts = [Key(asked, given.portable), _function(run, tool)]
+    if not scoped:
+        contexts = [one.context for one in _lineage(run) if one.context is not None]
+        distinct = [*{id(context): context for context in contexts}.values()]
+        parts.append(_read_from(run, [run.caller, distinct], _MOST_CONTEXT_PARTS))
+    if run.agent is not None and _takes_the_run(tool):
+        parts.append(_read_from(run, [*map(_own_state, _lineage(run))], float("inf")))
+    return Key(joined(*(part.digest for part in parts)), all(part.portable for part in parts))
+
+
+def _function(run: Run, tool: Tool) -> Key:
+    function = tool.function
+    if run.agent is None:
+        function = getattr(function, "original", function)
+    if (digest := plain_function(function)) is not None:
+        return Key(digest)
+    return Key(very_function(function, tool), portable=False)
+
+
+def _read_from(run: Run, value: Any, most: float) -> Key:
+    """The key of something that a tool can read from its run."""
+    prints = Fingerprints(most=most)
+    digest = prints.of(value)
+    if prints.comparable:
+        return Key(digest, prints.portable)
+    return Key(joined(digest, _thread(run)), portable=False)
+
+
+def _thread(run: Run) -> bytes:
+    """The thread, or else the run, that the call is a part of. A subagent has none of its own."""
+    runs = _lineage(run)
+    ids = [one.thread_id for one in runs if one.thread_id is not None]
+    outermost = next((one for one in reversed(runs) if one.thread_id is not None), None)
+    if outermost is None or outermost.agent is None:
+        return runs[-1].id.encode()
+    # Two stores may each have a thread of the same id.
+    return token(outermost.agent.store) + Fingerprints().of([*dict.fromkeys(ids)])
+
+
+def _lineage(run: Run) -> list[Run]:
+    runs = [run]
+    while (parent := runs[-1].parent) is not None:
+        runs.append(parent)
+    return runs
+
+
+def _takes_the_run(tool: Tool) -> bool:
+    try:
+        names = inspect.signature(tool.function).parameters
+    except ValueError:  # some built-in functions have no signature
+        return False
+    shown = tool.parameters.get("properties", ())
+    return any(name not in shown and p.kind is not p.VAR_KEYWORD for name, p in names.items())
+
+
+def _own_state(run: Run) -> dict[str, Any]:
+    """The state without the history and the controls' records, which change at every step."""
+    left_out = {"messages"}
+    for owner in {id(h.owner): h.owner for hooks in run.hooks.values() for h in hooks}.values():
+        if isinstance(owner, Limit):
+            left_out.add(owner._key)
+        elif owner.control and owner.state_schema is not None:
+            left_out.update(inspect.get_annotations(owner.state_schema))
+    return {key: value for key, value in run.state.items() if key not in left_out}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, PurePath):
+        return str(value)
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    raise TypeError(f"{type(value).__name__} is not JSON")
