@@ -205,7 +205,7 @@ async def test_a_large_result_is_moved_to_a_file_once_guards_have_seen_it(root, 
 
 
 async def test_a_result_that_cannot_be_moved_is_kept(tmp_path, caplog):
-    files = Filesystem(make(tmp_path, {"large_tool_results": ""}), tool_token_limit_before_evict=9)
+    files = Filesystem(tmp_path, tool_token_limit_before_evict=9, max_file_size_mb=0.001)
     result = await scripted(call("dump"), "done", tools=[dump], middleware=[files]).run("go")
     assert results(result.messages)[0].text.count("ada@") == 200
     assert "stays in the history" in caplog.text

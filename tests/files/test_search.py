@@ -123,7 +123,7 @@ async def test_a_name_that_is_not_utf8_is_still_text(tmp_path):
 
 async def test_the_deadline_is_checked_inside_the_walk(tmp_path, monkeypatch):
     make(tmp_path, {"a": "", "b/later": ""})
-    clock = iter([0] * 4)  # the start, the listing of two names, and the first of them
+    clock = iter([0] * 6)  # three to start, the listing of two names, and the first of them
     fake = type("Clock", (), {"monotonic": lambda: next(clock, 99)})
     monkeypatch.setattr("enfold_middleware.files._deadline.time", fake)
     (result,) = await use(FileSearch(tmp_path), glob("**"))

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 
 import anyio
-from anyio.to_thread import run_sync
+from anyio.to_thread import current_default_thread_limiter, run_sync
 
-from enfold import task_group
+from enfold import Countdown, Run, task_group
 
 
 class OutOfTime(Exception):
@@ -16,7 +16,8 @@ class OutOfTime(Exception):
 
 
 class Deadline:
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, run: Run, seconds: float) -> None:
+        self._run = run
         self._at = time.monotonic() + seconds
 
     @property
@@ -29,10 +30,20 @@ class Deadline:
 
     async def in_thread(self, work: Callable[[], object]) -> None:
         """Run work that calls `tick` often. The thread has always finished when this returns."""
+        workers, left = current_default_thread_limiter(), self.left
+        with Countdown.stopped(self._run):
+            await workers.acquire()
+        self._at = time.monotonic() + left  # the wait for a thread is not this deadline's either
+        try:
+            await self._stoppable(work)
+        finally:
+            workers.release()
+
+    async def _stoppable(self, work: Callable[[], object]) -> None:
         done = anyio.Event()
 
         async def run() -> None:
-            await run_sync(work)
+            await run_sync(work, limiter=anyio.CapacityLimiter(1))
             done.set()
 
         async with task_group() as group:

@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping
 from hashlib import sha256
 from typing import Annotated
 
-from anyio.to_thread import run_sync
 from msgspec import Meta
 
 from enfold import (
@@ -22,7 +21,6 @@ from enfold import (
     Tool,
     ToolMessage,
     Update,
-    run_to_end,
 )
 
 from .._instructions import instructed
@@ -30,6 +28,7 @@ from .._options import check_count, check_numbers
 from .._tool_names import names_of
 from ..context import estimate_tokens
 from ._deadline import Deadline, OutOfTime
+from ._moved import FOLDER
 from ._paths import Refused, capped, printable
 from ._root import Root
 from ._storage import FilesState, InState, OnDisk
@@ -45,7 +44,8 @@ class Filesystem(Middleware):
     """Give the model files: those under `root_path`, or else those in the state key "files".
 
     `tools` names the tools to offer. Another tool's result of over
-    `tool_token_limit_before_evict` tokens is moved to a file, and the model sees its two ends.
+    `tool_token_limit_before_evict` tokens is moved to a file that only its thread has, and the
+    model sees its two ends.
     """
 
     def __init__(
@@ -98,7 +98,7 @@ class Filesystem(Middleware):
         yield instructed(request, self.system_prompt)
 
     # Not in `wrap_tool_call`: a guard outside that hook would see a result only once it is filed.
-    async def before_model(self, state: State, run: Run) -> Update:
+    def before_model(self, state: State, run: Run) -> Update:
         messages, limit = state["messages"], self.tool_token_limit_before_evict
         assert limit is not None
         moved = {}
@@ -109,8 +109,7 @@ class Filesystem(Middleware):
                 continue
             if estimate_tokens(message.text) > limit and not message.text.startswith(_MOVED):
                 try:
-                    # The thread changes the state, so it must not outlive a cancelled run.
-                    moved[index] = await run_to_end(run_sync, self._evict, run, message, limit)
+                    moved[index] = self._evict(run, message, limit)
                 except Refused as error:
                     logger.warning("A result of %s stays in the history: %s", message.name, error)
         return {"messages": [moved.get(n, m) for n, m in enumerate(messages)]} if moved else None
@@ -118,8 +117,8 @@ class Filesystem(Middleware):
     def _evict(self, run: Run, result: ToolMessage, limit: int) -> ToolMessage:
         text = result.text
         data = self._encoded(text)
-        path = f"large_tool_results/{sha256(data).hexdigest()[:16]}.txt"
-        self._storage.write(run, path, data)
+        path = f"{FOLDER}/{sha256(data).hexdigest()[:16]}.txt"
+        self._storage.write_private(run, path, data)
         size = min(1000, limit // 4 + 1)
         preview = (
             f"{_MOVED} All {len(text):,} characters are in the file {path}: use read_file. "
@@ -141,7 +140,7 @@ class Filesystem(Middleware):
         Args:
             path: The folder. "/" is the root.
         """
-        deadline, notes = Deadline(self.timeout), []
+        deadline, notes = Deadline(run, self.timeout), []
         names: set[str] = set()
         entries = self._storage.entries(run, path, deadline.tick)
         try:

@@ -40,9 +40,13 @@ class Root:
         prefix = next((p for p in self._spellings if f"{path}/".startswith(p)), "")
         return path[len(prefix) :]
 
+    def name(self, path: str) -> str:
+        """A path as "a/b", with no look at the disk."""
+        return relative(self.stripped(path))
+
     def names(self, path: str) -> tuple[str, ...]:
         """The names that lead to a path, with links resolved."""
-        inside = os.path.join(self.path, relative(self.stripped(path)))
+        inside = os.path.join(self.path, self.name(path))
         try:
             real = os.path.realpath(inside)
         except (OSError, RecursionError):

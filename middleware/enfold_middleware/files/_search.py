@@ -13,12 +13,13 @@ from typing import Literal
 
 import anyio
 
-from enfold import Middleware, Tool, ToolMessage
+from enfold import Middleware, Run, Tool, ToolMessage
 
 from .._options import check_count, check_numbers
 from ._deadline import Deadline, OutOfTime
 from ._globs import Glob
 from ._matcher import Matcher
+from ._moved import moved_under
 from ._paths import Refused, capped, printable
 from ._root import Found, Root
 
@@ -58,14 +59,14 @@ class FileSearch(Middleware):
             Tool(self._grep, name="grep_search", idempotent=True),
         ]
 
-    async def _glob(self, pattern: str, path: str = "/") -> ToolMessage:
+    async def _glob(self, run: Run, pattern: str, path: str = "/") -> ToolMessage:
         """Find files by name. The most recently changed come first.
 
         Args:
             pattern: Such as "*.md" for one folder, or "**/*.{js,ts}" for all below it.
             path: The folder to look in.
         """
-        deadline, notes = Deadline(self.timeout), []
+        deadline, notes = Deadline(run, self.timeout), []
         dated: list[tuple[int, str]] = []
 
         def collect() -> None:
@@ -85,6 +86,7 @@ class FileSearch(Middleware):
 
     async def _grep(
         self,
+        run: Run,
         pattern: str,
         path: str = "/",
         include: str | None = None,
@@ -98,12 +100,12 @@ class FileSearch(Middleware):
             include: Search only files that match this glob, such as "*.{py,pyi}".
             output_mode: Show the files' names, the lines with their numbers, or counts.
         """
-        deadline, notes = Deadline(self.timeout), []
+        deadline, notes = Deadline(run, self.timeout), []
         scan = _Scan(self._root, deadline, output_mode, self.max_output_chars)
         try:
             matcher = Matcher(pattern, use_ripgrep=self.use_ripgrep)
             glob = Glob(include or "**", any_depth=True)
-            with closing(self._files(path, glob, deadline)) as files:
+            with closing(self._texts(run, path, glob, scan, deadline)) as files:
                 while scan.goes_on:
                     await deadline.in_thread(partial(scan.load, files))
                     with anyio.fail_after(deadline.left):
@@ -116,6 +118,19 @@ class FileSearch(Middleware):
         if scan.skipped:
             notes.append(f"[Not searched: {scan.skipped} file(s) too large or unreadable.]")
         return self._result(scan.lines, notes)
+
+    def _texts(
+        self, run: Run, path: str, glob: Glob, scan: _Scan, deadline: Deadline
+    ) -> Generator[tuple[str, bytes]]:
+        """Each file's path and lines. A search of the thread's moved results reads no disk."""
+        if moved := moved_under(run, self._root.name(path)):
+            for name, text in moved.items():
+                if glob.matches(tuple(name.split("/")[1:])):
+                    yield name, _lines(text.encode())
+            return
+        with closing(self._files(path, glob, deadline)) as files:
+            for found in files:
+                yield _shown(found), scan.read(found)
 
     def _files(self, path: str, glob: Glob, deadline: Deadline) -> Generator[Found]:
         start = self._root.names(path)
@@ -152,14 +167,14 @@ class _Scan:
     def goes_on(self) -> bool:
         return self._more and self._room >= 0
 
-    def load(self, files: Generator[Found]) -> None:
+    def load(self, files: Generator[tuple[str, bytes]]) -> None:
         self._paths, self._ends, batch = [], [0], bytearray()
         # Half of the time at most, so that a slow disk still gives partial results.
         reserve = self._deadline.left / 2
-        for found in files:
-            if text := self._read(found):
+        for path, text in files:
+            if text:
                 batch += text
-                self._paths.append(_shown(found))
+                self._paths.append(path)
                 self._ends.append(self._ends[-1] + text.count(b"\n"))
             if batch and (len(batch) >= _BATCH_BYTES or self._deadline.left < reserve):
                 break
@@ -167,13 +182,9 @@ class _Scan:
             self._more = False
         self.text = bytes(batch)
 
-    def _read(self, found: Found) -> bytes:
+    def read(self, found: Found) -> bytes:
         with suppress(OSError, Refused):
-            data = self._root.read_at(found.folder, found.names[-1])
-            if not data or b"\0" in data:
-                return b""
-            text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
-            return text.removesuffix("\n").encode() + b"\n"
+            return _lines(self._root.read_at(found.folder, found.names[-1]))
         self.skipped += 1
         return b""
 
@@ -198,6 +209,14 @@ class _Scan:
     def _add(self, line: str) -> None:
         self.lines.append(line)
         self._room -= len(line) + 1
+
+
+def _lines(data: bytes) -> bytes:
+    """Valid UTF-8 in which each line ends with a line feed; or nothing, for a binary file."""
+    if not data or b"\0" in data:
+        return b""
+    text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    return text.removesuffix("\n").encode() + b"\n"
 
 
 def _shown(found: Found) -> str:

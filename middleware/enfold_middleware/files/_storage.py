@@ -9,6 +9,7 @@ from typing import Annotated
 
 from enfold import Run
 
+from ._moved import FOLDER, moved_under
 from ._paths import Refused, os_errors, printable, relative
 from ._root import Root
 
@@ -54,12 +55,22 @@ class InState:
             raise Refused(f"{path!r}: Not a directory.")
         run.update(files={name: data.decode()})
 
+    def write_private(self, run: Run, path: str, data: bytes) -> None:
+        self.write(run, path, data)
+
 
 class OnDisk:
+    """The files under a root, with the thread's moved results laid over them."""
+
     def __init__(self, root: Root) -> None:
         self._root = root
 
     def entries(self, run: Run, path: str, tick: Callable[[], None]) -> Iterator[str]:
+        moved = moved_under(run, FOLDER) if self._root.name(path) == FOLDER else {}
+        for key, text in moved.items():
+            yield _sized(key.removeprefix(f"{FOLDER}/"), len(text.encode()))
+        if moved and not os.path.isdir(os.path.join(self._root.path, FOLDER)):
+            return
         names = self._root.names(path)
         with os_errors(path), self._root.folder(names) as folder, os.scandir(folder) as entries:
             for entry in entries:
@@ -74,10 +85,20 @@ class OnDisk:
                         yield _sized(name, entry.stat(follow_symlinks=False).st_size)
 
     def read(self, run: Run, path: str) -> bytes:
-        return self._root.read(path)
+        text = self._moved(run, path)
+        return self._root.read(path) if text is None else text.encode()
 
     def write(self, run: Run, path: str, data: bytes) -> None:
+        if self._moved(run, path) is not None:  # an edit would put all of it on the disk
+            raise Refused(f"{path!r} is read-only.")
         self._root.write(path, data)
+
+    def write_private(self, run: Run, path: str, data: bytes) -> None:
+        run.update({path: data.decode()})
+
+    def _moved(self, run: Run, path: str) -> str | None:
+        name = self._root.name(path)
+        return moved_under(run, name).get(name)
 
 
 def _sized(name: str, size: int) -> str:
