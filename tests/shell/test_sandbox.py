@@ -58,3 +58,20 @@ def test_without_bubblewrap_the_host_is_not_a_fallback(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(ShellError, match=r'bubblewrap.*execution_policy="host"'):
         Shell()
+
+
+@pytest.mark.parametrize("folder", ["/tmp", "/dev/shm"])
+async def test_a_folder_in_memory_has_a_size_limit(folder):
+    fill = f"head -c %d /dev/zero > {folder}/file"
+    fits, too_much = await run_all(Shell(max_tmp_bytes=2**20), fill % 2**19, fill % 2**21)
+    assert (fits.is_error, "No space left" in too_much.text) == (False, True)
+
+
+async def test_by_default_all_that_can_be_written_in_memory_is_bounded(tmp_path):
+    sizes = "for m in $(df -t tmpfs --output=target | sed 1d); do [ -d $m -a -w $m ] && "
+    sizes += f"[ $m != {tmp_path} ] && echo $m $(df -m --output=size $m | sed 1d); done | sort -u"
+    listed, nested, devices = await run_all(
+        Shell(tmp_path), sizes, "unshare --user true", "echo x > /dev/null"
+    )
+    assert listed.text == "/dev/shm 256\n/tmp 256"
+    assert (nested.is_error, devices.is_error) == (True, False)

@@ -50,6 +50,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     read_only: Sequence[str]
     cpu_seconds: int
     memory_bytes: int
+    tmp_bytes: int | None
 
     def command(self, workspace: Path, marker: str) -> list[str]:
         env = {"PATH": _PATH, "HOME": str(workspace), "LANG": "C.UTF-8", "TERM": "dumb"}
@@ -67,7 +68,12 @@ class Launch(Struct, frozen=True, kw_only=True):
     def _sandbox(self, workspace: str) -> list[str]:
         options = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
         # Read-only, or a sandbox that root starts could write the kernel's settings.
-        options += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+        options += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
+        # These folders are held in memory, as are /dev and /, which end up read-only.
+        size = [] if self.tmp_bytes is None else ["--size", str(self.tmp_bytes)]
+        options += [*size, "--tmpfs", "/tmp", *size, "--tmpfs", "/dev/shm"]
+        if size:  # in a user namespace of its own, a command could mount another such folder
+            options += ["--unshare-user", "--disable-userns"]
         for path in _SYSTEM:
             options += ["--ro-bind-try", path, path]
         if self.network:
@@ -76,4 +82,4 @@ class Launch(Struct, frozen=True, kw_only=True):
         mounts = {workspace: "--bind"} | dict.fromkeys(self.read_only, "--ro-bind")
         for path in sorted(mounts):
             options += [mounts[path], path, path]
-        return [*options, "--remount-ro", "/", "--chdir", workspace]
+        return [*options, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", workspace]

@@ -7,9 +7,9 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import anyio
 from anyio.to_thread import run_sync
@@ -23,6 +23,8 @@ from ._output import Output
 from ._process import Outcome, ShellProcess
 
 logger = logging.getLogger("enfold.shell")
+
+T = TypeVar("T")
 
 _LOST = "its directory, variables and background processes are lost"
 
@@ -64,6 +66,7 @@ class Shell(Middleware):
         max_output_bytes: int = 30_000,
         cpu_time_seconds: int | None = None,
         memory_bytes: int | None = None,
+        max_tmp_bytes: int | None = 256 * 2**20,
         tool_name: str = "shell",
         tool_description: str | None = None,
     ) -> None:
@@ -83,6 +86,8 @@ class Shell(Middleware):
         check_numbers(cpu_time_seconds=cpu_time_seconds, memory_bytes=memory_bytes)
         check_count("max_output_lines", max_output_lines, 2)
         check_count("max_output_bytes", max_output_bytes, 2)
+        if max_tmp_bytes is not None:
+            check_count("max_tmp_bytes", max_tmp_bytes, 1)
         if os.name != "posix":
             raise ShellError("Shell needs a POSIX system. On Windows, run enfold under WSL.")
         self.workspace_root = None if workspace_root is None else Path(workspace_root).resolve()
@@ -102,6 +107,7 @@ class Shell(Middleware):
             read_only=[os.path.abspath(path) for path in read_only_paths],
             cpu_seconds=math.ceil(cpu_time_seconds or 0),
             memory_bytes=int(memory_bytes or 0),
+            tmp_bytes=max_tmp_bytes,
         )
         self._tool_name = tool_name
         self._directory_key = f"{tool_name}_directory"
@@ -187,14 +193,17 @@ class Shell(Middleware):
         return f"[This is a new shell, in {place}. Variables and background processes are lost.]"
 
     async def _open(self, session: _Session, run: Run, timeout: float) -> None:
-        workspace = self.workspace_root or await run_sync(_workspace.make, self._owner(run))
+        workspace = self.workspace_root or await _on_disk(_workspace.make, self._owner(run))
         try:
             await session.process.open(self._launch, workspace)
         except OSError as error:
             raise ShellError(f"The shell did not start: {error}. Check workspace_root.") from error
         advice = "Check shell_command and command_prefix."
         if self._launch.bubblewrap is not None:
-            advice = "The sandbox needs user namespaces, and shell_command must exist inside it."
+            advice = (
+                "The sandbox needs user namespaces, and shell_command must exist inside it. With "
+                "a bubblewrap that is setuid or older than 0.8, pass max_tmp_bytes=None."
+            )
         await self._must(session, self._exports, timeout, "The shell did not start", advice)
 
     async def _must(
@@ -233,7 +242,12 @@ class Shell(Middleware):
         finally:
             await session.process.close()
             if self.workspace_root is None and not paused:
-                await run_sync(_workspace.remove, self._owner(run))
+                await _on_disk(_workspace.remove, self._owner(run))
+
+
+async def _on_disk(work: Callable[[str], T], owner: str) -> T:
+    """With a limiter of its own, so that blocked sync tools cannot hold up a shell."""
+    return await run_sync(work, owner, limiter=anyio.CapacityLimiter(1))
 
 
 def _listed(commands: str | Sequence[str]) -> tuple[str, ...]:
