@@ -92,6 +92,7 @@ async def outputs(agent, *runs):
         lambda n: {"user": [1, True, 1.0][n]},
         lambda n: [{1: "a"}, {"1": "a"}][n],
         lambda n: [None, {}][n],
+        lambda n: [10**5000 + n],
         lambda n: [Record("a"), {"user": "a"}][n],
         lambda n: Hidden(n),
         lambda n: Unpickled(str(n)),

@@ -20,6 +20,7 @@ from types import CodeType, FunctionType, MappingProxyType, MethodType
 from typing import Any
 
 _DEEPEST = 64
+_PLAIN = frozenset((str, int, float, bool, type(None)))
 _TOKENS: dict[int, bytes] = {}
 
 
@@ -55,6 +56,9 @@ class Fingerprints:
             if len(value) > self._room:
                 self.comparable = False
                 return []
+            if (text := _flat_text(value)) is not None:
+                self._room -= len(value)
+                return [text]
             if kind in (dict, MappingProxyType):
                 pairs = [*value.items()]
                 return sorted(self.of(key, depth) + self.of(item, depth) for key, item in pairs)
@@ -143,6 +147,16 @@ def _of_scalar(value: Any) -> bytes | None:
     else:
         return None
     return sha256(b"%b=%b" % (kind.__name__.encode(), data)).digest()
+
+
+def _flat_text(value: Any) -> bytes | None:
+    """The quick way for a list or a dict of plain scalars, whose reprs hide nothing."""
+    with suppress(ValueError):  # raised for an integer too long to print
+        if type(value) in (list, tuple) and _PLAIN.issuperset(map(type, value)):
+            return repr(value).encode()
+        if type(value) is dict and _PLAIN.issuperset(map(type, [*value, *value.values()])):
+            return "".join(sorted(map(repr, [*value.items()]))).encode()
+    return None
 
 
 def _labels(value: object) -> dict[str, str | int]:
