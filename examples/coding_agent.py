@@ -7,11 +7,12 @@ The sandbox needs bubblewrap, and sees only the project and the system's program
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import anyio
 
-from enfold import Agent, Model, Reply, TextDelta, ToolStart, Withdrawn
+from enfold import Agent, Model, Reply, RunResult, TextDelta, ToolStart, Withdrawn
 from enfold_middleware import (
     FileSearch,
     Filesystem,
@@ -62,7 +63,7 @@ def build_agent(model: Model | str, project: Path) -> Agent[str]:
     )
 
 
-async def work(agent: Agent[str], task: str) -> None:
+async def work(agent: Agent[str], task: str) -> RunResult[str]:
     async with agent, agent.stream(task) as events:
         async for event in events:
             match event:
@@ -76,6 +77,7 @@ async def work(agent: Agent[str], task: str) -> None:
                     print(f"* {call.name} {str(call.args)[:100]}")
     for todo in events.result.state["todos"]:
         print(f"[{todo['status']}] {todo['content']}")
+    return events.result
 
 
 if __name__ == "__main__":
@@ -84,4 +86,6 @@ if __name__ == "__main__":
     parser.add_argument("project", type=Path, help="the folder to work in")
     parser.add_argument("task", help="what to do")
     options = parser.parse_args()
-    anyio.run(work, build_agent(options.model, options.project), options.task)
+    result = anyio.run(work, build_agent(options.model, options.project), options.task)
+    if result.status == "incomplete":
+        sys.exit(f"The task was not finished: {result.stop_reason}.")

@@ -92,6 +92,8 @@ async def settle(agent: Agent[str], result: RunResult[str], thread_id: str, shop
             said = await ask(f"Allow {question.payload['tool']} {question.payload['args']}? [y/N] ")
             answers[question.id] = Approve() if said.strip().lower() == "y" else Reject()
         result = await agent.resume(thread_id, answers, context=shop)
+    if result.status == "incomplete":
+        return f"{result.output}\n[This is not a whole answer: {result.stop_reason}.]"
     return result.output
 
 

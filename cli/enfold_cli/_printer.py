@@ -90,7 +90,7 @@ async def print_stream(
             async for event in events:
                 if not isinstance(event, hidden):
                     printer.show(event)
-        if structured and stream.result.status == "done":
+        if structured and stream.result.status != "paused":
             printer.write(as_text(stream.result.output))
     finally:
         printer.end_line()

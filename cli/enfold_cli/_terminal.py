@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
@@ -16,9 +16,16 @@ from enfold import (
     ToolCall,
     ToolMessage,
 )
+from enfold.messages import StopReason
 
 # Control characters but tab and newline, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+_STOP_REASONS: dict[str | None, str] = {
+    "length": "the reply was cut off. Raise the model's max_tokens, or ask for less.",
+    "limit": "a limit ended the run.",
+    "moderation": "moderation ended the run.",
+}
 
 
 def safe(text: str) -> str:
@@ -48,6 +55,10 @@ def _plain(value: Any) -> Any:
     return value.model_dump(mode="json") if hasattr(value, "model_dump") else repr(value)
 
 
+def why_incomplete(stop_reason: str | None) -> str:
+    return f"The answer is incomplete: {_STOP_REASONS.get(stop_reason, 'a hook ended the run.')}"
+
+
 def describe_call(call: ToolCall) -> str:
     """A tool call as one safe line, in full."""
     return one_line(f"{call.name} {call.broken_args or as_text(call.args)}")
@@ -57,6 +68,8 @@ def describe_message(message: Message) -> Iterator[str]:
     heading = message.role
     if isinstance(message, ToolMessage):
         heading += f" {message.name}{' (error)' if message.is_error else ''}"
+    if isinstance(message, AssistantMessage) and message.finish_reason in get_args(StopReason):
+        heading += f" (incomplete: {message.finish_reason})"
     yield f"{one_line(heading)}:"
     # Indented, so that no text can pass for another message.
     for part in [message.content] if isinstance(message.content, str) else message.content:

@@ -34,7 +34,7 @@ from ._loading import TARGET_HELP, load_agent
 from ._loops import add_loop_option, installed
 from ._printer import print_stream
 from ._questions import answer_to, read_line
-from ._terminal import describe_message, one_line, tell
+from ._terminal import describe_message, one_line, tell, why_incomplete
 from .run import find_thread
 
 HELP = """\
@@ -174,6 +174,8 @@ class Chat:
             self.portal.call(scope.cancel)
             running.result()
             raise
+        if stream.result.status == "incomplete":
+            tell(why_incomplete(stream.result.stop_reason))
         return stream.result.interrupts
 
     async def _show(self, stream: EventStream[Any], scope: anyio.CancelScope) -> None:

@@ -34,7 +34,7 @@ from enfold.models import Model, resolve_model
 from ._demo_tools import calculate, current_time
 from ._errors import UsageError
 from ._loops import add_loop_option, run_on
-from .run import print_run, read_prompt
+from .run import check_complete, print_run, read_prompt
 
 PROMPT = "What is 1234 times 56?"
 
@@ -124,5 +124,6 @@ def main(args: argparse.Namespace) -> int:
         model = resolve_model(args.model)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    run_on(args.loop, print_run, build_agent(model).with_middleware(ShowHooks()), prompt)
+    shown = build_agent(model).with_middleware(ShowHooks())
+    check_complete(run_on(args.loop, print_run, shown, prompt))
     return 0

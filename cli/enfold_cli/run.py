@@ -14,6 +14,7 @@ from ._errors import CommandError, UsageError
 from ._loading import TARGET_HELP, load_agent
 from ._loops import add_loop_option, run_on
 from ._printer import print_stream
+from ._terminal import why_incomplete
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,12 +29,18 @@ def main(args: argparse.Namespace) -> int:
     prompt = read_prompt(args.prompt)
     agent = load_agent(args.agent)
     result = run_on(args.loop, print_run, agent, prompt, args.thread, args.context)
+    check_complete(result)
     if result.status == "paused":
         remedy = "Give one in `enfold chat`, with the same --thread."
         if not agent.store.durable:
             remedy = "Its thread was in memory only, so start again in `enfold chat`."
         raise CommandError(f"The run is paused until it gets an answer. {remedy}")
     return 0
+
+
+def check_complete(result: RunResult[Any]) -> None:
+    if result.status == "incomplete":
+        raise CommandError(why_incomplete(result.stop_reason))
 
 
 def read_prompt(prompt: str) -> str:

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allow",
         action="append",
         default=[],
-        choices=["system_messages", "tool_calls", "image_urls", "state", "context"],
+        choices=["system_messages", "tool_calls", "image_urls", "state", "context", "edits"],
         help="let clients send these too (repeatable)",
     )
     repeated: dict[str, Any] = {"action": "append", "default": []}
@@ -56,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
     host = _checked_host(args.host, guarded=token is not None or args.no_auth)
     if not 0 <= args.port <= 65535 or args.drain < 0:
         raise UsageError("--port is from 0 to 65535, and --drain starts at 0.")
-    app = _build_app(args, token)
+    app = _build_app(args, host, token)
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     with listen(host, args.port) as listener:
         shown = "localhost" if ip_address(host).is_unspecified else host
@@ -85,7 +85,7 @@ def _checked_host(host: str, *, guarded: bool) -> str:
     return str(address)
 
 
-def _build_app(args: argparse.Namespace, token: str | None) -> FastAPI:
+def _build_app(args: argparse.Namespace, host: str, token: str | None) -> FastAPI:
     from enfold.serve import Limits, create_app
 
     if args.target and args.model:
@@ -98,12 +98,17 @@ def _build_app(args: argparse.Namespace, token: str | None) -> FastAPI:
             served = build_agent(args.model or "local")
         if isinstance(served, Agent) and not args.no_playground:
             served = _profiled(served)
+        allow = [*args.allow]
         # With --no-auth the callers are strangers to each other, and only its id guards a thread.
-        listing: Any = [] if args.no_auth and token is None else ["list_threads"]
+        if token is not None or not args.no_auth:
+            allow.append("list_threads")
+        # With --allow-host, a proxy brings in callers from other machines.
+        if ip_address(host).is_loopback and not args.allow_host:
+            allow.append("edits")
         return create_app(
             served,  # type: ignore[arg-type]
             token=token,
-            allow=[*args.allow, *listing],
+            allow=allow,
             limits=Limits(max_runs=args.max_runs),
             allowed_hosts=args.allow_host,
             allowed_origins=args.allow_origin,

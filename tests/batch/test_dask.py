@@ -7,10 +7,13 @@ import threading
 import time
 
 import anyio
+import httpx2
 import pytest
+from fastapi import FastAPI
 
 from enfold import Agent, AuthError, middleware_scope
-from enfold.batch import BatchError, BatchInput, WorkerLostError
+from enfold.batch import BatchError, BatchInput, IncompleteError, WorkerLostError
+from enfold.serve import add_routes
 from enfold.stores import open_store
 from enfold.testing import SimulatedProvider
 from enfold_middleware import RateLimit
@@ -170,3 +173,22 @@ async def test_losing_the_whole_cluster_is_an_error(monkeypatch):
         async with agent.batch(["a", "hang"], scheduler=cluster.scheduler_address) as items:
             async for _ in items:
                 await anyio.to_thread.run_sync(cluster.close)
+
+
+async def test_an_incomplete_item_comes_back_as_a_failure(collect):
+    [item] = await collect(["cut length"])
+    assert isinstance(item.error, IncompleteError)
+    assert (item.result.output, item.result.stop_reason) == ("CU", "length")
+
+
+async def test_workers_know_who_called_the_route(collect):
+    async def user() -> str:
+        return "ada"
+
+    async def fan_out(text: str) -> list[str]:
+        return [item.result.output for item in await collect([text] * 2)]
+
+    add_routes(app := FastAPI(), fan_out, identity=user)
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app)) as http:
+        response = await http.post("http://localhost/invoke", json={"input": "caller"})
+    assert response.json()["output"] == ["ada", "ada"]

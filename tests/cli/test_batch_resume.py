@@ -149,3 +149,29 @@ def test_a_damaged_output_is_refused_with_its_line(batch, damage, words):
     assert "line 2" in said
     assert words in said
     assert batch.output.read_bytes() == damaged
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("options", [[], ["--loop", "trio"], ["--workers", 1]])
+def test_an_incomplete_row_fails_and_can_be_retried(batch, tmp_path, monkeypatch, stored, options):
+    options = [*options, "--store", tmp_path / "threads.db"] if stored else options
+    reasons = ["length", "limit", "moderation"]
+    batch.rows(*(f"cut {reason}" for reason in reasons), "whole")
+    said = batch(*options, code=1)
+    assert "1 done, 3 failed" in said
+    assert "3 IncompleteError" in said
+    lines = [batch.results()[n] for n in range(3)]
+    assert [line["stop_reason"] for line in lines] == reasons
+    assert {(line["status"], line["output"]) for line in lines} == {("failed", "CU")}
+    monkeypatch.setenv("BATCH_MENDED", "1")
+    assert "4 done, 0 failed; 61 tokens" in batch(*options, "--retry-failed")
+    assert batch.outputs() == {0: "CUT LENGTH", 1: "CUT LIMIT", 2: "CUT MODERATION", 3: "WHOLE"}
+
+
+def test_a_row_can_be_resumed_without_the_commands_rate_limit(batch, tmp_path, monkeypatch):
+    batch.rows("fail")
+    store = ["--store", tmp_path / "threads.db"]
+    batch(*store, "--requests-per-minute", 6000, code=1)
+    monkeypatch.setenv("BATCH_MENDED", "1")
+    batch(*store, "--retry-failed")
+    assert batch.outputs() == {0: "FAIL"}

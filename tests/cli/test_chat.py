@@ -40,6 +40,8 @@ async def model(request):
         amounts = last.text.split()[1:]
         calls = [ToolCall(n, "refund", {"amount": int(n), "note": note}) for n in amounts]
         return AssistantMessage(tool_calls=calls)
+    if last.text == "cut":
+        return AssistantMessage("Take 2", finish_reason="length")
     if last.text == "confirm":
         return ToolCall("1", "confirm", {})
     return f"re: {last.text} #{len(request.messages)} {request.run.context}"
@@ -222,3 +224,9 @@ def test_bad_options_get_one_line(options, code, message):
     done = piped("hi\n", *options)
     assert (done.returncode, done.stderr.count("\n")) == (code, 1)
     assert message in done.stderr
+
+
+def test_an_incomplete_answer_is_marked_and_the_chat_goes_on():
+    done = piped("cut\n/history\nhello\n")
+    assert (done.returncode, done.stderr.count("The answer is incomplete")) == (0, 1)
+    assert "assistant (incomplete: length):\n  Take 2\nre: hello" in done.stdout

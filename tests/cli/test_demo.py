@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from enfold import AssistantMessage
+from enfold.testing import ScriptedModel
 from enfold_cli import main
 from enfold_cli._demo_tools import calculate
 from support.http_server import Answer, Server
@@ -126,3 +128,10 @@ def test_it_answers_when_installed_outside_the_checkout(tmp_path, source):
     done = sh(*demo, cwd=tmp_path)
     assert "<- calculate: 69104" in done.stderr
     assert "69104" in done.stdout.replace(",", "")
+
+
+def test_a_reply_that_is_cut_off_fails(monkeypatch, capsys):
+    model = ScriptedModel([AssistantMessage("69,", finish_reason="length")])
+    monkeypatch.setattr("enfold_cli.demo.resolve_model", lambda name: model)
+    assert main(["demo"]) == 1
+    assert "The answer is incomplete" in capsys.readouterr().err

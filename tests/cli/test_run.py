@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from enfold import Agent, AuthError, Run, ToolCall, tool
+from enfold import Agent, AssistantMessage, AuthError, Run, ToolCall, tool
 from enfold.stores import SQLiteStore
 from enfold.testing import FunctionModel, ScriptedModel
 
@@ -56,6 +56,7 @@ greeter = Agent(calling("greet"), tools=[greet], context_schema=User)
 careful = Agent(calling("confirm"), tools=[confirm])
 patient = Agent(calling("wait"), tools=[wait])
 typed = Agent(ScriptedModel(["no JSON", '{"name": "Åse"}']), output_type=User)
+cut = Agent(ScriptedModel([AssistantMessage("Take 2", finish_reason="length")]))
 broken = Agent(ScriptedModel([AuthError("Wrong key.")]))
 """
 
@@ -142,3 +143,10 @@ def test_ctrl_c_lets_the_tool_clean_up(run, loop):
         assert child.stderr.readline() == b"waiting\n"
         child.send_signal(signal.SIGINT)
         assert (*child.communicate(timeout=30), child.returncode) == (b"cleaned up\n", b"", 130)
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "trio"])
+def test_an_incomplete_answer_is_printed_and_fails(run, loop):
+    out, err = run("cut", "Dose?", "--loop", loop, code=1)
+    assert out == "Take 2\n"
+    assert "incomplete: the reply was cut off" in err

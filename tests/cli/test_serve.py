@@ -140,3 +140,20 @@ def test_a_port_in_use(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "--port", str(taken.getsockname()[1])]) == 1
     assert "Try another --port" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("args", "allowed"),
+    [
+        ("", True),
+        ("--host ::1", True),
+        ("--allow-host example.com", False),
+        ("--host 192.0.2.1 --token k", False),
+        ("--host 192.0.2.1 --token k --allow edits", True),
+    ],
+)
+def test_edits_are_allowed_where_all_callers_are_local(args, allowed, asked_for, monkeypatch):
+    options = {}
+    monkeypatch.setattr("enfold.serve.create_app", lambda served, **given: options.update(given))
+    main(["serve", *args.split()])
+    assert ("edits" in options["allow"]) == allowed

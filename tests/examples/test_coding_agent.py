@@ -2,6 +2,7 @@ import pickle
 
 import pytest
 
+from enfold import AssistantMessage
 from enfold.testing import ScriptedModel
 from support.agents import assert_valid, call, results, texts
 from support.files import make
@@ -67,3 +68,10 @@ def test_the_script_reports_as_it_works(example, tmp_path, monkeypatch, capsys):
     assert "* shell {'command': 'sh test.sh'}\n" in printed
     assert printed.endswith("Fixed the sign.\n[completed] Fix add\n")
     assert "+" in (tmp_path / "lib/sum.sh").read_text()
+
+
+def test_the_script_fails_when_the_reply_is_cut_off(example, tmp_path, monkeypatch):
+    model = ScriptedModel([AssistantMessage("I have", finish_reason="length")])
+    monkeypatch.setattr("enfold.agent.resolve_model", lambda name: model)
+    with pytest.raises(SystemExit, match="not finished: length"):
+        example("coding_agent.py", "--model", "any", tmp_path, "Fix the test")

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from enfold import Agent
+from enfold import Agent, AssistantMessage, RejectedError, ToolCall
 from enfold.serve import create_app
 from enfold.testing import ScriptedModel
 
@@ -76,3 +76,41 @@ def test_the_key_is_the_token(connect, agent):
     assert chat(client, "x").choices[0].message.content == "1: x"
     with pytest.raises(openai.AuthenticationError):
         chat(client.with_options(api_key="other"), "x")
+
+
+@pytest.mark.parametrize(
+    ("reason", "finish"),
+    [("length", "length"), ("limit", "length"), ("moderation", "content_filter")],
+)
+def test_an_incomplete_answer_has_its_finish_reason(connect, both_servers, reason, finish):
+    client = connect(Agent(ScriptedModel([AssistantMessage("Take 2", finish_reason=reason)] * 2)))
+    whole, last = chat(client, "x"), [*chat(client, "x", stream=True)][-1]
+    assert whole.choices[0].message.content == "Take 2"
+    for end in whole, last:
+        assert (end.choices[0].finish_reason, end.stop_reason) == (finish, reason)
+
+
+def slow_down():
+    return RejectedError("Slow down.", status=429, retry_after=0)
+
+
+@pytest.mark.parametrize("status", [403, 408, 409])
+def test_a_block_is_not_retried(connect, status):
+    model = ScriptedModel([RejectedError("Blocked.", status=status), "Hello."])
+    with pytest.raises(openai.APIStatusError, match="Blocked") as failed:
+        chat(connect(Agent(model)), "x")
+    assert (failed.value.status_code, len(model.requests)) == (status, 1)
+
+
+@pytest.mark.parametrize("headers", [{}, {"x-thread-id": "t"}])
+def test_a_rate_limit_is_retried_with_the_message_once(connect, headers):
+    model = ScriptedModel([slow_down(), "Hello."])
+    done = chat(connect(Agent(model)), "x", extra_headers=headers)
+    assert (done.choices[0].message.content, len(model.requests[-1].messages)) == ("Hello.", 1)
+
+
+def test_a_rate_limit_is_not_retried_if_that_would_repeat_a_tool(connect, agent):
+    model = ScriptedModel([ToolCall("1", "weather", {"city": "Oslo"}), slow_down(), "Hello."])
+    with pytest.raises(openai.RateLimitError):
+        chat(connect(agent.replace(model=model)), "x")
+    assert len(model.requests) == 2

@@ -8,7 +8,15 @@ import pytest
 from enfold.serve import create_app
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance"
-EVERYTHING = ["system_messages", "tool_calls", "image_urls", "state", "context", "list_threads"]
+EVERYTHING = [
+    "system_messages",
+    "tool_calls",
+    "image_urls",
+    "state",
+    "context",
+    "edits",
+    "list_threads",
+]
 
 
 async def repeat(words: list[str], times: int = 1) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """The playground, in headless Chromium."""
 
+import re
 import shutil
 
 import anyio
@@ -96,7 +97,7 @@ def test_an_approval_by_keyboard_with_markup_everywhere(visit):
 @pytest.mark.slow
 def test_editing_one_call_and_rejecting_another_on_a_phone(visit):
     big = 2**63 + 1
-    page = visit(poster({"text": "a\u202e", "account": big}, {"text": "x" * 300}))
+    page = visit(poster({"text": "a\u202e", "account": big}, {"text": "x" * 300}), allow=["edits"])
     page.set_viewport_size({"width": 360, "height": 700})
     say(page, "go")
     expect(page.locator(".question").first).to_contain_text("a\\u202e")
@@ -186,3 +187,19 @@ def test_a_function(visit):
     page = visit(double)
     say(page, "[21]")
     expect(page.locator(".output")).to_have_text("[ 42 ]")
+
+
+def test_only_the_decisions_that_the_server_allows_have_buttons(visit):
+    page = visit(poster({"text": "Hi"}))
+    say(page, "Post it")
+    expect(page.locator(".question button")).to_have_text(["Approve", "Reject"])
+
+
+def test_an_incomplete_answer_has_a_notice_that_outlasts_a_reload(visit):
+    page = visit(Agent(ScriptedModel([AssistantMessage("Take 2", finish_reason="length"), "Hi."])))
+    say(page, "Dose?")
+    say(page, "Hello")
+    expect(page.locator(".ai")).to_have_text(["Take 2", "Hi."])
+    for _ in range(2):
+        expect(page.locator(".incomplete")).to_have_text([re.compile("cut off")])
+        page.reload()

@@ -23,7 +23,7 @@ def pause(client, thread="t"):
 
 
 def test_a_thread_from_its_start_to_its_deletion(serve, agent, both_servers):
-    client = serve(agent)
+    client = serve(agent, allow=["edits"])
     assert client.get("/threads/t").status_code == 404
     id = pause(client)
     thread = client.get("/threads/t").json()

@@ -1,7 +1,7 @@
 """Agents that act on the words of their input, for batches that span processes.
 
-"fail", "hang", "pid", "crash", "odd", "pause", "send PATH" and "slow" do as they say. Any other
-input is answered in capitals.
+"fail", "hang", "pid", "crash", "odd", "pause", "send PATH", "slow" and "cut REASON" do as they say.
+Any other input is answered in capitals.
 """
 
 import os
@@ -50,6 +50,10 @@ async def answer(request):
             raise OddError(1, 2)
         case "hang" if not os.environ.get("BATCH_MENDED"):
             await anyio.sleep_forever()
+        case "cut" if not os.environ.get("BATCH_MENDED"):
+            return AssistantMessage("CU", usage=Usage(6, 1), finish_reason=rest)
+        case "caller":
+            return request.run.caller
         case "slow":
             await anyio.sleep(0.02)
         case "pid":

@@ -44,13 +44,14 @@ def _middleware(args: argparse.Namespace, model: Model) -> list[Middleware]:
         middleware.append(enfold_middleware.ModelRetry(max_retries=retries))
     if args.requests_per_minute or args.tokens_per_minute:
         shared = args.redis and enfold_middleware.RedisBackend(args.redis, name=f"batch:{model.id}")
-        middleware.append(
-            enfold_middleware.RateLimit(
-                requests_per_minute=args.requests_per_minute,
-                tokens_per_minute=args.tokens_per_minute,
-                backend=shared or None,
-            )
+        pace = enfold_middleware.RateLimit(
+            requests_per_minute=args.requests_per_minute,
+            tokens_per_minute=args.tokens_per_minute,
+            backend=shared or None,
         )
+        # It paces this command alone. `enfold chat`, or a later run without it, may resume a row.
+        pace.control, pace.inherit = False, True
+        middleware.append(pace)
     elif args.redis:
         raise UsageError("--redis shares --requests-per-minute or --tokens-per-minute. Give one.")
     return middleware

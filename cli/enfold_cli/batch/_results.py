@@ -25,16 +25,18 @@ class Result(Struct, omit_defaults=True):
     cost: float | None = None
     thread_id: str | None = None
     interrupts: list[Any] | None = None
+    stop_reason: str | None = None
 
     @classmethod
     def of(cls, item: BatchItem[Any]) -> Result:
         usage = structs.asdict(item.usage)
         line = cls(item.tag, "failed", None, None, usage, item.cost, item.thread_id)
-        if item.result is None:
+        if item.error is not None:
             line.error = f"{type(item.error).__name__}: {item.error}"
-        else:
-            line.status, line.output = item.result.status, item.result.output
-            line.interrupts = [*item.result.interrupts] or None
+        if (result := item.result) is not None:
+            line.status = "failed" if result.status == "incomplete" else result.status
+            line.output, line.stop_reason = result.output, result.stop_reason
+            line.interrupts = [*result.interrupts] or None
         return line
 
     @property

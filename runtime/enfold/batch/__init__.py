@@ -1,7 +1,15 @@
 """Running one agent over many inputs, in this process or on a Dask cluster."""
 
 from ._batch import Batch, BatchOptions
-from ._items import BatchError, BatchInput, BatchItem, BatchStoppedError, Inputs, WorkerLostError
+from ._items import (
+    BatchError,
+    BatchInput,
+    BatchItem,
+    BatchStoppedError,
+    IncompleteError,
+    Inputs,
+    WorkerLostError,
+)
 
 __all__ = [
     "Batch",
@@ -10,6 +18,7 @@ __all__ = [
     "BatchItem",
     "BatchOptions",
     "BatchStoppedError",
+    "IncompleteError",
     "Inputs",
     "WorkerLostError",
 ]

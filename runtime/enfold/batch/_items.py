@@ -10,7 +10,7 @@ from msgspec import Struct
 from .._input import Input
 from .._requests import OutputT, RunResult
 from ..errors import EnfoldError
-from ..messages import NO_USAGE, Usage
+from ..messages import NO_USAGE, StopReason, Usage
 from ..models import Model
 
 
@@ -26,12 +26,16 @@ class WorkerLostError(BatchError):
     """Each of several workers died while it held this item."""
 
 
+class IncompleteError(EnfoldError):
+    """The item's run ended without a whole answer. Its `result` has the text and the reason."""
+
+
 class BatchInput(Struct, frozen=True):
     """An input with options of its own, as for `agent.run`.
 
     `key` makes it safe to send an input again: if the last turn of its thread has that key, the
-    turn is resumed, or its result returned, and no new one starts. `tag` is for the caller, who
-    finds it on the item; it never goes to a worker.
+    turn is resumed, or its result returned, and no new one starts. An incomplete turn is tried
+    again. `tag` is for the caller, who finds it on the item; it never goes to a worker.
     """
 
     input: Input
@@ -45,6 +49,7 @@ class BatchInput(Struct, frozen=True):
 class BatchItem(Struct, Generic[OutputT], frozen=True):
     """How one input ended: with a `result`, which may be a pause, or else with an `error`.
 
+    An incomplete run has both: its `result`, and an `IncompleteError`, since it did not succeed.
     `index` is the input's position, from 0. `usage` and `cost` count a failed run's calls too.
     `cost` is None unless the batch has a `price` that knew every model called.
     """
@@ -62,6 +67,19 @@ class BatchItem(Struct, Generic[OutputT], frozen=True):
 Inputs = Iterable[Input | BatchInput] | AsyncIterable[Input | BatchInput]
 Price = Callable[[Model, Usage], SupportsFloat | None]
 Finish = Callable[[BatchItem[Any]], None]
+
+
+_CAUSES: dict[StopReason | None, str] = {
+    "length": "The reply was cut off. Raise the model's max_tokens, or ask for less.",
+    "limit": "A limit ended the run before it had an answer. The output is its notice.",
+    "moderation": "Moderation ended the run before it had an answer. The output is its notice.",
+}
+
+
+def error_of(result: RunResult[Any]) -> IncompleteError | None:
+    if result.status != "incomplete":
+        return None
+    return IncompleteError(_CAUSES.get(result.stop_reason, "The run has no whole answer."))
 
 
 def failed(index: int, given: BatchInput, error: Exception) -> BatchItem[Any]:

@@ -15,12 +15,14 @@ from .._hooks import Middleware, ModelFlow
 from .._input import Input
 from .._lifecycle import resume, start
 from .._requests import ModelRequest, RunResult
+from .._result import stop_reason
 from .._scope import SCOPED, middleware_scope
 from .._sessions import Sessions, conduct
 from .._turn import Turn
 from ..agent import Agent, _new_messages
 from ..messages import NO_USAGE
-from ._items import BatchError, BatchInput, BatchItem, Finish, Price
+from ._items import BatchError, BatchInput, BatchItem, Finish, Price, error_of
+from ._retry import take_back_reply
 
 _KEY = "batch_key"  # in a thread's state: the key of the last input that had one
 
@@ -100,6 +102,8 @@ class LocalRunner:
             # On asyncio, awaiting a cancelled future ends this task alone. It still owes an item.
             error = BatchError("The run was cancelled from within, as by a cancelled future.")
             error.__cause__ = cancelled
+        if result is not None:
+            error = error_of(result)
         if self._meter and not math.isnan(total := math.fsum(costs)):
             cost = total
         usage = turn.usage if turn else NO_USAGE
@@ -124,5 +128,10 @@ class LocalRunner:
             raise ValueError("An input's key is kept in its thread. Give it a thread_id too.")
         thread = await self._agent.threads.get(given.thread_id)
         if thread is not None and thread.state.get(_KEY) == given.key:
-            return await conduct(turn, self.sessions.find(), resume, None)
+            reason = stop_reason(thread.messages) if thread.status == "done" else None
+            # Moderation may have removed the input, so that has to be sent and checked again.
+            if reason != "moderation":
+                if reason is not None:
+                    await take_back_reply(self._agent.store, given.thread_id)
+                return await conduct(turn, self.sessions.find(), resume, None)
         return await self._start(turn, given.input, {**(given.state or {}), _KEY: given.key})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Hashable, Mapping
+from collections.abc import AsyncIterator, Hashable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from hashlib import sha256
 from typing import Any
@@ -12,17 +12,21 @@ from msgspec import Struct
 
 from .._context import checked_context
 from .._event_stream import EventStream
+from .._lifecycle import start
 from .._requests import RunResult
 from ..actors import Actors
-from ..agent import Agent
+from ..agent import Agent, _new_messages
 from ..errors import ContextError, StateError
+from ..events import Interrupt
 from ..messages import Message
 from ._admission import Admission
+from ._approvals import offered
 from ._cancelling import Cancellable
 from ._errors import Refusal
 from ._incoming import input_schema, read_input
 from ._outgoing import Answer, Transcript, answer, answer_schema, chunk, last_chunk
 from ._policy import Policy
+from ._retries import Retries
 from ._routing import Caller
 from ._target import MAX_THREAD_ID, Chunks, Configurable, Target, Watcher
 
@@ -36,6 +40,10 @@ class Job(Struct):
     messages: list[Message] | None = None
     state: Mapping[str, Any] | None = None
     answers: Mapping[str, Any] | None = None
+    repeatable: bool = True  # False once sending it again could run a tool a second time
+
+    def as_resume(self) -> Job:
+        return Job(self.thread_id, self.key, self.context)
 
 
 def prefix_of(caller: Caller) -> str:
@@ -66,6 +74,7 @@ class AgentTarget(Target[Job]):
         self._actors, self.agent = served, served.agent
         self._direct = Cancellable()  # for when the app's lifespan does not open the actors
         self.policy, self.admission = policy, admission
+        self.retries = Retries(self.agent.threads)
         self.name = self.agent.name
         self.structured = self.agent.output_type is not None
         self.input_schema = input_schema()
@@ -108,10 +117,22 @@ class AgentTarget(Target[Job]):
         return job.key or object()
 
     async def run(self, job: Job) -> RunResult[Any]:
-        key, messages, context, state = job.key, job.messages, job.context, job.state
-        if key is None:
-            assert messages is not None
-            return await self.agent.run(messages, context=context, state=state)
+        if job.key is None:
+            return await self._run_alone(job)
+        async with self.retries.resuming(job.key, job) as todo:
+            return await self._run_on(job.key, todo)
+
+    async def _run_alone(self, job: Job) -> RunResult[Any]:
+        """`agent.run`, but on a turn that can say afterwards how far a failed run had got."""
+        turn = self.agent._turn(None, job.context, ())
+        try:
+            messages = _new_messages(job.messages or ())
+            return await self.agent._conduct(turn, start, messages, job.state, False)
+        finally:
+            job.repeatable = not turn.replied
+
+    async def _run_on(self, key: str, job: Job) -> RunResult[Any]:
+        messages, context, state = job.messages, job.context, job.state
         if self._actors.is_open:
             if messages is None:
                 return await self._actors.resume(key, job.answers, context=context)
@@ -122,34 +143,40 @@ class AgentTarget(Target[Job]):
             return await self.agent.run(messages, thread_id=key, context=context, state=state)
 
     def events(self, job: Job) -> AbstractAsyncContextManager[EventStream[Any]]:
-        key, messages, context, state = job.key, job.messages, job.context, job.state
-        if key is None:
-            assert messages is not None
-            return self.agent.stream(messages, context=context, state=state)
+        if job.key is None:
+            assert job.messages is not None
+            return self.agent.stream(job.messages, context=job.context, state=job.state)
+        return self._events_on(job.key, job)
+
+    @asynccontextmanager
+    async def _events_on(self, key: str, job: Job) -> AsyncIterator[EventStream[Any]]:
+        async with self.retries.resuming(key, job) as todo:
+            with nullcontext() if self._actors.is_open else self._direct.run_on(key):
+                async with self._stream(key, todo) as events:
+                    yield events
+
+    def _stream(self, key: str, job: Job) -> EventStream[Any]:
+        messages, context, state = job.messages, job.context, job.state
         if self._actors.is_open:
             if messages is None:
                 return self._actors.stream_resume(key, job.answers, context=context)
             return self._actors.stream(key, messages, context=context, state=state)
         if messages is None:
-            stream = self.agent.stream_resume(key, job.answers, context=context)
-        else:
-            stream = self.agent.stream(messages, thread_id=key, context=context, state=state)
-        return self._cancellable(key, stream)
-
-    @asynccontextmanager
-    async def _cancellable(
-        self, key: str, stream: EventStream[Any]
-    ) -> AsyncIterator[EventStream[Any]]:
-        with self._direct.run_on(key):
-            async with stream:
-                yield stream
+            return self.agent.stream_resume(key, job.answers, context=context)
+        return self.agent.stream(messages, thread_id=key, context=context, state=state)
 
     async def cancel(self, key: str) -> bool:
         """Stop a thread's run and those that wait behind it. Return whether there were any."""
         return await (self._actors if self._actors.is_open else self._direct).cancel(key)
 
+    def offered(self, waiting: Iterable[Interrupt]) -> list[Interrupt]:
+        return offered(waiting, self.policy)
+
+    def answer(self, job: Job, result: RunResult[Any]) -> Answer[Any]:
+        return answer(result, job.thread_id, self.offered)
+
     async def invoke(self, job: Job) -> Answer[Any]:
-        return answer(await self.run(job), job.thread_id)
+        return self.answer(job, await self.run(job))
 
     async def stream(self, job: Job, give: Chunks, watch: Watcher | None = None) -> Answer[Any]:
         transcript = Transcript(self.structured)
@@ -159,6 +186,6 @@ class AgentTarget(Target[Job]):
                     await watch(event)
                 if text := transcript.add(event):
                     await give(chunk(text))
-        end = answer(events.result, job.thread_id)
+        end = self.answer(job, events.result)
         await give(last_chunk(transcript.rest(end), end))
         return end

@@ -124,7 +124,11 @@ def create_app(
     app.add_middleware(gate_schema, gate=gate)
     if gate.origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=[*gate.origins], allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=[*gate.origins],
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["retry-after"],
         )
 
     @app.get("/health")

@@ -1,4 +1,4 @@
-"""What a client is told when its request fails. It is never the exception's own text."""
+"""What a client is told when its request fails. Only a rejection chooses its own words."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
 from .. import errors
@@ -30,6 +31,12 @@ class Refusal(Exception):
         super().__init__(message)
         self.status, self.message, self.headers = status, message, headers
 
+    @property
+    def retry_after(self) -> int | None:
+        """The header's seconds, for a stream, whose headers have gone out before it fails."""
+        seconds = Headers(self.headers).get("retry-after", "")
+        return int(seconds) if seconds.isdecimal() else None
+
     def body(self) -> Problem:
         if self.status != 422:
             return Problem(self.message, self.message)
@@ -38,7 +45,8 @@ class Refusal(Exception):
         )
 
     def event(self) -> dict[str, Any]:
-        return {"status_code": self.status, "message": self.message}
+        wait = {} if self.retry_after is None else {"retry_after": self.retry_after}
+        return {"status_code": self.status, "message": self.message, **wait}
 
 
 def too_busy(what: str) -> Refusal:
@@ -69,6 +77,11 @@ def as_refusal(error: Exception) -> Refusal:
     """The client's version of an error. One that is the server's fault is logged in full."""
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, ExceptionGroup) and error.split(errors.RejectedError)[1] is None:
+        return as_refusal(error.exceptions[0])  # parallel tool calls were all turned down
+    if isinstance(error, errors.RejectedError):  # before `ModelError`, which it may be as well
+        reason = error.reason or "The request was turned down."
+        return Refusal(error.status, reason, _retry_header(error.retry_after))
     if isinstance(error, HTTPException):
         return Refusal(error.status_code, str(error.detail), error.headers)
     if isinstance(error, errors.ThreadNotFoundError):
@@ -82,4 +95,10 @@ def as_refusal(error: Exception) -> Refusal:
     if status >= 500:
         logger.error("A request failed with status %d.", status, exc_info=error)
     wait = error.retry_after if isinstance(error, errors.RateLimitError) else None
-    return Refusal(status, message, {"retry-after": str(math.ceil(wait))} if wait else None)
+    return Refusal(status, message, _retry_header(wait))
+
+
+def _retry_header(seconds: float | None) -> dict[str, str] | None:
+    if seconds is None or not math.isfinite(seconds):
+        return None
+    return {"retry-after": str(max(0, math.ceil(seconds)))}

@@ -11,8 +11,8 @@ import msgspec
 
 from .._requests import RunResult
 from .._schema import encode_other
-from ..events import Event, Progress, Reply, ToolEnd, ToolStart
-from ._outgoing import answer, message, tool_call
+from ..events import Event, Paused, Progress, Reply, ToolEnd, ToolStart
+from ._outgoing import Offer, answer, message, tool_call
 from ._responses import SSEResponse, Write, frame
 
 
@@ -33,18 +33,18 @@ class EventResponse(SSEResponse):
     """
 
     def __init__(self, stream: Stream, *, headers: Mapping[str, str] | None = None) -> None:
-        super().__init__(partial(write_events, stream, None), headers=headers)
+        super().__init__(partial(write_events, stream, None, list), headers=headers)
 
 
-async def write_events(stream: Stream, thread_id: str | None, write: Write) -> None:
+async def write_events(stream: Stream, thread_id: str | None, offer: Offer, write: Write) -> None:
     async with stream as events:
         async for event in events:
-            data = _fields(event)
+            data = _fields(event, offer)
             await write(frame(data["type"], data))
-    await write(frame("end", {"type": "end", "output": answer(events.result, thread_id)}))
+    await write(frame("end", {"type": "end", "output": answer(events.result, thread_id, offer)}))
 
 
-def _fields(event: Event) -> dict[str, Any]:
+def _fields(event: Event, offer: Offer) -> dict[str, Any]:
     match event:
         case Reply(reply):
             return {"type": "reply", "message": message(reply)}
@@ -52,6 +52,8 @@ def _fields(event: Event) -> dict[str, Any]:
             return {"type": "tool_start", "call": tool_call(call)}
         case ToolEnd(call, result):
             return {"type": "tool_end", "call": tool_call(call), "result": message(result)}
+        case Paused(interrupts):
+            return {"type": "paused", "interrupts": offer(interrupts)}
         case Progress(data):
             return {"type": "progress", "data": progress_data(data)}
     fields: dict[str, Any] = msgspec.to_builtins(event)

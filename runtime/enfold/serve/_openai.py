@@ -10,15 +10,28 @@ from fastapi import Header, Response
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from .._schema import json_schema, to_json
+from ..errors import RejectedError
 from ..events import Interrupt, ReasoningDelta
-from ..messages import AssistantMessage, Usage
+from ..messages import AssistantMessage, StopReason, Usage
 from ._agent import AgentTarget, Job
-from ._errors import Refusal
+from ._errors import Refusal, as_refusal
 from ._incoming import IncomingMessage, read_messages
-from ._outgoing import Answer, Transcript, answer
+from ._outgoing import Answer, Transcript
 from ._responses import ErrorStyle, SSEResponse, Write, frame, json_response, while_connected
 from ._routing import Caller, Routes
 from ._target import Configurable
+
+FinishReason = Literal["stop", "length", "content_filter"]
+
+_FINISH_REASONS: dict[StopReason | None, FinishReason] = {
+    None: "stop",
+    "length": "length",
+    "limit": "length",
+    "moderation": "content_filter",
+}
+
+# The SDK retries a 409, a 429 or a 5xx by itself, which could run the agent's tools again.
+_NO_RETRY = {"x-should-retry": "false"}
 
 
 class StreamOptions(Struct):
@@ -42,8 +55,8 @@ class ChatMessage(Struct, tag_field="role", tag="assistant"):
 
 class Choice(Struct):
     message: ChatMessage
+    finish_reason: FinishReason
     index: int = 0
-    finish_reason: Literal["stop"] = "stop"
 
 
 class ChatUsage(Struct):
@@ -55,12 +68,13 @@ class ChatUsage(Struct):
 
 
 class Completion(Struct, tag_field="object", tag="chat.completion"):
-    """`interrupts`, which is enfold's own, has what a paused run waits on."""
+    """Two fields are enfold's own: what a paused run waits on, and why one is incomplete."""
 
     model: str
     choices: list[Choice]
     usage: ChatUsage
     interrupts: list[Interrupt] | UnsetType = UNSET
+    stop_reason: StopReason | UnsetType = UNSET
     id: str = field(default_factory=lambda: f"chatcmpl-{uuid4().hex}")
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -79,6 +93,7 @@ class ErrorDetail(Struct):
     message: str
     type: str
     code: str
+    retry_after: int | UnsetType = UNSET
 
 
 class Failure(Struct):
@@ -89,8 +104,7 @@ class Failure(Struct):
 
 class _OpenAIErrors(ErrorStyle):
     def response(self, refusal: Refusal) -> Response:
-        # The SDK retries a 409 or a 5xx by itself, which would run the agent's tools again.
-        retry = {} if refusal.status == 429 else {"x-should-retry": "false"}
+        retry = {} if refusal.status == 429 else _NO_RETRY
         return json_response(
             _failure(refusal), refusal.status, {**(refusal.headers or {}), **retry}
         )
@@ -101,7 +115,8 @@ class _OpenAIErrors(ErrorStyle):
 
 def _failure(refusal: Refusal) -> Failure:
     kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
-    return Failure(ErrorDetail(refusal.message, kind, str(refusal.status)))
+    wait = UNSET if refusal.retry_after is None else refusal.retry_after
+    return Failure(ErrorDetail(refusal.message, kind, str(refusal.status), wait))
 
 
 _STYLE = _OpenAIErrors()
@@ -151,12 +166,19 @@ class OpenAIRoutes:
             return SSEResponse(
                 lambda write: self._stream(job, with_usage, write), target.admission.of(1), _STYLE
             )
-        with target.admission.of(1):
-            result = await while_connected(caller.request.receive, target.run, job)
-        end = answer(result, job.thread_id)
-        choice = Choice(ChatMessage(end.content + _notice(end)))
-        waiting = end.additional_kwargs.interrupts
-        return json_response(Completion(target.name, [choice], _usage(result.usage), waiting))
+        try:
+            with target.admission.of(1):
+                result = await while_connected(caller.request.receive, target.run, job)
+        except RejectedError as error:
+            if job.repeatable:
+                raise
+            refusal = as_refusal(error)
+            refusal.headers = {**(refusal.headers or {}), **_NO_RETRY}
+            raise refusal from None
+        end = target.answer(job, result)
+        text, finish = end.content + _notice(end), _FINISH_REASONS[result.stop_reason]
+        choices = [Choice(ChatMessage(text), finish)]
+        return json_response(Completion(target.name, choices, _usage(result.usage), **_own(end)))
 
     async def _stream(self, job: Job, with_usage: bool, write: Write) -> None:
         head = {
@@ -179,13 +201,22 @@ class OpenAIRoutes:
                 elif text := transcript.add(event):
                     await send({"content": text})
         result = events.result
-        end = answer(result, job.thread_id)
+        end = self._target.answer(job, result)
         if text := transcript.rest(end) or _notice(end):
             await send({"content": transcript.gap + text})
-        await send({}, "stop", **({"interrupts": result.interrupts} if result.interrupts else {}))
+        await send({}, _FINISH_REASONS[result.stop_reason], **_own(end))
         if with_usage:
             await write(frame(None, {**head, "choices": [], "usage": _usage(result.usage)}))
         await write(b"data: [DONE]\n\n")
+
+
+def _own(end: Answer[Any]) -> dict[str, Any]:
+    """The fields that enfold adds to a completion, or to its last chunk."""
+    fields = {
+        "interrupts": end.additional_kwargs.interrupts,
+        "stop_reason": end.response_metadata.stop_reason,
+    }
+    return {name: value for name, value in fields.items() if value is not UNSET}
 
 
 def _notice(end: Answer[Any]) -> str:

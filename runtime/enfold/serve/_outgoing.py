@@ -5,16 +5,27 @@ Each field is copied by name, so nothing else of a message, such as `private`, c
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType, field
 
 from .._requests import RunResult
+from .._result import stop_reason
 from .._schema import json_schema, to_json
 from ..events import Event, Interrupt, Reply, TextDelta, Withdrawn
-from ..messages import AssistantMessage, Message, ToolCall, ToolMessage, Usage, UserMessage
+from ..messages import (
+    AssistantMessage,
+    Message,
+    StopReason,
+    ToolCall,
+    ToolMessage,
+    Usage,
+    UserMessage,
+)
 
 T = TypeVar("T")
+Offer = Callable[[Iterable[Interrupt]], list[Interrupt]]  # gives questions as a client sees them
 
 WITHDRAWN = "\n\n[The text above was withdrawn.]\n\n"
 
@@ -35,8 +46,11 @@ class Extras(Struct, Generic[T]):
 
 
 class Outcome(Struct):
-    status: Literal["done", "paused"]
+    """If `status` is "incomplete", `stop_reason` says why the content is not a whole answer."""
+
+    status: Literal["done", "incomplete", "paused"]
     thread_id: str | None
+    stop_reason: StopReason | UnsetType = UNSET
 
 
 class Answer(Struct, Generic[T], tag="ai"):
@@ -63,16 +77,17 @@ def tokens(usage: Usage) -> Tokens:
     return Tokens(usage.input_tokens, usage.output_tokens, usage.total_tokens, cached, thought)
 
 
-def answer(result: RunResult[Any], thread_id: str | None) -> Answer[Any]:
+def answer(result: RunResult[Any], thread_id: str | None, offer: Offer) -> Answer[Any]:
     """`thread_id` is the caller's name for the thread, which is not the store's."""
     extras: Extras[Any]
     if result.status == "paused":
-        text, extras = "", Extras(interrupts=[*result.interrupts])
+        text, extras = "", Extras(interrupts=offer(result.interrupts))
     elif isinstance(result.output, str):
         text, extras = result.output, Extras()
     else:
         text, extras = to_json(result.output).decode(), Extras(parsed=result.output)
-    return Answer(text, extras, Outcome(result.status, thread_id), tokens(result.usage))
+    outcome = Outcome(result.status, thread_id, result.stop_reason or UNSET)
+    return Answer(text, extras, outcome, tokens(result.usage))
 
 
 def chunk(text: str, **extras: Any) -> dict[str, Any]:
@@ -111,6 +126,8 @@ def message(one: Message) -> dict[str, Any]:
         fields.update(type="ai", tool_calls=calls, usage_metadata=tokens(one.usage))
         if one.reasoning:
             fields["additional_kwargs"]["reasoning_content"] = one.reasoning
+        if reason := stop_reason([one]):
+            fields["response_metadata"] = {"stop_reason": reason}
     return fields
 
 

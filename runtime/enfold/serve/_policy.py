@@ -14,7 +14,7 @@ from ._errors import Refusal
 
 T = TypeVar("T")
 Permission = Literal[
-    "system_messages", "tool_calls", "image_urls", "state", "context", "list_threads"
+    "system_messages", "tool_calls", "image_urls", "state", "context", "edits", "list_threads"
 ]
 
 

@@ -16,6 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from .._schema import json_schema
+from ..errors import RejectedError
 from ._errors import Problem, Refusal, as_refusal
 from ._gate import Gate
 from ._identity import called_by, checked_identity
@@ -25,11 +26,11 @@ Schema = dict[str, Any]
 Dependency = Callable[..., Any] | params.Depends
 
 _FAILURES = {
-    "403": "The Host or the Origin is not allowed.",
+    "403": "The Host or the Origin is not allowed, or middleware turned the request down.",
     "409": "The thread is paused or busy, or the run was cancelled.",
     "413": "The body is too large.",
     "422": "The request is malformed, or has something that a client may not send.",
-    "429": "Too many runs are under way.",
+    "429": "Too many runs are under way, or a rate limit is reached. See `Retry-After`.",
     "default": "Any other failure.",
 }
 
@@ -138,9 +139,9 @@ class Routes:
                         return await inner(request)
                     except ClientDisconnect:
                         return Response(status_code=499)
-                    except Refusal as refusal:
+                    except (Refusal, RejectedError) as error:  # a dependency may reject too
                         # Raised as HTTP's own error, the app's handlers would reword it.
-                        return style.response(refusal)
+                        return style.response(as_refusal(error))
 
                 return handle
 

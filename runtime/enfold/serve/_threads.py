@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import Path, Query, Response
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from .._pauses import checked_answers
+from .._result import stop_reason
 from .._schema import json_schema
 from ..errors import ResumeError
 from ..events import Interrupt
-from ..messages import SystemMessage
+from ..messages import StopReason, SystemMessage
 from ..stores import Status
 from ..threads import Thread
 from ._agent import AgentTarget, Job, key_of, prefix_of
+from ._approvals import check_decisions
 from ._errors import Refusal, no_thread
 from ._events import write_events
 from ._outgoing import Tokens, message, tokens
@@ -40,15 +42,19 @@ class Answers(Struct):
 
 
 class ThreadView(Struct):
-    """`interrupts` are the pending approvals and questions. `usage` is that of the last run."""
+    """`interrupts` are the pending approvals and questions. `usage` is that of the last run.
+
+    If that run gave no whole answer, `status` is "incomplete" and `stop_reason` says why.
+    """
 
     id: str
-    status: Status
+    status: Literal[Status, "incomplete"]
     messages: list[dict[str, Any]]
     interrupts: list[Interrupt]
     turns: int
     usage: Tokens
     updated_at: float
+    stop_reason: StopReason | UnsetType = UNSET
 
 
 class ThreadSummary(Struct):
@@ -137,10 +143,13 @@ class ThreadRoutes:
             message(one) for one in thread.messages if shown or not isinstance(one, SystemMessage)
         ]
         usage = tokens(thread.usage)
-        waiting, turns = thread.interrupts, thread.turns
-        return json_response(
-            ThreadView(thread_id, thread.status, messages, waiting, turns, usage, thread.updated_at)
+        waiting, turns = self._target.offered(thread.interrupts), thread.turns
+        view = ThreadView(
+            thread_id, thread.status, messages, waiting, turns, usage, thread.updated_at
         )
+        if thread.status == "done" and (reason := stop_reason(thread.messages)):
+            view.status, view.stop_reason = "incomplete", reason
+        return json_response(view)
 
     async def send_message(self, caller: Caller, thread_id: str) -> Response:
         """Send a message to a thread, which is made if it is new."""
@@ -155,10 +164,14 @@ class ThreadRoutes:
         body = await self._policy.read(caller.request, Answers)
         job = self._target.job(caller, None, Configurable(thread_id, context=body.context))
         thread = await self._thread(caller, thread_id)
+        answers, waiting = body.answers or {}, self._target.offered(thread.interrupts)
+        check_decisions(answers, waiting, self._policy)
+        job.answers = answers or None
         try:
-            job.answers = checked_answers(body.answers or {}, thread.interrupts) or None
+            if not await self._target.retries.is_recorded(job):
+                checked_answers(answers, waiting)
         except ResumeError as error:
-            known = {one.id for one in thread.interrupts}.issuperset(body.answers or ())
+            known = {one.id for one in waiting}.issuperset(answers)
             raise Refusal(422 if known else 409, str(error)[:1000]) from None
         return await self._run(caller, job, body.stream)
 
@@ -166,7 +179,9 @@ class ThreadRoutes:
         target = self._target
         if stream:
             return SSEResponse(
-                lambda write: write_events(target.events(job), job.thread_id, write),
+                lambda write: write_events(
+                    target.events(job), job.thread_id, target.offered, write
+                ),
                 target.admission.of(1),
             )
         with target.admission.of(1):

@@ -52,7 +52,8 @@ function approval({ payload }, editor, answer) {
       show(editor(field, edits ? pretty(payload.args) : "", submit, read, () => show(choices)));
     choices.append(field ? button(label, open) : button(label, () => answer({ type }), ".primary"));
   }
-  controls.append(choices);
+  const stuck = "This server allows none of the decisions that this call takes. It needs allow=[\"edits\"].";
+  controls.append(choices.children.length ? choices : el("p.problem", stuck));
   const risk = payload.risk && el("p", `Risk: ${payload.risk}. ${payload.reason ?? ""}`);
   // The question's own arguments are shown: a hook may have changed those that the model gave.
   const call = el("pre", `${payload.tool} ${pretty(payload.args)}`);

@@ -4,6 +4,11 @@ import { $, button, el, laidOut, pretty, shown } from "./dom.js";
 import { isApproval, questionForm } from "./questions.js";
 
 const SHOWN_CHARACTERS = 20_000;
+const STOP_REASONS = {
+  length: "This reply was cut off at the model's token limit.",
+  limit: "A limit ended the run before it had an answer.",
+  moderation: "Moderation ended the run before it had an answer.",
+};
 
 export const textOf = ({ content }) =>
   typeof content === "string" ? content : content.map((part) => part.text ?? "[image]").join("\n");
@@ -41,6 +46,7 @@ export class Transcript {
   #cards = new Map(); // of the latest reply, by call id: providers repeat ids across replies
   #forms = new Map();
   #draft = null;
+  #stopReason = null; // of the latest reply
 
   constructor() {
     $("log").replaceChildren();
@@ -66,6 +72,7 @@ export class Transcript {
     this.#draft = null;
     this.#cards.clear();
     message.tool_calls.forEach((call) => this.#card(call));
+    this.#incomplete(message);
   }
 
   event(event) {
@@ -84,6 +91,7 @@ export class Transcript {
       case "progress":
         return this.say("progress", typeof event.data === "string" ? event.data : pretty(event.data, 0));
       case "end":
+        if (!this.#stopReason) this.#incomplete(event.output);
         if ("parsed" in event.output.additional_kwargs) {
           this.add(block("Structured output", pretty(event.output.additional_kwargs.parsed)));
         }
@@ -126,6 +134,11 @@ export class Transcript {
 
   get firstForm() {
     return this.#forms.values().next().value;
+  }
+
+  #incomplete(message) {
+    this.#stopReason = message.response_metadata?.stop_reason;
+    if (this.#stopReason) this.add(el("p.incomplete", { role: "status" }, STOP_REASONS[this.#stopReason]));
   }
 
   #card(call) {

@@ -1,0 +1,62 @@
+"""A client's retry of a request that got 429 after its thread had recorded it.
+
+A rate limit stops a run at a model call, when the message or the answers are stored already and
+tools may have run. The retry therefore resumes that run, and does not start another.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+from .._schema import to_json
+from ..errors import RejectedError
+from ..messages import UserMessage
+from ..threads import Threads
+
+if TYPE_CHECKING:
+    from ._agent import Job
+
+REMEMBERED_THREADS = 10_000
+
+
+class Retries:
+    def __init__(self, threads: Threads) -> None:
+        self._threads = threads
+        self._rejected: OrderedDict[str, bytes] = OrderedDict()  # a request's digest, by thread
+
+    @asynccontextmanager
+    async def resuming(self, key: str, job: Job) -> AsyncIterator[Job]:
+        """Give the job to run in place of `job`, and remember `job` if that gets 429."""
+        repeated = await self.is_recorded(job)
+        self._rejected.pop(key, None)
+        try:
+            yield job.as_resume() if repeated else job
+        except RejectedError as error:
+            if error.status == 429:
+                self._rejected[key] = _digest(job)
+                if len(self._rejected) > REMEMBERED_THREADS:
+                    self._rejected.popitem(last=False)
+            raise
+
+    async def is_recorded(self, job: Job) -> bool:
+        """Whether this is the request that last got 429, and its thread has what it sent."""
+        key = job.key
+        if key is None or key not in self._rejected or self._rejected[key] != _digest(job):
+            return False
+        thread = await self._threads.get(key)
+        if thread is None or thread.status != "unfinished":
+            return False
+        if job.messages is None:
+            return not any(one.id in (job.answers or ()) for one in thread.interrupts)
+        # A hook may have rejected the message before it was stored. Resuming would then lose it.
+        sent = [one.content for one in job.messages if isinstance(one, UserMessage)]
+        stored = [one.content for one in thread.messages if isinstance(one, UserMessage)]
+        return bool(sent) and stored[-len(sent) :] == sent
+
+
+def _digest(job: Job) -> bytes:
+    return sha256(to_json([job.messages, job.state, job.answers])).digest()
