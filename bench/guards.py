@@ -4,6 +4,7 @@ python bench/guards.py [--megabytes 10] [--turns 400] [--only WORD]
 """
 
 import argparse
+import json
 import random
 import re
 import sys
@@ -12,8 +13,8 @@ import time
 import anyio
 
 from _common import report
-from enfold import Agent, ToolCall, tool
-from enfold.testing import FunctionModel
+from enfold import Agent, ToolCall, UserMessage, tool
+from enfold.testing import FunctionModel, ScriptedModel
 from enfold_middleware import (
     PII,
     ContentFilter,
@@ -24,6 +25,7 @@ from enfold_middleware import (
 )
 
 WORST_GROWTH = 1.5  # of the time per character, when the text is ten times as long
+LONGEST_HOLD = 0.05  # seconds without a turn for other tasks
 PROSE = (
     "The parcel left Bergen on 2024-01-15 and should reach you by Friday. 包裹已经发出，请查收。"
 )
@@ -37,6 +39,9 @@ AWKWARD = {
     "mac_address": ["0a:" * 5 + "g", "0a:"],
     "url": ["a.", "a-" * 40 + ".", "http://", "www.a)))"],
     "api_key": ["sk-", "eyJ-", "eyJaaaaaaaa."],
+    "ssn": ["1", "536-22-", "536-22-8726 "],
+    "iban": ["DE89", "DE89 3704 0044 0532 0130 00 "],
+    "cn_resident_id": ["1", "11010519491231002X "],
     "words": ["a ", "bad bad wor", "坏"],
 }
 
@@ -93,6 +98,51 @@ async def linearity(kind, route, size):
     )
 
 
+async def longest_hold(agent, said):
+    """In CPU time, with that of the whole run."""
+    longest = 0
+
+    async def watch():
+        nonlocal longest
+        while True:
+            before = time.process_time()
+            await anyio.lowlevel.checkpoint()
+            longest = max(longest, time.process_time() - before)
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(watch)
+        start = time.process_time()
+        await agent.run(said, thread_id="t")
+        await anyio.lowlevel.checkpoint()
+        group.cancel_scope.cancel()
+    return longest, time.process_time() - start
+
+
+async def holding(kind, size):
+    """The longest wait of another task, over inputs of each shape."""
+    if kind == "reversible":
+        guard = PII("email", strategy="reversible", apply_to_output=True)
+    else:
+        guard = guard_for(kind)
+    rows = [f"{n},{3125550000 + n},user{n}@example.com,é\n" for n in range(size // 42)]
+    each = len(rows) // 1000 or 1
+    messages = [UserMessage("".join(rows[n : n + each])) for n in range(0, len(rows), each)]
+    shapes = {"1,000 messages": (messages, []), "JSON": (json.dumps(rows), [])}
+    shapes["arguments"] = "hi", [ToolCall("1", "save", {"rows": rows})]
+    shapes |= {repr(unit[:12]): (repeated(unit, size), []) for unit in AWKWARD.get(kind, ())}
+    found = {}
+    for shape, (said, script) in shapes.items():
+        agent = Agent(ScriptedModel([*script, "ok"]), middleware=[guard])
+        found[shape] = await longest_hold(agent, said)
+    worst = max(found, key=found.get)
+    return report(
+        f"{kind:12} holds the loop {found[worst][0] * 1000:.0f} ms at most, on {worst} (target <= "
+        f"{LONGEST_HOLD * 1000:.0f}); {size / 1e6:g} MB in 1,000 messages takes "
+        f"{found['1,000 messages'][1]:.2f} s",
+        found[worst][0] <= LONGEST_HOLD,
+    )
+
+
 async def scanning(turns):
     """Characters that reach a detector or a token counter, in each turn of one thread."""
     scanned = []
@@ -143,6 +193,9 @@ async def main(options):
         if options.only in kind:
             verdicts.append(await linearity(kind, as_input, size))
             verdicts.append(await linearity(kind, as_stream, size // 20))
+    for kind in (*AWKWARD, "reversible"):
+        if options.only in f"holding {kind}":
+            verdicts.append(await holding(kind, size // 10))
     return all(verdicts)
 
 
@@ -150,5 +203,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, default=10)
     parser.add_argument("--turns", type=int, default=400)
-    parser.add_argument("--only", default="", help='a kind of PII, "words" or "scanning"')
+    parser.add_argument(
+        "--only", default="", help='a kind of PII, "words", "holding" or "scanning"'
+    )
     sys.exit(not anyio.run(main, parser.parse_args()))

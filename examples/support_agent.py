@@ -1,5 +1,6 @@
 """A shop's support agent: it looks up orders, and refunds them once a person has approved.
 
+    export ENFOLD_SECRET_KEY=$(openssl rand -hex 32)  # seals the addresses in the database
     python examples/support_agent.py --model openai:gpt-5.5
 
 Try "I am ada@example.com. Please refund my kettle." The conversation is kept in SQLite, so you

@@ -57,7 +57,8 @@ class RejectedError(EnfoldError):
     """A request was turned down for what the caller asked, as by a guard or a spent budget.
 
     A served client gets the HTTP `status`, from 400 to 499, and is told `reason`, which is the
-    message unless given. So quote no content in it. `retry_after` is in seconds.
+    message unless given. So quote no content in it. `retry_after` is in seconds. A subclass may
+    set a `status` from 500 up, for a check that could not be made.
     """
 
     def __init__(

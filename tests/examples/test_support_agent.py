@@ -14,6 +14,7 @@ CARD = "4111 1111 1111 1111"
 @pytest.fixture
 def chat(example, tmp_path, monkeypatch):
     """Start the program anew, on the same database, and type some lines."""
+    monkeypatch.setenv("ENFOLD_SECRET_KEY", "secret")
     names = example("support_agent.py")
 
     async def chat(model, *lines):

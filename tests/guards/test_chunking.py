@@ -13,11 +13,14 @@ from support.agents import streamed
 pytestmark = pytest.mark.anyio
 
 KINDS = ("email", "credit_card", "phone_number", "ip", "mac_address", "url", "api_key")
+KINDS += ("ssn", "iban", "cn_resident_id")
 PIECES = [
     "bob@example.com", "a.b@c.co.uk", "4111 1111 1111 1111", "378282246310005", "13800138000",
     "(415) 555-2671", "+44 20 7946 0958", "4155552671", "order number: ", "10.0.0.1", "2001:db8::1",
     "00:1A:2B:3C:4D:5E", "https://example.com/a_(b)", "www.example.org", "example.com/x",
     "sk-" + "a1" * 12, "AKIA" + "A1" * 8, "darn", "DARN it", "darned", "坏话", "坏", "EMP-12",
+    "536-22-8726", "DE89 3704 0044 0532 0130 00", "11010519491231002X", "git@example.com",
+    ":a/b.git", '{"id": ', '["', '", ', "]", "\\", "\\ud83d", "\\ude00", " - ", "call",
     "a" * 70, "2024-01-15", "\\n", "\\u4e2d", "中文", "\u200b", "😀", *"  \n..,-:@()1705x",
 ]  # fmt: skip
 WORDS = ["darn", "darn it", "坏话", "话中", "x x x"]

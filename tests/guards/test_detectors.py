@@ -8,6 +8,7 @@ import pytest
 from enfold import Agent
 from enfold.testing import FunctionModel
 from enfold_middleware import PII
+from support.agents import call, scripted
 
 pytestmark = pytest.mark.anyio
 
@@ -21,7 +22,7 @@ FOUND = {
         "4222222222222", "378282246310005", "3782 822463 10005", "3056 930902 5904",
         "5555555555554444", "2223 0031 2200 3222", "6011111111111117", "3530111333300000",
         "6205 5000 0000 0000 004", "620550 0000000000004", "４１１１１１１１１１１１１１１１",
-        "4111\u00a01111\u00a01111\u00a01111",
+        "4111\u00a01111\u00a01111\u00a01111", "4111 - 1111 - 1111 - 1111", "3782 – 822463 – 10005",
     ],
     "phone_number": [
         "(415) 555-2671", "415-555-2671", "415.555.2671", "415 555 2671", "4155552671",
@@ -29,6 +30,7 @@ FOUND = {
         "138 0013 8000", "138-0013-8000", "+86 138 0013 8000", "(+86) 13800138000",
         "008613800138000", "010-62345678", "(021) 6234 5678", "0755-86013388", "400-810-8888",
         "１３８００１３８０００", "+44 20 7946 0958", "+33 1 42 68 53 00", "+49 30 901820",
+        "415 - 555 - 2671",
     ],
     "ip": ["192.168.1.1", "8.8.8.8", "2001:db8::1", "fe80::1", "::ffff:10.0.0.1",
            "2001:0db8:85a3:0000:0000:8a2e:0370:7334"],
@@ -38,6 +40,11 @@ FOUND = {
     "api_key": ["sk-proj-" + "a1B2" * 10, "sk-ant-api03-" + "x_Y9" * 10, "AKIA" + "A1B2" * 4,
                 "ghp_" + "a1B2" * 9, "xoxb-" + "12-ab" * 4, "AIza" + "a1B2c" * 7,
                 "eyJhbGciOiJub25lIn0.eyJzdWIiOiJ4In0.c2ln"],
+    "ssn": ["536-22-8726", "536 22 8726", "536 - 22 - 8726", "５３６－２２－８７２６"],
+    "iban": ["DE89370400440532013000", "DE89 3704 0044 0532 0130 00", "gb82 west 1234 5698 7654 32",
+             "FR14-2004-1010-0505-0001-3M02-606", "NO9386011117947", "BE68 5390 0754 7034"],
+    "cn_resident_id": ["11010519491231002X", "11010519491231002x", "110105 19491231 002X",
+                       "440524-1880-0101-0014"],
 }  # fmt: skip
 
 HARMLESS = [
@@ -49,6 +56,12 @@ HARMLESS = [
     "1 2 3 4 5 6 7 8 9 10", "100 200 300 400", "1.2.3.4.5", "999.1.1.1", "items[1::2]",
     "Face::add", "@handle", "a@b", "main.py", "task-management-for-small-teams",
     "550e8400-e29b-41d4-a716-446655440000", "ISBN 978-0-306-40615-7",
+    '{"product_id": 3125550147}', '{"productId": "3125550147"}', "ids=[3125550147, 3125550148]",
+    "9fa3125550147c0", "PO3125550147", "git clone git@example.com:team/repo",
+    "ssh -T git@github.com",
+    "ssh://deploy@example.com:22/repo", "deploy@example.com:team/repo.git", "000-22-8726",
+    "666-22-8726", "936-22-8726", "536-00-8726", "536-22-0000", "536228726", "1-536-22-8726",
+    "DE88370400440532013000", "DE893704004405320130001", "110105194912310021", "110105194913310021",
 ]  # fmt: skip
 
 SETTINGS = ["{}", "Use {}.", "请用{}谢谢", "（{}）。", "({}), or", '"{}"', "a\n{}\nb"]
@@ -89,12 +102,33 @@ async def test_order_numbers_dates_and_code_are_left_alone():
         ("phone_number", "415 555 2671 415 555 2672 13800138000", "# # #"),
         ("phone_number", "room 12 415-555-2671x12", "room 12 #x12"),
         ("phone_number", "13800138000/13900139000", "#/#"),
+        (
+            "phone_number",
+            "call4155552671now tel13800138000 TEL415-555-2671or",
+            "call#now tel# TEL#or",
+        ),
+        (
+            "phone_number",
+            '{"caller_id": 4155552671, "paid": "4155552671"}',
+            '{"caller_id": "#", "paid": "#"}',
+        ),
+        ("ssn", 'SSN: 536228726, "ssn": "536228726"', 'SSN: #, "ssn": "#"'),
+        ("iban", "to BE68 5390 0754 7034 from NO9386011117947 now", "to # from # now"),
+        ("email", "bob@example.com:hunter2 digit@example.com/x git@example.com", "#:hunter2 #/x #"),
         ("email", "a@example.com,b@example.com;c@example.com", "#,#;#"),
         ("ip", "10.0.0.1:8080 10.0.0.0/8", "#:8080 #/8"),
     ],
 )
 async def test_neighbours_do_not_hide_a_value(kind, text, expected):
     assert await seen(text, PII(kind)) == expected.replace("#", f"[REDACTED_{kind.upper()}]")
+
+
+async def test_the_key_of_an_argument_is_its_label():
+    args = {"product_id": 3125550147, "ids": [3125550147], "to": 3125550147, "ssn": "536228726"}
+    guards = [PII(kind, apply_to_output=True) for kind in ("phone_number", "ssn")]
+    result = await scripted(call("save", **args), "ok", middleware=guards).run("hi")
+    changed = {"to": "[REDACTED_PHONE_NUMBER]", "ssn": "[REDACTED_SSN]"}
+    assert result.messages[1].tool_calls[0].args == args | changed
 
 
 async def test_regions_choose_the_national_forms():
@@ -163,12 +197,12 @@ async def test_a_hash_depends_on_the_key_and_the_value():
 @pytest.mark.parametrize(
     ("kind", "options", "advice"),
     [
-        ("emial", {}, "needs a detector"),
+        ("emial", {}, "needs a detector.*ssn, iban, cn_resident_id"),
         ("email", {"strategy": "hide"}, "strategy is 'hide'. Give one of"),
         ("email", {"key": "k"}, "key is for"),
         ("email", {"strategy": "hash", "key": ""}, "not be empty"),
         ("email", {"vault": dict}, "vault is for"),
-        ("email", {"apply_to_input": False}, "check nothing"),
+        ("email", {"apply_to_input": False, "apply_to_tool_results": False}, "check nothing"),
         ("phone_number", {"regions": ["UK"]}, "not a region"),
     ],
 )

@@ -1,7 +1,18 @@
+import threading
+
 import anyio
 import pytest
 
-from enfold import AssistantMessage, AuthError, MiddlewareError, TextDelta, Usage, UserMessage, tool
+from enfold import (
+    AssistantMessage,
+    AuthError,
+    MiddlewareError,
+    Run,
+    TextDelta,
+    Usage,
+    UserMessage,
+    tool,
+)
 from enfold_middleware import PII, BlockedError, Moderation, When
 from support.agents import call, scripted, streamed, texts
 from support.http_server import CUT, Answer, Server
@@ -24,6 +35,7 @@ async def test_flagged_input_ends_the_run_and_is_not_kept():
     agent = scripted("hello", middleware=[Moderation(classify)])
     events, result = await streamed(agent.stream("nasty", thread_id="t"))
     assert (result.output, events[0]) == (NOTICE, TextDelta(NOTICE))
+    assert (result.status, result.stop_reason) == ("incomplete", "moderation")
     later = await agent.run("hi", thread_id="t")
     assert texts(later.messages) == [NOTICE, NOTICE, "hi", "hello"]
 
@@ -47,7 +59,34 @@ async def test_flagged_output_is_never_streamed_and_its_calls_do_not_run(reply):
     agent = scripted(reply, tools=[fetch], middleware=[Moderation(classify)])
     events, result = await streamed(agent.stream("hi"))
     assert (texts(result.messages), result.usage) == (["hi", NOTICE], Usage(3, 4))
+    assert result.stop_reason == "moderation"
     assert "nasty" not in repr([events, result])
+
+
+@pytest.mark.parametrize("behavior", ["end", "replace"])
+@pytest.mark.parametrize("options", [{}, {"check_output": False, "check_tool_results": True}])
+async def test_a_flagged_direct_result_is_no_answer(behavior, options):
+    guard = Moderation(classify, exit_behavior=behavior, **options)
+    agent = scripted(call("fetch"), tools=[fetch.replace(return_direct=True)], middleware=[guard])
+    result = await agent.run("hi")
+    assert (result.output, result.stop_reason) == (NOTICE, "moderation")
+
+
+async def test_a_flagged_result_ends_the_run_after_a_pause_too():
+    async def wait(run: Run) -> str:
+        return run.interrupt()
+
+    guard = Moderation(classify, check_tool_results=True)
+    agent = scripted([call("fetch"), call("wait", "2")], tools=[fetch, wait], middleware=[guard])
+    [question] = (await agent.run("hi", thread_id="t")).interrupts
+    assert (await agent.resume("t", {question.id: "ok"})).stop_reason == "moderation"
+
+
+async def test_a_sync_classifier_is_held_to_the_timeout():
+    released = threading.Event()
+    with pytest.raises(BlockedError, match="TimeoutError"):
+        await scripted(middleware=[Moderation(lambda _: released.wait(5), timeout=0.01)]).run("hi")
+    released.set()
 
 
 @pytest.mark.parametrize(("behavior", "answer"), [("end", NOTICE), ("replace", "went on")])
@@ -146,6 +185,8 @@ async def stuck(text):
 async def test_it_fails_closed_unless_told_otherwise(classifier, caplog):
     with pytest.raises(BlockedError, match="could not check the input") as caught:
         await scripted(middleware=[Moderation(classifier, timeout=0.01)]).run("private")
+    assert caught.value.status == 503
+    assert "fail_open" not in caught.value.reason
     guard = Moderation(classifier, timeout=0.01, fail_open=True)
     assert (await scripted("ok", middleware=[guard]).run("private")).output == "ok"
     assert "unchecked" in caplog.text

@@ -14,6 +14,7 @@ from enfold import (
     AssistantMessage,
     Image,
     Middleware,
+    RejectedError,
     Reply,
     Run,
     TextDelta,
@@ -88,10 +89,10 @@ async def test_a_value_reaches_no_stream_store_or_outer_middleware(tmp_path):
     assert EMAIL not in repr([events, result, witness.seen, stored(tmp_path)])
 
 
-async def test_only_input_is_guarded_by_default():
+async def test_input_and_tool_results_are_guarded_by_default():
     agent = scripted(call("lookup"), EMAIL, tools=[lookup], middleware=[PII("email")])
     result = await agent.run([{"role": "system", "content": EMAIL}, UserMessage(EMAIL)])
-    assert texts(result.messages) == [EMAIL, GONE, "", f"It is {EMAIL}.", EMAIL]
+    assert texts(result.messages) == [EMAIL, GONE, "", f"It is {GONE}.", EMAIL]
 
 
 async def test_content_and_arguments_keep_their_structure():
@@ -129,9 +130,16 @@ async def test_what_an_inner_middleware_makes_up_is_guarded():
     assert EMAIL not in repr(events)
 
 
+async def test_a_rewritten_reply_that_was_cut_off_is_incomplete_still():
+    reply = AssistantMessage(f"{EMAIL} and", finish_reason="length")
+    result = await scripted(reply, middleware=[PII("email", **EVERYWHERE)]).run("hi")
+    assert (result.output, result.stop_reason) == (f"{GONE} and", "length")
+
+
 async def test_a_direct_result_is_output():
     tools = [lookup.replace(return_direct=True)]
-    agent = scripted(call("lookup"), tools=tools, middleware=[PII("email", apply_to_output=True)])
+    guard = PII("email", apply_to_output=True, apply_to_tool_results=False)
+    agent = scripted(call("lookup"), tools=tools, middleware=[guard])
     assert (await agent.run("hi")).output == f"It is {GONE}."
 
 
@@ -168,6 +176,8 @@ async def test_what_is_blocked_is_not_stored_and_the_thread_goes_on(source, said
                 events.append(event)
     error = caught.value
     assert (error.guard, error.source, error.categories) == ("PII[email]", source, ("email",))
+    assert isinstance(error, RejectedError)
+    assert (error.status, error.reason) == (422, f"The {source} was blocked (email).")
     assert (await agent.run("clean", thread_id="t")).output == "fine"
     assert "bob@" not in repr([events, stored(tmp_path), traceback.format_exception(error)])
 
@@ -189,6 +199,7 @@ async def test_output_streams_while_the_model_is_still_writing():
         yield "mple.com does not."
 
     kinds = ("email", "credit_card", "phone_number", "ip", "mac_address", "url", "api_key")
+    kinds += ("ssn", "iban", "cn_resident_id")
     guards = [PII(kind, apply_to_output=True) for kind in kinds]
     text = ""
     async with Agent(FunctionModel(model), middleware=guards).stream("hi") as events:
@@ -206,23 +217,6 @@ async def test_each_text_is_scanned_once_however_long_the_thread():
     for said in "123":
         await agent.run(said, thread_id="t")
     assert scanned == ["1", "a", "2", f"It is {EMAIL}.", "b", "3", "c"]
-
-
-async def test_a_long_text_lets_other_tasks_run():
-    turns = 0
-
-    async def count():
-        nonlocal turns
-        while True:
-            await anyio.lowlevel.checkpoint()
-            turns += 1
-
-    async with anyio.create_task_group() as group:
-        group.start_soon(count)
-        result = await scripted("ok", middleware=[PII("email")]).run(f"{EMAIL} " * 25_000)
-        group.cancel_scope.cancel()
-    assert result.messages[0].text == f"{GONE} " * 25_000
-    assert turns > 40
 
 
 def mailer(sent, *guards, **settings):
@@ -248,13 +242,13 @@ async def test_reversible_gives_tools_and_the_user_the_value_and_the_model_a_pla
     assert sent == [EMAIL]
     assert result.output == shown(events) == f"Sent to {EMAIL}"
     assert [event for event in events if isinstance(event, Reply)][-1].message.text == result.output
-    [(placeholder, value)] = result.state["pii_placeholders"].items()
-    assert (value, result.messages[-1].text) == (EMAIL, f"Sent to {placeholder}")
+    assert result.messages[-1].text == f"Sent to {placeholders(result.messages[0].text)[0]}"
+    assert EMAIL not in repr(result.state)
 
 
 async def test_placeholders_outlive_the_process_and_stay_in_their_thread(tmp_path):
     def restarted():
-        guard = PII("email", strategy="reversible")
+        guard = PII("email", strategy="reversible", key="secret")
         return mailer(sent, guard, store=SQLiteStore(tmp_path / "db"))
 
     sent = []

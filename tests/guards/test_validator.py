@@ -1,8 +1,16 @@
 import pytest
 
-from enfold import Agent, AssistantMessage, MiddlewareError, OutputError, Usage
+from enfold import (
+    Agent,
+    AssistantMessage,
+    MiddlewareError,
+    OutputError,
+    Usage,
+    after_agent,
+    before_model,
+)
 from enfold.testing import ScriptedModel
-from enfold_middleware import OutputValidator
+from enfold_middleware import ModelCallLimit, OutputValidator
 from support.agents import assert_valid, call, echo, scripted, streamed, texts
 
 pytestmark = pytest.mark.anyio
@@ -53,3 +61,48 @@ async def test_a_typed_answer_is_checked_as_its_value(native):
 async def test_a_verdict_of_another_type_is_an_error():
     with pytest.raises(MiddlewareError, match="returned int"):
         await scripted("a", middleware=[OutputValidator(len)]).run("hi")
+
+
+direct = echo.replace(return_direct=True)
+
+
+async def test_a_direct_result_is_checked_once_and_a_refused_one_goes_nowhere():
+    checked = []
+    validator = OutputValidator(lambda text: checked.append(text) or by_reason(text))
+    script = call("echo", text="draft"), call("echo", text="good")
+    agent = scripted(*script, tools=[direct], middleware=[validator])
+    events, result = await streamed(agent.stream("hi", thread_id="t"))
+    assert (result.output, checked) == ("good", ["draft", "good"])
+    assert "say good" in agent.model.requests[1].messages[-1].text
+    assert not {"draft", "say good"} & {*texts(await agent.history("t"))}
+    assert "content='draft'" not in repr(events)
+
+
+async def test_refused_direct_results_count_as_retries():
+    validator = OutputValidator(by_reason, max_retries=1)
+    agent = scripted(call("echo", text="a"), "b", tools=[direct], middleware=[validator])
+    with pytest.raises(OutputError, match="refused 2"):
+        await agent.run("hi")
+
+
+async def test_a_typed_direct_result_is_checked_as_its_value():
+    script = call("echo", text="3"), call("echo", text="4")
+    validator = OutputValidator(lambda n: n % 2 == 0)
+    agent = scripted(*script, tools=[direct], middleware=[validator], output_type=int)
+    assert (await agent.run("hi")).output == 4
+
+
+@pytest.mark.parametrize("hook", [before_model, after_agent])
+async def test_an_answer_that_a_hook_gives_is_checked(hook):
+    canned = hook(lambda state, run: {"append": [AssistantMessage("bad")], "jump_to": "end"})
+    with pytest.raises(OutputError, match="a hook gave"):
+        await scripted("good", middleware=[OutputValidator(by_reason), canned]).run("hi")
+
+
+async def test_neither_a_childs_answer_nor_a_limits_notice_is_checked():
+    child = scripted("notes", name="child").as_tool()
+    agent = scripted(call("child", task="go"), "good", tools=[child])
+    assert (await agent.run("hi", middleware=[OutputValidator(by_reason)])).output == "good"
+    middleware = [OutputValidator(by_reason), ModelCallLimit(run_limit=1)]
+    agent = scripted(call("echo", text="x"), tools=[echo], middleware=middleware)
+    assert (await agent.run("hi")).stop_reason == "limit"

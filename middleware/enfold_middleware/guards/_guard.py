@@ -8,11 +8,11 @@ from typing import Literal, TypeVar
 
 from enfold import (
     AssistantMessage,
-    EnfoldError,
     Message,
     Middleware,
     ModelFlow,
     ModelRequest,
+    RejectedError,
     Run,
     SystemMessage,
     ToolFlow,
@@ -23,17 +23,26 @@ M = TypeVar("M", bound=Message)
 Source = Literal["input", "output", "tool result"]
 
 
-class BlockedError(EnfoldError):
+class BlockedError(RejectedError):
     """A guard stopped the run. Nothing in the error quotes what was found.
 
     `guard` is the middleware's name, `source` is "input", "output" or "tool result", and
-    `categories` says what kind of content it was.
+    `categories` says what kind of content it was. A served client gets the `status` 422, or 503
+    if the content could not be checked, which is no fault of the caller's.
     """
 
     def __init__(
-        self, message: str, *, guard: str = "", source: str = "", categories: Sequence[str] = ()
+        self,
+        message: str,
+        *,
+        guard: str = "",
+        source: str = "",
+        categories: Sequence[str] = (),
+        reason: str | None = None,
+        status: int = 422,
     ) -> None:
-        super().__init__(message)
+        super().__init__(message, reason=reason)
+        self.status = status
         self.guard = guard
         self.source = source
         self.categories = tuple(categories)
@@ -90,7 +99,7 @@ class Guard(Middleware, ABC):
         try:
             result = yield request
         except Exception as error:
-            if "tool result" in self._sources:  # a middleware may yet turn its text into a result
+            if self._source_of(request):  # a middleware may yet turn its text into a result
                 await self._screen_error(error, run)
             raise
         if source := self._source_of(request):
@@ -137,4 +146,5 @@ class Guard(Middleware, ABC):
             guard=self.name,
             source=source,
             categories=categories,
+            reason=f"The {source} was blocked ({', '.join(categories)}).",
         )

@@ -11,12 +11,13 @@ import re
 from collections.abc import Callable
 from functools import cache
 
+from ._identifiers import cn_resident_id, iban, ssn
 from ._patterns import PatternDetector
 
-# Tool results are often JSON, where a value may follow an escape such as \n or \u4e2d.
-_AFTER_ESCAPE = r"(?<=\\[nrt])|(?<=\\u[0-9a-fA-F][0-9a-fA-F][0-9a-fA-F][0-9a-fA-F])"
-_OUTSIDE_ESCAPE = r"(?!(?<=\\)[nrtu])" + "".join(rf"(?<!\\u{'[0-9a-fA-F]' * n})" for n in range(4))
-START = rf"(?:(?<![A-Za-z\d]){_OUTSIDE_ESCAPE}|{_AFTER_ESCAPE})"
+# In quoted code, such as the repr of a string, a value may follow \n. JSON is read unescaped.
+_AFTER_ESCAPE = r"(?<=\\[nrt])"
+_OUTSIDE_ESCAPE = r"(?!(?<=\\)[nrt])"
+_START = rf"(?:(?<![A-Za-z\d]){_OUTSIDE_ESCAPE}|{_AFTER_ESCAPE})"
 _LETTER = "A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u024f\u0386-\u052f"  # Latin, Greek, Cyrillic
 
 
@@ -24,7 +25,25 @@ _LETTER = "A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u024f\u0386-\u052f"  # Latin,
 def _email() -> PatternDetector:
     local = rf"[{_LETTER}0-9_][{_LETTER}0-9_.%+'-]{{0,63}}+"
     domain = rf"(?:[{_LETTER}0-9-]{{1,63}}+\.){{1,8}}(?:xn--[a-z0-9-]{{1,59}}|[{_LETTER}]{{2,24}})"
-    return PatternDetector(rf"{_OUTSIDE_ESCAPE}{local}[@＠]{domain}", needs="@＠")
+    path = r"(?=(?P<path>[:/][\w.~/-]{1,100}+)|)"
+    pattern = rf"{_OUTSIDE_ESCAPE}{local}[@＠](?P<host>{domain}){path}"
+    return PatternDetector(pattern, _email_end, context=80, needs="@＠")
+
+
+_SSH_LOGIN = re.compile(r"ssh://[\w.-]{1,64}\Z")
+_GIT_LOGIN = re.compile(r"(?<![\w.%+'-])git\Z")
+_FORGES = ("github.com", "gitlab.com", "bitbucket.org")
+
+
+def _email_end(match: re.Match[str]) -> int | None:
+    """A Git remote, such as git@example.com:team/repo.git, has the form of an address."""
+    text, at, path = match.string, match.start("host") - 1, match["path"] or ""
+    if path or match["host"] in _FORGES:
+        before = text[max(0, at - 72) : at]
+        is_repository = path.startswith(":") and path.rstrip("./").endswith(".git")
+        if is_repository or _GIT_LOGIN.search(before) or _SSH_LOGIN.search(before):
+            return None
+    return match.end()
 
 
 _ISSUED = re.compile(
@@ -42,8 +61,8 @@ _DIGITS = re.compile(r"\d+")
 
 @cache
 def _credit_card() -> PatternDetector:
-    gap = r"[ .\u00a0\u3000\u2010-\u2013-]"
-    grouped = rf"\d{{4,8}}+(?:{gap}{{1,2}}\d{{3,13}}+){{1,4}}(?:{gap}\d{{1,2}}+)?"
+    gap = r"[ .\u00a0\u3000\u2010-\u2014－-]"
+    grouped = rf"\d{{4,8}}+(?:{gap}{{1,3}}\d{{3,13}}+){{1,4}}(?:{gap}{{1,3}}\d{{1,2}}+)?"
     start = rf"(?=\d)(?:(?<!\d)(?<!\d\.){_OUTSIDE_ESCAPE}|{_AFTER_ESCAPE})"
     return PatternDetector(rf"{start}(?:\d{{12,19}}+|{grouped})(?!\d)", _card_end)
 
@@ -73,7 +92,7 @@ def _ip() -> PatternDetector:
     byte = r"(?:25[0-5]|2[0-4][0-9]|[01]?[0-9]?[0-9])"
     v4 = rf"(?<![0-9]\.)(?:{byte}\.){{3}}{byte}(?![0-9])(?!\.[0-9])"
     v6 = rf"(?P<v6>(?:[0-9A-Fa-f]{{0,4}}+:){{2,8}}(?:{v4}|[0-9A-Fa-f]{{0,4}}+))(?![A-Za-z0-9])"
-    return PatternDetector(rf"(?=[0-9A-Fa-f:]){START}(?:{v6}|{v4})", _ip_end, needs=".:")
+    return PatternDetector(rf"(?=[0-9A-Fa-f:]){_START}(?:{v6}|{v4})", _ip_end, needs=".:")
 
 
 def _ip_end(match: re.Match[str]) -> int | None:
@@ -95,7 +114,7 @@ def _ip_end(match: re.Match[str]) -> int | None:
 def _mac_address() -> PatternDetector:
     pair = "[0-9A-Fa-f]{2}"
     forms = rf"(?:{pair}:){{5}}{pair}|(?:{pair}-){{5}}{pair}|(?:{pair}{pair}\.){{2}}{pair}{pair}"
-    return PatternDetector(rf"(?=[0-9A-Fa-f]){START}(?:{forms})(?![A-Za-z0-9])", needs=":-.")
+    return PatternDetector(rf"(?=[0-9A-Fa-f]){_START}(?:{forms})(?![A-Za-z0-9])", needs=":-.")
 
 
 @cache
@@ -103,8 +122,8 @@ def _url() -> PatternDetector:
     rest = rf"[{_LETTER}0-9._~:/?#\[\]@!$&'()*+,;=%|-]*+"
     marked = r"(?:(?:https?|ftps?|wss?)://[\w\[]|www\.[a-z0-9])"
     bare = r"(?<![@./-])(?:[a-z0-9-]{1,63}+\.){1,4}(?:com|org|net|edu|gov|io|dev|cn|uk|de|jp)/"
-    pattern = re.compile(rf"(?:{marked}|{START}{bare}){rest}", re.IGNORECASE | re.ASCII)
-    return PatternDetector(pattern, _url_end, needs="./")
+    pattern = re.compile(rf"(?:{marked}|{_START}{bare}){rest}", re.IGNORECASE | re.ASCII)
+    return PatternDetector(pattern, _url_end, needs="./", head=300)
 
 
 def _url_end(match: re.Match[str]) -> int:
@@ -112,7 +131,7 @@ def _url_end(match: re.Match[str]) -> int:
     url = match[0]
     spare = {right: url.count(right) - url.count(left) for left, right in ("()", "[]")}
     end = len(url)
-    while (last := url[end - 1]) in ".,;:!?'*" or spare.get(last, 0) > 0:
+    while end > len(url) - 64 and ((last := url[end - 1]) in ".,;:!?'*" or spare.get(last, 0) > 0):
         spare[last] = spare.get(last, 0) - 1
         end -= 1
     return match.start() + end
@@ -126,13 +145,14 @@ _KEYS = (
     r"gh[pousr]_\w{30,}|github_pat_\w{22,}|glpat-[\w-]{20,}",
     r"xox[abeprs]-[\w-]{10,}",  # Slack
     r"(?:hf|gsk|npm)_[A-Za-z0-9]{30,}|xai-[A-Za-z0-9]{30,}|pypi-AgE[\w-]{30,}",
-    r"eyJ[\w-]{8,512}+\.eyJ[\w-]{8,}+\.[\w-]*",  # a JSON Web Token
+    r"eyJ[\w-]{8,512}+\.eyJ[\w-]{8,}+(?:\.[\w-]*)?",  # a JSON Web Token
 )
 
 
 @cache
 def _api_key() -> PatternDetector:
-    return PatternDetector(re.compile(rf"(?=[Aeghnprsx]){START}(?:{'|'.join(_KEYS)})", re.ASCII))
+    pattern = re.compile(rf"(?=[Aeghnprsx]){_START}(?:{'|'.join(_KEYS)})", re.ASCII)
+    return PatternDetector(pattern, head=600)
 
 
 KINDS: dict[str, Callable[[], PatternDetector]] = {
@@ -142,4 +162,7 @@ KINDS: dict[str, Callable[[], PatternDetector]] = {
     "mac_address": _mac_address,
     "url": _url,
     "api_key": _api_key,
+    "ssn": ssn,
+    "iban": iban,
+    "cn_resident_id": cn_resident_id,
 }

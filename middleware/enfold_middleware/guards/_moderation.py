@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Literal, cast
 
 import anyio
 import msgspec
+from anyio import to_thread
 
-from enfold import AssistantMessage, Message, MiddlewareError, Run, State, Update
+from enfold import AssistantMessage, Message, MiddlewareError, Run, State, ToolMessage, Update
 
 from .._calling import settled
 from .._options import check_numbers, one_of
 from ._guard import BlockedError, Guard, M, Source
+from ._json_text import unescaped
 from ._openai import Endpoint
+from ._pacing import give_way
 from ._pii import without_pii
 
 logger = logging.getLogger("enfold.guards")
@@ -26,8 +30,9 @@ Classifier = Callable[[str], Awaitable[Verdict] | Verdict]
 class Moderation(Guard):
     """Screens text with `classifier(text)`, by default OpenAI's moderation endpoint.
 
-    A classifier may be async. It returns the categories that it flags, or True; for clean text,
-    none or False. It gets no value that a `PII` guard removes, wherever that is listed.
+    A classifier is async, or else runs in a thread. It returns the categories that it flags, or
+    True; for clean text, none or False.
+    It gets no value that a `PII` guard removes, wherever that is listed.
     Flagged content is never stored or streamed. `exit_behavior` says what follows: "replace" puts
     `violation_message` in its place, "end" also ends the run with that as the answer, and
     "error" raises `BlockedError`. So does a classifier that fails or takes more than `timeout`
@@ -79,20 +84,29 @@ class Moderation(Guard):
     def before_model(self, state: State, run: Run) -> Update:
         if (notice := run.locals.pop(self, None)) is None:
             return None
-        return {"append": [AssistantMessage(notice)], "jump_to": "end"}
+        return {"append": [_as_answer(notice)], "jump_to": "end"}
 
     async def _screen(self, message: M, source: Source, run: Run) -> M:
-        text = _text_of(await without_pii(message, source, run))
+        await give_way()
+        text = await _text_of(await without_pii(message, source, run))
         if not text or not (categories := _categories(await self._verdict(text, source, run))):
             return message
         is_typed = run.agent is not None and run.agent.output_type is not None
-        ends = self.exit_behavior == "end" or source == "output"
+        tool = run.tools.get(run.tool_call.name) if run.tool_call else None
+        is_answer = source == "output" or (tool is not None and tool.return_direct)
+        ends = self.exit_behavior == "end" or is_answer
         if self.exit_behavior == "error" or (ends and is_typed):  # a notice is no typed answer
             raise self._blocked(source, *categories)
         notice = self.violation_message.replace("{categories}", ", ".join(categories))
-        if self.exit_behavior == "end" and source != "output":
-            run.locals[self] = notice
         old: Message = message
+        if source == "output" and isinstance(old, AssistantMessage):
+            return cast(M, _as_answer(notice).replace(usage=old.usage, model=old.model))
+        if ends and isinstance(old, ToolMessage) and run.agent and run.tool_call:
+            # This is stored with the result, so it holds even if another call pauses the run.
+            if run.locals.setdefault((self, run.step), run.idempotency_key) == run.idempotency_key:
+                run.update(append=[_as_answer(notice)], jump_to="end")
+        elif ends:
+            run.locals[self] = notice
         if isinstance(old, AssistantMessage):
             return cast(M, AssistantMessage(notice, usage=old.usage, model=old.model))
         return cast(M, old.replace(content=notice))
@@ -103,7 +117,7 @@ class Moderation(Guard):
                 if self._endpoint is not None:
                     return await self._endpoint.classify(text, run)
                 assert self.classifier is not None
-                return await settled(self.classifier(text))
+                return await _classify(self.classifier, text)
         except Exception as error:
             problem = type(error).__name__  # its text may quote the content
             if status := getattr(error, "status", None):
@@ -116,17 +130,29 @@ class Moderation(Guard):
             "Fix the classifier, or pass fail_open=True.",
             guard=self.name,
             source=source,
+            reason=f"The {source} could not be checked. Try again later.",
+            status=503,
         )
 
 
-def _text_of(message: Message) -> str:
+def _as_answer(notice: str) -> AssistantMessage:
+    return AssistantMessage(notice, finish_reason="moderation")
+
+
+async def _classify(classifier: Classifier, text: str) -> Verdict:
+    if any(map(inspect.iscoroutinefunction, (classifier, type(classifier).__call__))):
+        return await settled(classifier(text))
+    return await settled(await to_thread.run_sync(classifier, text, abandon_on_cancel=True))
+
+
+async def _text_of(message: Message) -> str:
     parts = [message.text]
     if isinstance(message, AssistantMessage):
         parts.append(message.reasoning)
         for call in message.tool_calls:
             if call.args or call.broken_args:
                 parts.append(call.broken_args or msgspec.json.encode(call.args).decode())
-    return "\n".join(filter(None, parts))
+    return "\n".join([await unescaped(part) for part in parts if part])
 
 
 def _categories(verdict: Verdict) -> list[str]:

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
+from anyio import to_thread
+
+from ._pacing import SLICE
 from ._scanning import Detector, Span
 
 Found = Span | re.Match[str] | Mapping[str, Any]
@@ -30,7 +33,8 @@ class PatternDetector(Detector):
 
     `accept` returns where the value in a match ends, or None if there is none. It may look at
     `context` characters before the match, and at one after. Every value contains one of the
-    characters in `needs`.
+    characters in `needs`. A pattern with an open end gives `head`, the number of characters that
+    decide whether it matches.
     """
 
     def __init__(
@@ -40,6 +44,7 @@ class PatternDetector(Detector):
         *,
         context: int = 0,
         needs: str = "",
+        head: int | None = None,
     ) -> None:
         self._pattern = re.compile(pattern)
         self._accept = accept
@@ -48,32 +53,47 @@ class PatternDetector(Detector):
         self._usable: set[str] = set()
         self._reach: int = tree.getwidth()[1] + 2  # `$` looks at a newline, and past it
         self.context = context + 1
+        self.reads_labels = context > 0
         self._read(tree)
+        self._head = head or self._reach
         usable = "|".join(sorted(self._usable))
-        self._run = re.compile(f"(?:{usable})*", self._pattern.flags & ~re.VERBOSE)
+        self._run = re.compile(f"(?:{usable})*+", self._pattern.flags & ~re.VERBOSE)
 
     def spans(self, text: str, start: int, stop: int) -> Iterator[Span]:
-        if self._needs and not any(character in text for character in self._needs):
-            return
+        """A search cannot be interrupted, so each covers one slice and what an attempt may read."""
         while start < stop:
-            matches = self._pattern.finditer(text, start)
-            if (match := next((one for one in matches if one.end() > one.start()), None)) is None:
-                return
-            start = match.start()
-            if start < stop and (end := self._accept(match)):
-                yield start, end
-                start = end
+            limit = min(stop, start + SLICE)
+            if self._head < _UNBOUNDED:
+                horizon = limit + self._head
             else:
-                start += 1
+                horizon = self._usable_until(text, limit) + 1
+                limit = min(stop, horizon)
+            if not self._needs or any(text.find(one, start, horizon) >= 0 for one in self._needs):
+                while match := self._first(text, start, limit, horizon):
+                    end = self._accept(match)
+                    yield match.start(), end or match.start()
+                    start = end or match.start() + 1
+            start = max(start, limit)
+            yield start, start
+
+    def _first(self, text: str, start: int, limit: int, horizon: int) -> re.Match[str] | None:
+        for match in self._pattern.finditer(text, start, horizon):
+            if match.start() >= limit:
+                break
+            if self._head < self._reach:
+                return self._pattern.match(text, match.start())
+            if match.end() > match.start():
+                return match
+        return None
 
     def settled(self, text: str) -> int:
-        return len(text) - self._usable_prefix(text[-self._reach :][::-1])
+        return len(text) - self._usable_until(text[-self._reach :][::-1])
 
     def waits(self, piece: str) -> bool:
-        return self._reach >= _UNBOUNDED and self._usable_prefix(piece) == len(piece)
+        return self._reach >= _UNBOUNDED and self._usable_until(piece) == len(piece)
 
-    def _usable_prefix(self, text: str) -> int:
-        match = self._run.match(text)
+    def _usable_until(self, text: str, start: int = 0) -> int:
+        match = self._run.match(text, start)
         assert match is not None
         return match.end()
 
@@ -149,11 +169,10 @@ class FunctionDetector(Detector):
                 merged.append((begin, end))
         return iter(merged)
 
-    def settled(self, text: str) -> int:
-        return 0
-
-    def waits(self, piece: str) -> bool:
-        return True
+    async def search(self, text: str, start: int, stop: int) -> Iterable[Span]:
+        if len(text) <= 4 * SLICE:
+            return self.spans(text, start, stop)
+        return await to_thread.run_sync(self.spans, text, start, stop, abandon_on_cancel=True)
 
 
 def _as_span(found: object, length: int) -> Span:

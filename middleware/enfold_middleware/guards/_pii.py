@@ -9,16 +9,15 @@ import secrets
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
-import msgspec
-
 from enfold import (
+    Agent,
     AgentFlow,
     AgentRequest,
-    AssistantMessage,
+    Message,
     Middleware,
     ModelRequest,
-    OutputSchema,
     Run,
+    State,
     ToolRequest,
 )
 
@@ -26,26 +25,28 @@ from .._options import one_of
 from ._guard import M, Source
 from ._kinds import KINDS
 from ._patterns import Finder, FunctionDetector, PatternDetector
-from ._placeholders import Placeholders, PlaceholderState, Vault
+from ._placeholders import PlaceholderState, Vault
+from ._reversible import Reverser
 from ._scanning import Detector, Rewriter
-from ._text_guard import TextGuard, rewrite_call, rewrite_data, rewrite_message
+from ._text_guard import TextGuard, rewrite_call, rewrite_message
 
 Strategy = Literal["block", "redact", "mask", "hash", "reversible"]
 
-_TO_REVERSE = ("transform_stream", "wrap_model_attempt", "wrap_tool_call")
+_ONLY_TO_REVERSE = ("wrap_agent", "before_model")
 
 
 class PII(TextGuard):
     """Finds one kind of personal data, and blocks or replaces it.
 
     `pii_type` is "email", "credit_card", "phone_number", "ip", "mac_address", "url", "api_key",
-    or any name with a `detector`: a pattern, or a function that returns (start, end) pairs.
-    `regions` are where phone numbers without a country code may be from.
+    "ssn", "iban", "cn_resident_id", or any name with a `detector`: a pattern, or a function that
+    returns (start, end) pairs. `regions` are where phone numbers without a country code
+    may be from.
 
     "hash" is keyed by `key`; without one, hashes agree only within this instance. "reversible"
-    gives the model a placeholder, and tools and the user the value. It covers tool results
-    unless told otherwise, and keeps the values in the state key "pii_placeholders", and so in
-    the store, or else in the mapping that `vault(run)` returns.
+    gives the model a placeholder, and tools and the user the value. The values are stored with
+    the thread, sealed under `key` or ENFOLD_SECRET_KEY, or else are kept in the mapping that
+    `vault(run)` returns. A durable store needs one or the other.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class PII(TextGuard):
         detector: str | re.Pattern[str] | Finder | None = None,
         apply_to_input: bool = True,
         apply_to_output: bool = False,
-        apply_to_tool_results: bool | None = None,
+        apply_to_tool_results: bool = True,
         key: str | bytes | None = None,
         vault: Vault | None = None,
         regions: Sequence[str] = ("US", "CN"),
@@ -64,27 +65,31 @@ class PII(TextGuard):
         if not isinstance(pii_type, str) or not pii_type:
             raise TypeError('pii_type is one name, such as "email". Use one PII for each kind.')
         one_of("strategy", strategy, *get_args(Strategy))
-        if key is not None and (strategy != "hash" or not key):
-            raise ValueError('key is for strategy="hash", and must not be empty.')
+        if key is not None and (strategy not in ("hash", "reversible") or not key):
+            raise ValueError('key is for strategy="hash" or "reversible", and must not be empty.')
         if vault is not None and (strategy != "reversible" or not callable(vault)):
             raise ValueError('vault is for strategy="reversible", and is a function of the run.')
         self.name = f"PII[{pii_type}]"
-        reversible = strategy == "reversible"
-        tool_results = reversible if apply_to_tool_results is None else apply_to_tool_results
-        super().__init__(apply_to_input, apply_to_output, tool_results)
+        super().__init__(apply_to_input, apply_to_output, apply_to_tool_results)
         self.pii_type = self._category = pii_type
         self.strategy = strategy
         self._label = re.sub(r"\W", "_", pii_type.upper())
         self._detectors = [_detector(pii_type, detector, regions)]
-        self._key = key.encode() if isinstance(key, str) else key or secrets.token_bytes(32)
-        self._placeholders = Placeholders(self._label, vault) if reversible else None
-        if reversible and vault is None:
+        key = key.encode() if isinstance(key, str) else key
+        self._key = key or secrets.token_bytes(32)
+        self._reverser: Reverser | None = None
+        if strategy == "reversible":
+            self._reverser = Reverser(self.name, self._label, key, vault)
             self.state_schema = PlaceholderState
 
     def uses(self, hook: str) -> bool:
-        if hook == "wrap_agent":
-            return self._placeholders is not None
-        return (self._placeholders is not None and hook in _TO_REVERSE) or super().uses(hook)
+        if self._reverser is None:
+            return hook not in _ONLY_TO_REVERSE and super().uses(hook)
+        return hook != "wrap_model_call" or super().uses(hook)
+
+    def check_agent(self, agent: Agent[Any]) -> None:
+        if self._reverser is not None:
+            self._reverser.check_store(agent)
 
     def _replace(self, value: str) -> str:
         if self.strategy == "mask":
@@ -94,62 +99,69 @@ class PII(TextGuard):
             return f"<{self.pii_type}_hash:{digest[:8].hex()}>"
         return f"[REDACTED_{self._label}]"
 
-    async def _screen(self, message: M, source: Source, run: Run) -> M:
-        if (placeholders := self._placeholders) is None:
-            return await super()._screen(message, source, run)
-        new: dict[str, str] = {}
-        hider = Rewriter(self._detectors, lambda value: placeholders.hide(value, run, new))
-        message = await rewrite_message(message, hider)
-        placeholders.keep(new, run)
-        return message
+    async def transform_input(self, messages: list[Message], run: Run) -> list[Message]:
+        if self._reverser is None:
+            return await super().transform_input(messages, run)
+        if (await self._reverser.placeholders(run)).parent is not None:
+            return await self._hidden(messages, run)  # a child's task comes from a tool call
+        if "input" not in self._sources:
+            return messages
+        hidden = iter(await self._hidden([one for one in messages if one.role != "system"], run))
+        return [one if one.role == "system" else next(hidden) for one in messages]
 
-    def _stream_rewriter(self, run: Run) -> Rewriter:
-        if self._placeholders is None:
-            return super()._stream_rewriter(run)
-        return self._placeholders.restorer(run)
+    async def _screen(self, message: M, source: Source, run: Run) -> M:
+        if self._reverser is None:
+            return await super()._screen(message, source, run)
+        return (await self._hidden([message], run, search=source in self._sources))[0]
+
+    def _source_of(self, request: ToolRequest) -> Source | None:
+        """The values that a tool was given never go back to the model, whatever the options."""
+        return super()._source_of(request) or ("tool result" if self._reverser else None)
+
+    async def _hidden(self, messages: Sequence[M], run: Run, *, search: bool = True) -> list[M]:
+        assert self._reverser is not None
+        placeholders = await self._reverser.placeholders(run)
+        used: dict[str, str] = {}
+        hider = self._reverser.hider(placeholders, self._detectors if search else (), used)
+        hidden = [await rewrite_message(one, hider) for one in messages]
+        await placeholders.keep(used)
+        return hidden
+
+    async def _stream_rewriter(self, run: Run) -> Rewriter:
+        if self._reverser is None:
+            return await super()._stream_rewriter(run)
+        return await self._reverser.restorer(run)
 
     async def _to_model(self, request: ModelRequest) -> ModelRequest:
         """A model that is asked about a tool call must not get the values that the tool gets."""
-        run = request.run
-        if self._placeholders is None or run.tool_call is None:
+        if self._reverser is None or request.run.tool_call is None:
             return request
-        messages = [await self._screen(one, "input", run) for one in request.messages]
-        return request.replace(messages=messages)
+        return request.replace(messages=await self._hidden(request.messages, request.run))
 
     async def _to_tool(self, request: ToolRequest) -> ToolRequest:
         """The middleware further in, and the tool, get the real values."""
-        if self._placeholders is None:
+        if self._reverser is None:
             return request
-        restorer = self._placeholders.restorer(request.run)
+        restorer = await self._reverser.restorer(request.run, for_tool=True)
         return request.replace(tool_call=await rewrite_call(request.tool_call, restorer))
 
     def unstored_values(self, run: Run) -> dict[str, str]:
-        """The vault's values in this tool call, by placeholder. An approval stores only those."""
-        return self._placeholders.in_vault(repr(run.tool_call), run) if self._placeholders else {}
+        """The values in this tool call, by placeholder. An approval stores only the latter."""
+        placeholders = run.locals.get(self._reverser) if self._reverser else None
+        return placeholders.within(repr(run.tool_call)) if placeholders else {}
+
+    async def before_model(self, state: State, run: Run) -> None:
+        """A thread that an earlier release paused has more values in the records of its calls."""
+        assert self._reverser is not None
+        await (await self._reverser.placeholders(run)).seal_old(run)
 
     async def wrap_agent(self, request: AgentRequest) -> AgentFlow:
         """Put the real values into the output or the questions. The store keeps placeholders."""
-        result = yield request
+        assert self._reverser is not None
         run = request.run
-        assert self._placeholders is not None
-        restorer = self._placeholders.restorer(run)
-        if result.status == "paused":
-            outer = run.parent.hooks["wrap_agent"] if run.parent else ()
-            if not any(hook.owner is self for hook in outer):  # or the parent would store them
-                asked = [
-                    msgspec.structs.replace(one, payload=await rewrite_data(one.payload, restorer))
-                    for one in result.interrupts
-                ]
-                yield result.replace(interrupts=asked)
-            return
-        output_type = run.agent.output_type if run.agent else None
-        if output_type is None:
-            yield result.replace(output=await rewrite_data(result.output, restorer))
-            return
-        data = msgspec.to_builtins(result.output, enc_hook=_dump_model)
-        if (restored := await rewrite_data(data, restorer)) != data:
-            answer = AssistantMessage(msgspec.json.encode(restored).decode())
-            yield result.replace(output=OutputSchema(output_type).parse(answer))
+        await (await self._reverser.placeholders(run)).seal_old(run)
+        result = yield request
+        yield await self._reverser.restored(result, run)
 
 
 async def without_pii(message: M, source: Source, run: Run) -> M:
@@ -160,10 +172,6 @@ async def without_pii(message: M, source: Source, run: Run) -> M:
         if isinstance(one, PII) and source in one._sources:
             message = await one._redacted(message)
     return message
-
-
-def _dump_model(model: Any) -> Any:
-    return model.model_dump(mode="json", by_alias=True)
 
 
 def _detector(pii_type: str, given: object, regions: Sequence[str]) -> Detector:
@@ -189,6 +197,7 @@ def _detector(pii_type: str, given: object, regions: Sequence[str]) -> Detector:
 
 def _masked(pii_type: str, value: str) -> str:
     """Enough for the owner to recognize, and never more than half of the letters and digits."""
+    value = value[-256:]  # so that a huge one does not hold up the loop
     if pii_type == "url":
         return "[MASKED_URL]"
     if pii_type == "email" and "@" in value:

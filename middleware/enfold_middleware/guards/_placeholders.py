@@ -4,65 +4,186 @@ from __future__ import annotations
 
 import operator
 import re
-import secrets
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Annotated, TypedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from itertools import count
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 from enfold import Run
 
-from ._patterns import PatternDetector
-from ._scanning import Rewriter
+from ._pacing import SLICE, give_way
+from ._scanning import Detector, Span
+
+if TYPE_CHECKING:
+    from ._sealing import Sealer
 
 Vault = Callable[[Run], MutableMapping[str, str]]
 
-_ANY = re.compile(r"\[\w+_[0-9a-f]{6}\]")
+_ANY = re.compile(r"\[\w{1,200}_[0-9a-f]{6}\]")
+_PER_TOKEN = 500  # values that are sealed together
 
 
-class PlaceholderState(TypedDict):
-    pii_placeholders: Annotated[dict[str, str], operator.or_]
+def _merged(old: dict[str, str], new: dict[str, str]) -> dict[str, str]:
+    """An empty value removes its key."""
+    return {key: value for key, value in (old | new).items() if value}
+
+
+class PlaceholderState(TypedDict, total=False):
+    pii_sealed: Annotated[list[str], operator.add]  # each is a label, a colon and a token
+    pii_placeholders: Annotated[dict[str, str], _merged]  # in the clear, as enfold 0.1 stored them
 
 
 class Placeholders:
-    """Those of one kind of value, kept in the run's state or else in `vault(run)`.
+    """One guard's placeholders in one run. The run of a subagent shares those of its parent."""
 
-    They are random, not numbered: parallel tool calls, some of them on the far side of a pause,
-    cannot agree on the next number.
-    """
-
-    def __init__(self, label: str, vault: Vault | None) -> None:
+    def __init__(
+        self, label: str, sealer: Sealer, vault: Vault | None, run: Run, parent: Placeholders | None
+    ) -> None:
+        self.parent = parent
         self._label = label
-        self._vault = vault
-        self._detectors = [PatternDetector(rf"\[{label}_[0-9a-f]{{6}}\]", needs="[")]
+        self._sealer = sealer
+        self._run = run
+        self._has_vault = vault is not None
+        self._values: MutableMapping[str, str] = (
+            parent._values if parent else {} if vault is None else vault(run)
+        )
+        self._by_value: dict[str, str] = parent._by_value if parent else {}
+        self.revealed: Revealed = parent.revealed if parent else Revealed()
+        self._stored: set[str] = set()  # those in this run's state
+        self._others: list[Placeholders] = run.locals.setdefault(Placeholders, [])
 
-    def _known(self, run: Run) -> Mapping[str, str]:
-        return run.state.get("pii_placeholders", {}) if self._vault is None else self._vault(run)
+    async def load(self, run: Run) -> None:
+        if self.parent is None:
+            for placeholder in [*self._values]:
+                await give_way()
+                if self._is_mine(placeholder):
+                    self._by_value[self._values[placeholder]] = placeholder
+        for sealed in run.state.get("pii_sealed", ()):
+            label, _, token = sealed.partition(":")
+            if label == self._label:
+                await give_way()
+                values = self._sealer.open(token)
+                self._adopt(values)
+                self._stored.update(values)
+        self._adopt(self._in_the_clear(run))
+        self._others.append(self)
 
-    def hide(self, value: str, run: Run, new: dict[str, str]) -> str:
-        """The value's placeholder. If it has yet to be kept, it is put into `new`."""
-        known = self._known(run)
-        if self not in run.locals:
-            mine = (one for one in known if one[1:-8] == self._label)
-            run.locals[self] = {known[one]: one for one in mine}
-        by_value: dict[str, str] = run.locals[self]
-        value = _ANY.sub(lambda inner: known.get(inner[0], inner[0]), value)  # an email in a URL
-        placeholder = by_value.get(value)
-        while placeholder is None:
-            fresh = f"[{self._label}_{secrets.token_hex(3)}]"
-            if fresh not in known and fresh not in new:
-                placeholder = by_value[value] = fresh
-        if placeholder not in known:
-            new[placeholder] = value
+    async def seal_old(self, run: Run) -> None:
+        """Take over the values that an earlier release stored in the clear."""
+        if mine := self._in_the_clear(run):
+            self._adopt(mine)
+            await self.keep(mine)
+            run.keep(pii_placeholders=dict.fromkeys(mine, ""))
+
+    def hide(self, value: str, used: dict[str, str]) -> str:
+        """The value's placeholder. Both are put into `used`, to be kept."""
+        value = _ANY.sub(self._expanded, value)  # such as an email address in a URL
+        if (placeholder := self._by_value.get(value)) is None:
+            # The caller is part of it, so that one caller cannot test a guess at another's value.
+            suffixes = (self._sealer.suffix(self._run.caller, value, n) for n in count())
+            names = (f"[{self._label}_{suffix}]" for suffix in suffixes)
+            placeholder = next(one for one in names if self._values.get(one, value) == value)
+            self._values[placeholder], self._by_value[value] = value, placeholder
+        used[placeholder] = value
         return placeholder
 
-    def keep(self, new: dict[str, str], run: Run) -> None:
-        if self._vault is not None:
-            self._vault(run).update(new)
-        elif new:
-            run.update(pii_placeholders=new)
+    async def keep(self, used: Mapping[str, str]) -> None:
+        """Seal what is new into the state of this run, and of those that it was started in."""
+        if self._has_vault:
+            return
+        new, tokens = [one for one in used if one not in self._stored], []
+        for at in range(0, len(new), _PER_TOKEN):
+            await give_way()
+            values = {one: used[one] for one in new[at : at + _PER_TOKEN]}
+            tokens.append(f"{self._label}:{self._sealer.seal(values)}")
+        if tokens:
+            self._run.keep(pii_sealed=tokens)
+            self._stored.update(new)
+        if self.parent is not None:
+            await self.parent.keep(used)
 
-    def in_vault(self, text: str, run: Run) -> dict[str, str]:
-        vault = {} if self._vault is None else self._vault(run)
-        return {one: vault[one] for one in _ANY.findall(text) if one in vault}
+    def value_of(self, placeholder: str) -> str:
+        return self._values.get(placeholder, placeholder)
 
-    def restorer(self, run: Run) -> Rewriter:
-        return Rewriter(self._detectors, lambda found: self._known(run).get(found, found))
+    def reveal(self, placeholder: str) -> str:
+        """The value, for a tool. It is noted, so that it is known again in any surroundings."""
+        if (value := self.value_of(placeholder)) != placeholder:
+            self.revealed.add(value)
+        return value
+
+    def within(self, text: str) -> dict[str, str]:
+        return {one: self._values[one] for one in _ANY.findall(text) if one in self._values}
+
+    def covers(self, text: str, start: int, end: int) -> bool:
+        """Whether that part of the text is in a placeholder, whose digits may look like a value."""
+        bracket = text.rfind("[", max(0, start - 210), start + 1)
+        match = _ANY.match(text, bracket) if bracket >= 0 else None
+        return match is not None and end <= match.end() and self._expanded(match) != match[0]
+
+    def _expanded(self, match: re.Match[str]) -> str:
+        found = match[0]
+        return next((one._values[found] for one in self._others if found in one._values), found)
+
+    def _in_the_clear(self, run: Run) -> dict[str, str]:
+        clear = run.state.get("pii_placeholders", {})
+        return {one: value for one, value in clear.items() if self._is_mine(one)}
+
+    def _is_mine(self, placeholder: str) -> bool:
+        return placeholder[1:-8] == self._label
+
+    def _adopt(self, values: Mapping[str, str]) -> None:
+        for placeholder, value in values.items():
+            if self._values.setdefault(placeholder, value) == value:
+                self._by_value.setdefault(value, placeholder)
+
+
+class Revealed(Detector):
+    """Finds the values that tools were given, which a pattern can miss in their new surroundings.
+
+    A tool may put a phone number after the word "order", in its result or in a subagent's task.
+    """
+
+    def __init__(self) -> None:
+        self.values: set[str] = set()
+        self._sizes: dict[str, list[int]] = {}  # by the first two characters, the longest first
+
+    def add(self, value: str) -> None:
+        self.values.add(value)
+        if len(value) not in (sizes := self._sizes.get(value[:2], [])):
+            self._sizes[value[:2]] = sorted([*sizes, len(value)], reverse=True)
+
+    def spans(self, text: str, start: int, stop: int) -> Iterator[Span]:
+        done = start
+        for first in range(start, stop, SLICE):
+            for at in range(first, min(stop, first + SLICE)):
+                for size in self._sizes.get(text[at : at + 2], ()) if at >= done else ():
+                    if self._is_at(text, at, at + size):
+                        done = at + size
+                        yield at, done
+                        break
+            yield done, done
+
+    def _is_at(self, text: str, start: int, end: int) -> bool:
+        """A short value, such as a name, counts only as a word of its own."""
+        if end > len(text) or text[start:end] not in self.values:
+            return False
+        beside = text[max(0, start - 1) : start] + text[end : end + 1]
+        return end - start > 6 or not any(one.isascii() and one.isalnum() for one in beside)
+
+
+class OutsidePlaceholders(Detector):
+    """What another detector finds in a whole text, less its finds inside placeholders."""
+
+    def __init__(self, detector: Detector, placeholders: Placeholders) -> None:
+        self._detector = detector
+        self._placeholders = placeholders
+        self.reads_labels = detector.reads_labels
+
+    def spans(self, text: str, start: int, stop: int) -> Iterator[Span]:
+        return self._outside(text, self._detector.spans(text, start, stop))
+
+    async def search(self, text: str, start: int, stop: int) -> Iterable[Span]:
+        return self._outside(text, await self._detector.search(text, start, stop))
+
+    def _outside(self, text: str, spans: Iterable[Span]) -> Iterator[Span]:
+        for start, end in spans:
+            yield start, start if self._placeholders.covers(text, start, end) else end

@@ -10,6 +10,7 @@ from typing import Any, cast
 from enfold import AssistantMessage, Delta, Message, Run, ToolCall
 
 from ._guard import Guard, M, Source
+from ._pacing import give_way
 from ._scanning import Detector, Rewriter
 
 
@@ -41,11 +42,12 @@ class TextGuard(Guard):
     async def transform_stream(
         self, deltas: AsyncIterator[Delta], run: Run
     ) -> AsyncIterator[Delta]:
-        async with aclosing(self._stream_rewriter(run).stream(deltas)) as rewritten:
+        rewriter = await self._stream_rewriter(run)
+        async with aclosing(rewriter.stream(deltas)) as rewritten:
             async for delta in rewritten:
                 yield delta
 
-    def _stream_rewriter(self, run: Run) -> Rewriter:
+    async def _stream_rewriter(self, run: Run) -> Rewriter:
         return self._rewriter("output")
 
 
@@ -70,22 +72,23 @@ async def rewrite_call(call: ToolCall, rewriter: Rewriter) -> ToolCall:
     return call.replace(args=args, broken_args=broken)
 
 
-async def rewrite_data(data: Any, rewriter: Rewriter) -> Any:
-    """JSON data of the same shape. An integer that is a value, as a card's may be, turns text."""
+async def rewrite_data(data: Any, rewriter: Rewriter, key: str = "") -> Any:
+    """JSON data of the same shape. A number that is a value, as a card's may be, turns text."""
+    await give_way()
     if isinstance(data, str):
-        return await rewriter.whole(data)
-    if type(data) is int:
-        text = await rewriter.whole(str(data))
+        return await rewriter.whole(data, key)
+    if type(data) in (int, float):
+        text = await rewriter.whole(str(data), key)
         return data if text == str(data) else text
     if isinstance(data, list | tuple):
-        items = [await rewrite_data(item, rewriter) for item in data]
+        items = [await rewrite_data(item, rewriter, key) for item in data]
         return items if isinstance(data, list) else tuple(items)
     if isinstance(data, dict):
         rewritten: dict[Any, Any] = {}
-        for key, value in data.items():
-            key = await rewrite_data(key, rewriter)
-            if key in rewritten:  # two keys got the same replacement
-                key = f"{key} ({len(rewritten) + 1})"
-            rewritten[key] = await rewrite_data(value, rewriter)
+        for old, value in data.items():
+            new = await rewrite_data(old, rewriter)
+            if new in rewritten:  # two keys got the same replacement
+                new = f"{new} ({len(rewritten) + 1})"
+            rewritten[new] = await rewrite_data(value, rewriter, str(old))
         return rewritten
     return data

@@ -7,13 +7,14 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+from ._pacing import SLICE
 from ._scanning import Detector, Span
 
 _UNSPACED = "\u0e00-\u0eff\u1100-\u11ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
 _MARKS = "\u0300-\u036f\u0900-\u0963\u0970-\u0dff"  # `\w` lacks accents and Indic vowel signs
 _LETTER = rf"(?:[^\W_{_UNSPACED}]|[{_MARKS}])"  # of a script that puts spaces between its words
 _is_letter = re.compile(_LETTER).match
-# An entry may begin anywhere but inside a word. JSON writes a line break as \n.
+# An entry may begin anywhere but inside a word. Quoted code writes a line break as \n.
 _BEGINNINGS = re.compile(rf"(?:(?<!{_LETTER})|(?!{_LETTER})|(?<=\\[nrt]))\S")
 _PADDING = 16  # extra spaces and invisible characters that one occurrence may hold
 
@@ -31,15 +32,20 @@ class WordDetector(Detector):
 
     def spans(self, text: str, start: int, stop: int) -> Iterator[Span]:
         done = start
-        for beginning in _BEGINNINGS.finditer(text, start, stop):
-            at = beginning.start()
-            if (
-                at >= done
-                and _fold(text[at]) in self._prefixes
-                and (end := self._walk(text, at)[0])
-            ):
-                yield at, end
-                done = end
+        for first in range(start, stop, SLICE):
+            for beginning in _BEGINNINGS.finditer(text, first, min(stop, first + SLICE)):
+                at = beginning.start()
+                if (
+                    at >= done
+                    and _fold(text[at]) in self._prefixes
+                    and (end := self._walk(text, at)[0])
+                ):
+                    yield at, end
+                    done = end
+            yield done, done
+
+    def waits(self, piece: str) -> bool:
+        return False
 
     def settled(self, text: str) -> int:
         for beginning in _BEGINNINGS.finditer(text, max(0, len(text) - self._reach)):

@@ -1,0 +1,89 @@
+"""The "reversible" strategy of `PII`: placeholders for models, and values for tools and users."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from enfold import Agent, AssistantMessage, MiddlewareError, OutputSchema, Run, RunResult
+
+from ._patterns import PatternDetector
+from ._placeholders import OutsidePlaceholders, Placeholders, Vault
+from ._scanning import Detector, Rewriter
+from ._text_guard import rewrite_data
+
+
+class Reverser:
+    """Serves all runs of one guard. Each run has its `Placeholders` in `run.locals`."""
+
+    def __init__(self, name: str, label: str, key: bytes | None, vault: Vault | None) -> None:
+        from ._sealing import Sealer  # `cryptography` is slow to import
+
+        self._name = name
+        self._label = label
+        self._vault = vault
+        self._sealer = Sealer(key or os.environ.get("ENFOLD_SECRET_KEY", "").encode() or None)
+        self._detectors = [PatternDetector(rf"\[{label}_[0-9a-f]{{6}}\]", needs="[")]
+
+    def check_store(self, agent: Agent[Any]) -> None:
+        if agent.store.durable and self._vault is None and not self._sealer.has_key:
+            raise MiddlewareError(
+                f"{self._name} is reversible and {type(agent.store).__name__} outlasts this "
+                "process, so the values need a key to be sealed with. Pass key=, or set "
+                "ENFOLD_SECRET_KEY before the guard is made; `openssl rand -hex 32` makes one. "
+                "To keep the values elsewhere, pass vault=."
+            )
+
+    async def placeholders(self, run: Run) -> Placeholders:
+        if self not in run.locals:
+            parent, outer = None, run.parent
+            while outer is not None:
+                parent = parent or outer.locals.get(self)
+                if outer.agent is not None and None not in (outer.thread_id, run.thread_id):
+                    self.check_store(outer.agent)  # a paused child is stored in its parent's thread
+                outer = outer.parent
+            placeholders = Placeholders(self._label, self._sealer, self._vault, run, parent)
+            await placeholders.load(run)
+            run.locals.setdefault(self, placeholders)
+        found: Placeholders = run.locals[self]
+        return found
+
+    def hider(
+        self, placeholders: Placeholders, detectors: Sequence[Detector], used: dict[str, str]
+    ) -> Rewriter:
+        if placeholders.revealed.values:
+            detectors = [*detectors, placeholders.revealed]
+        outside = [OutsidePlaceholders(one, placeholders) for one in detectors]
+        return Rewriter(outside, lambda value: placeholders.hide(value, used))
+
+    async def restorer(self, run: Run, *, for_tool: bool = False) -> Rewriter:
+        placeholders = await self.placeholders(run)
+        return Rewriter(self._detectors, placeholders.reveal if for_tool else placeholders.value_of)
+
+    async def restored(self, result: RunResult[Any], run: Run) -> RunResult[Any]:
+        """The result with the values in its output or its questions."""
+        is_child = (await self.placeholders(run)).parent is not None
+        restorer = await self.restorer(run, for_tool=is_child)
+        if result.status == "paused":
+            if is_child:  # the parent stores its questions
+                return result
+            asked = [
+                msgspec.structs.replace(one, payload=await rewrite_data(one.payload, restorer))
+                for one in result.interrupts
+            ]
+            return result.replace(interrupts=asked)
+        output_type = run.agent.output_type if run.agent else None
+        if output_type is None:
+            return result.replace(output=await rewrite_data(result.output, restorer))
+        data = msgspec.to_builtins(result.output, enc_hook=_dump_model)
+        if (restored := await rewrite_data(data, restorer)) == data:
+            return result
+        answer = AssistantMessage(msgspec.json.encode(restored).decode())
+        return result.replace(output=OutputSchema(output_type).parse(answer))
+
+
+def _dump_model(model: Any) -> Any:
+    return model.model_dump(mode="json", by_alias=True)
