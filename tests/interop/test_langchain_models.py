@@ -21,7 +21,6 @@ from enfold import (
     ReasoningDelta,
     RefusalError,
     ServerError,
-    TextDelta,
     TransportError,
     Usage,
     UserMessage,
