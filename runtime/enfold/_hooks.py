@@ -37,14 +37,14 @@ WRAP_HOOKS: dict[str, tuple[type, type]] = {  # the request and the response of 
 HOOKS = (*NODE_HOOKS, *WRAP_HOOKS, "transform_input", "transform_stream", "lifespan")
 
 
-class _SameAs:
-    """An attribute that has the value of another, until a class or an instance sets it."""
+class _AnyOf:
+    """A flag that is true if one of some others is, until a class or an instance sets it."""
 
-    def __init__(self, other: str) -> None:
-        self._other = other
+    def __init__(self, *others: str) -> None:
+        self._others = others
 
-    def __get__(self, instance: object, owner: type) -> Any:
-        return getattr(owner if instance is None else instance, self._other)
+    def __get__(self, instance: object, owner: type) -> bool:
+        return any(getattr(owner if instance is None else instance, one) for one in self._others)
 
 
 class Middleware:
@@ -66,11 +66,14 @@ class Middleware:
     guard: bool = False
     """Whether the hooks remove content that must never reach the stream or the store."""
 
-    control: bool = cast(bool, _SameAs("guard"))
+    approves: bool = False
+    """Whether it decides if tool calls may run, as an approval or a permission does."""
+
+    control: bool = cast(bool, _AnyOf("guard", "approves"))
     """Whether it restricts a run, as a guard, an approval or a limit does. A run that had it
     cannot be resumed without it, and it cannot be sampled or switched off from the environment."""
 
-    inherit: bool = cast(bool, _SameAs("control"))
+    inherit: bool = cast(bool, _AnyOf("control"))
     """Whether it also covers the runs that start inside this one, such as those of subagents."""
 
     models: Sequence[Model] = ()

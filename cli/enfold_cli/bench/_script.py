@@ -54,6 +54,8 @@ class Script:
                 ToolCall(f"call_{n}", name, example(run.tools[name].parameters, self._mark))
                 for n, name in enumerate(self._tools)
             ]
+            # A real model would find a hidden tool first. Here the tool hooks must be measured.
+            run._turn.offered = [*request.tools, *(run.tools[name] for name in self._tools)]
             return AssistantMessage("", calls, usage=_USAGE)
         self.answered |= own
         given = wanted if own else None

@@ -53,7 +53,7 @@ class HumanInTheLoop(Middleware):
     """
 
     state_schema = _Remembered
-    control = True
+    approves = True
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class HumanInTheLoop(Middleware):
 
     def instrument(self, hook: Hook) -> Hook:
         """Hold the hooks further in to the call that was approved."""
-        if hook.name != "wrap_tool_attempt" or isinstance(hook.owner, HumanInTheLoop):
+        if hook.name != "wrap_tool_attempt" or hook.owner.approves:
             return hook
 
         def refuse(request: ToolRequest, handler: ToolHandler) -> Awaitable[ToolMessage]:

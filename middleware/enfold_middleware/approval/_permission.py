@@ -33,7 +33,7 @@ class ToolPermission(Middleware):
     list. `check(request)` judges a single call, with its arguments. A call must pass all three.
     """
 
-    control = True
+    approves = True
 
     def __init__(
         self,

@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Literal
 
 import anyio
 
-from enfold import BadReplyError, MiddlewareError, ModelFlow, ModelRequest, Usage
+from enfold import (
+    AssistantMessage,
+    BadReplyError,
+    Message,
+    MiddlewareError,
+    Model,
+    ModelFlow,
+    ModelRequest,
+    Run,
+    Usage,
+)
 
 from .._cache_hits import from_cache
 from .._options import check_numbers, one_of
@@ -15,6 +26,8 @@ from .._prices import Prices, checked_prices, cost_of, price_list
 from ..context import estimate_tokens
 from ._ledger import Ledger, Per
 from ._model_calls import ModelLimit
+
+_LEFT_OUT = "[This was larger than the whole budget, and is left out.]"
 
 
 class Budget(ModelLimit):
@@ -56,10 +69,26 @@ class Budget(ModelLimit):
         if cost is not None and not prices:
             price_list()
 
+    def transform_input(self, messages: list[Message], run: Run) -> None:
+        """An earlier message that is larger than the whole budget would refuse every later turn."""
+        history = run.state["messages"]
+        if not history or _is_reply(history[-1]) or run.agent is None:
+            return
+        unsent = [*takewhile(lambda one: not _is_reply(one), reversed(history))][::-1]
+        size = estimate_tokens(unsent)
+        cost = "cost" in self._limits and cost_of(Usage(size), run.agent.model, prices=self._prices)
+        needed = {"tokens": size, "input_tokens": size, "output_tokens": 0, "cost": cost or 0}
+        if any(needed[unit] > limit for unit, limit in self._limits.items()):
+            kept = [
+                one if estimate_tokens([one]) < 500 else one.replace(content=_LEFT_OUT)
+                for one in unsent
+            ]
+            run.update(messages=[], append=[*history[: -len(unsent)], *kept])
+
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
         ledger = self._ledger(request.run)
         size = estimate_tokens(request.messages) + estimate_tokens(request.system_prompt or "")
-        expected = self._amounts(Usage(size), request)
+        expected = self._amounts(Usage(size), request.model)
         self._refuse(request, self._exhausted(ledger) or self._too_large(ledger, expected))
         _reserve(ledger, expected, 1)  # or parallel children would all fit in the same room
         run = request.run
@@ -74,27 +103,27 @@ class Budget(ModelLimit):
             if request.purpose == "reply":  # a hook further in may have refused a whole reply
                 written = max(written, run.usage.output_tokens - usage_before.output_tokens)
             if written or _was_cut(failure):
-                ledger.add(self._amounts(Usage(size, written), request))
+                ledger.add(self._amounts(Usage(size, written), request.model))
             raise
         finally:
             _reserve(ledger, expected, -1)
         if not from_cache(reply):
             # Some servers report no usage, which must not make them free.
             usage = reply.usage if reply.usage.total_tokens else None
-            ledger.add(self._amounts(usage or Usage(size, estimate_tokens([reply])), request))
+            ledger.add(self._amounts(usage or Usage(size, estimate_tokens([reply])), request.model))
 
-    def _amounts(self, usage: Usage, request: ModelRequest) -> dict[str, float]:
+    def _amounts(self, usage: Usage, model: Model) -> dict[str, float]:
         amounts: dict[str, float] = {
             "tokens": usage.total_tokens,
             "input_tokens": usage.input_tokens,
             "output_tokens": usage.output_tokens,
         }
         if "cost" in self._limits:
-            cost = cost_of(usage, request.model, prices=self._prices)
+            cost = cost_of(usage, model, prices=self._prices)
             if cost is None:
                 raise MiddlewareError(
-                    f"{self.name} has no price for {request.model.id}, so it was not called. Pass "
-                    f'prices={{"{request.model.id}": {{"input": ..., "output": ...}}}}, in dollars '
+                    f"{self.name} has no price for {model.id}, so it was not called. Pass "
+                    f'prices={{"{model.id}": {{"input": ..., "output": ...}}}}, in dollars '
                     "per million tokens."
                 )
             amounts["cost"] = cost
@@ -113,6 +142,10 @@ class Budget(ModelLimit):
                 budget = _amount(limit, unit)
                 return f"the next request would take this {self._per} past its budget of {budget}"
         return None
+
+
+def _is_reply(message: Message) -> bool:
+    return isinstance(message, AssistantMessage) and message.finish_reason != "limit"
 
 
 def _was_cut(failure: BaseException) -> bool:
