@@ -20,6 +20,7 @@ _OPTIONS = (
     "state_schema",
     "context_schema",
     "guard",
+    "approves",
     "control",
     "inherit",
     "models",

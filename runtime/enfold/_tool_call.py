@@ -22,7 +22,7 @@ from ._pauses import Asker, Pause
 from ._requests import ToolRequest
 from ._run import CURRENT, Run
 from ._schema import plain
-from ._state import State
+from ._state import NOTHING, State
 from ._turn import Turn, read_jump
 from .errors import ResumeError, StateError
 from .events import Interrupt, ToolEnd, ToolStart
@@ -38,14 +38,15 @@ class ToolRun(Run):
 
     __slots__ = (
         "_attempts", "_before", "_body_asker", "_call", "_children", "_completed", "_in_body",
-        "_invalid", "_kept", "_position", "_records", "_state", "_undelivered", "_updates",
+        "_invalid", "_kept", "_kept_values", "_position", "_records", "_state", "_undelivered",
+        "_updates",
     )  # fmt: skip
 
     def __init__(self, turn: Turn, position: int, call: ToolCall, state: State | None) -> None:
         self._turn = turn
         self._position = position
         self._call = call
-        self._state = state
+        self._state, self._kept_values = state, NOTHING
         self._records = turn.calls  # of its own round, which a hook's background task may outlive
         self._before = turn.calls.get(position, UNTOUCHED)
         self._children = self._before.children
@@ -59,7 +60,14 @@ class ToolRun(Run):
 
     @property
     def state(self) -> State:
-        return self._state or self._turn.state
+        kept, seen = self._turn.kept, self._kept_values
+        self._kept_values = kept
+        if self._state is None:
+            return self._turn.state
+        if kept is not seen:  # kept values take effect at once, whoever set them
+            new = {key: value for key, value in kept.items() if seen.get(key, self) is not value}
+            self._state = State(self._state, **new)
+        return self._state
 
     @property
     def tool_call(self) -> ToolCall:

@@ -129,6 +129,8 @@ async def test_the_newest_value_of_a_key_is_stored_whether_it_was_kept_or_update
     async def work(run: Run) -> str:
         run.keep(a=1, b=1)
         run.update(a=2)
+        run.keep(b=1, c=1)
+        assert run.state["c"] == 1
         with pytest.raises(StateError, match="ordinary keys"):
             run.keep(jump_to="end")
         return "ok"
