@@ -195,3 +195,17 @@ async def test_the_digits_of_a_placeholder_are_not_taken_for_a_value():
     guard = reversible("pin", detector=r"\d{4}", vault=lambda run: vault)
     result = await Agent(parrot, middleware=[guard]).run("[PIN_123456] [PIN_7777ab]")
     assert (result.output, [*vault.values()]) == ("0042 [PIN_7777ab]", ["0042", "7777"])
+
+
+@pytest.mark.parametrize("calls", [50, 120])
+async def test_the_values_of_many_calls_open_in_the_next_turn(calls):
+    async def find(n: int) -> str:
+        return f"u{n}@example.com"
+
+    script = [call("find", str(n), n=n) for n in range(calls)]
+    agent = scripted(script, "ok", tools=[find], middleware=[reversible()])
+    await agent.run("go", thread_id="t")
+    await agent.replace(model=parrot).run(EMAIL, thread_id="t")
+    output = (await agent.replace(model=parrot).run("list", thread_id="t")).output
+    assert all(f"u{n}@example.com" in output for n in range(calls))
+    assert "[EMAIL" not in output

@@ -40,7 +40,9 @@ _PROSE = re.compile(r'[^\\"\[{\n]+')
 class JsonText:
     """Places are counted in the text as it reads, from its very beginning."""
 
-    def __init__(self) -> None:
+    def __init__(self, whole: str = "") -> None:
+        """A text that is given `whole` is read only as far as `reach` is asked to."""
+        self._whole, self._read = whole, 0
         self._tokens: list[Token] = []
         self._starts: list[int] = []
         self._length = 0
@@ -57,6 +59,11 @@ class JsonText:
             self._split(self._rest + piece[at : at + SLICE], last and at + SLICE >= len(piece))
             parts.append("".join([token[0] for token in self._tokens[first:]]))
         return "".join(parts)
+
+    async def reach(self, place: int) -> None:
+        while self._length <= place and self._read < len(self._whole):
+            start, self._read = self._read, self._read + SLICE
+            await self.read(self._whole[start : self._read], self._read >= len(self._whole))
 
     def written(self, start: int, end: int) -> str:
         return "".join([token[1] for token in self._between(start, end)])
@@ -199,4 +206,10 @@ def _replaced(tokens: list[Token], replace: Callable[[str], str]) -> str:
 
 
 async def unescaped(text: str) -> str:
-    return await JsonText().read(text, last=True) if "\\" in text else text
+    if "\\" not in text:
+        return text
+    reader, parts = JsonText(), []
+    for at in range(0, len(text), SLICE):
+        parts.append(await reader.read(text[at : at + SLICE], at + SLICE >= len(text)))
+        reader.forget(len(text))
+    return "".join(parts)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from itertools import count
+from itertools import count, islice
 from typing import TYPE_CHECKING, Annotated, TypedDict
 
 from enfold import Run
@@ -20,6 +19,7 @@ Vault = Callable[[Run], MutableMapping[str, str]]
 
 _ANY = re.compile(r"\[\w{1,200}_[0-9a-f]{6}\]")
 _PER_TOKEN = 500  # values that are sealed together
+_PER_KEY = 50  # tokens in one key of the state, since each change encodes its key anew
 
 
 def _merged(old: dict[str, str], new: dict[str, str]) -> dict[str, str]:
@@ -28,7 +28,6 @@ def _merged(old: dict[str, str], new: dict[str, str]) -> dict[str, str]:
 
 
 class PlaceholderState(TypedDict, total=False):
-    pii_sealed: Annotated[list[str], operator.add]  # each is a label, a colon and a token
     pii_placeholders: Annotated[dict[str, str], _merged]  # in the clear, as enfold 0.1 stored them
 
 
@@ -49,6 +48,7 @@ class Placeholders:
         self._by_value: dict[str, str] = parent._by_value if parent else {}
         self.revealed: Revealed = parent.revealed if parent else Revealed()
         self._stored: set[str] = set()  # those in this run's state
+        self._tokens: list[str] = []  # in which they are sealed there
         self._others: list[Placeholders] = run.locals.setdefault(Placeholders, [])
 
     async def load(self, run: Run) -> None:
@@ -57,13 +57,13 @@ class Placeholders:
                 await give_way()
                 if self._is_mine(placeholder):
                     self._by_value[self._values[placeholder]] = placeholder
-        for sealed in run.state.get("pii_sealed", ()):
-            label, _, token = sealed.partition(":")
-            if label == self._label:
+        while tokens := run.state.get(self._key(), ())[len(self._tokens) % _PER_KEY :]:
+            for token in tokens:
                 await give_way()
                 values = self._sealer.open(token)
                 self._adopt(values)
                 self._stored.update(values)
+            self._tokens += tokens
         self._adopt(self._in_the_clear(run))
         self._others.append(self)
 
@@ -90,14 +90,14 @@ class Placeholders:
         """Seal what is new into the state of this run, and of those that it was started in."""
         if self._has_vault:
             return
-        new, tokens = [one for one in used if one not in self._stored], []
-        for at in range(0, len(new), _PER_TOKEN):
+        everything = iter(used.items())
+        while some := [*islice(everything, _PER_TOKEN)]:
             await give_way()
-            values = {one: used[one] for one in new[at : at + _PER_TOKEN]}
-            tokens.append(f"{self._label}:{self._sealer.seal(values)}")
-        if tokens:
-            self._run.keep(pii_sealed=tokens)
-            self._stored.update(new)
+            if new := {one: value for one, value in some if one not in self._stored}:
+                key, first = self._key(), len(self._tokens) // _PER_KEY * _PER_KEY
+                self._tokens.append(self._sealer.seal(new))
+                self._run.keep({key: self._tokens[first:]})
+                self._stored.update(new)
         if self.parent is not None:
             await self.parent.keep(used)
 
@@ -122,6 +122,10 @@ class Placeholders:
     def _expanded(self, match: re.Match[str]) -> str:
         found = match[0]
         return next((one._values[found] for one in self._others if found in one._values), found)
+
+    def _key(self) -> str:
+        """The key of the state that takes the next token."""
+        return f"pii_sealed:{self._label}:{len(self._tokens) // _PER_KEY}"
 
     def _in_the_clear(self, run: Run) -> dict[str, str]:
         clear = run.state.get("pii_placeholders", {})

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, I
 
 from enfold import Delta, ReasoningDelta, TextDelta
 
-from ._json_text import JsonText
+from ._json_text import JsonText, unescaped
 from ._pacing import SLICE, give_way
 
 Span = tuple[int, int]
@@ -46,43 +46,64 @@ class Detector(ABC):
 class _Stage:
     """One detector at work on one text, which it sees without the escapes of JSON."""
 
-    def __init__(self, detector: Detector, replace: Replace, key: str = "") -> None:
+    def __init__(self, detector: Detector, replace: Replace) -> None:
         self._detector = detector
         self._replace = replace
         self._json = JsonText()
-        label = f'"{key[-40:]}": ' if key and detector.reads_labels else ""
-        self._held = [label]
-        self._offset = -len(label)  # the place in the text where what is held begins
+        self._held: list[str] = []
+        self._offset = 0  # the place in the text where what is held begins
         self._done = 0  # what is held before this place has gone out, and is only context
 
+    async def whole(self, written: str, key: str) -> str:
+        label = f'"{key[-40:]}": ' if key and self._detector.reads_labels else ""
+        text = label + await unescaped(written)
+        self._json, self._offset = JsonText(written), -len(label)
+        end = len(text) - len(label)
+        if not (parts := await self._rewrite(text, end)):
+            return written
+        await self._copy(end, parts)
+        return "".join(parts)
+
     async def feed(self, piece: str, last: bool) -> str:
-        detector, json, offset = self._detector, self._json, self._offset
-        piece = await json.read(piece, last)
+        detector, offset = self._detector, self._offset
+        piece = await self._json.read(piece, last)
         self._held.append(piece)
         if not last and detector.waits(piece):
             return ""
         text = "".join(self._held)
         stop = offset + (len(text) if last else detector.settled(text))
         parts: list[str] = []
-        if stop > self._done and (stop := json.around(stop)[0]) > self._done:
-            for start, end in await detector.search(text, self._done - offset, stop - offset):
-                if start < end and offset + end > self._done:
-                    await self._copy(json.around(offset + start)[0], parts)
-                    start, self._done = self._done, json.around(offset + end)[1]
-                    parts.append(json.replaced(start, self._done, self._replace))
-                await give_way()
+        if stop > self._done and (stop := self._json.around(stop)[0]) > self._done:
+            parts = await self._rewrite(text, stop)
             await self._copy(stop, parts)
-        if not last:
-            self._offset = max(offset, self._done - detector.context)
-            self._held = [text[self._offset - offset :]]
-            json.forget(self._done)
+        self._offset = max(offset, self._done - detector.context)
+        self._held = [text[self._offset - offset :]]
         return "".join(parts)
 
-    async def _copy(self, stop: int, parts: list[str]) -> None:
-        while self._done < stop:
-            start, self._done = self._done, min(stop, self._done + 8 * SLICE)
-            parts.append(self._json.written(start, self._done))
+    async def _rewrite(self, text: str, stop: int) -> list[str]:
+        """What to write, up to the end of the last value that begins before `stop`."""
+        json, offset = self._json, self._offset
+        parts: list[str] = []
+        for start, end in await self._detector.search(text, self._done - offset, stop - offset):
+            if start < end and offset + end > self._done:
+                await self._copy(offset + start, parts)
+                await json.reach(offset + end)
+                start, self._done = self._done, json.around(offset + end)[1]
+                parts.append(json.replaced(start, self._done, self._replace))
             await give_way()
+        return parts
+
+    async def _copy(self, stop: int, parts: list[str]) -> None:
+        """Pass the text on as it is written, up to `stop` or to the number that holds it."""
+        json = self._json
+        while self._done < stop:
+            json.forget(self._done)
+            await give_way()
+            await json.reach(end := min(stop, self._done + SLICE))
+            start, self._done = self._done, json.around(end)[0]
+            parts.append(json.written(start, self._done))
+            if end == stop:
+                return
 
 
 class Rewriter:
@@ -94,7 +115,9 @@ class Rewriter:
 
     async def whole(self, text: str, key: str = "") -> str:
         """`key` is what the text is called in the dict that holds it."""
-        return await _feed(self._stages(key), text, True) if text else text
+        for stage in self._stages() if text else ():
+            text = await stage.whole(text, key)
+        return text
 
     async def stream(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Delta, None]:
         """Text and reasoning are two texts, even where their deltas alternate."""
@@ -106,8 +129,8 @@ class Rewriter:
             if text := await _feed(stages[kind], "", True):
                 yield kind(text)
 
-    def _stages(self, key: str = "") -> list[_Stage]:
-        return [_Stage(detector, self._replace, key) for detector in self._detectors]
+    def _stages(self) -> list[_Stage]:
+        return [_Stage(detector, self._replace) for detector in self._detectors]
 
 
 async def _feed(stages: list[_Stage], text: str, last: bool) -> str:
