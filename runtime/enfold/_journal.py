@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import anyio
 
 from ._format import FORMAT, CallRecord, Entry, Saved, encode
-from .errors import StateError, StoreError, ThreadBusyError, ThreadNotFoundError
+from .errors import StateError, StoreError, StoreTimeoutError, ThreadBusyError, ThreadNotFoundError
 from .messages import Usage
 from .stores import Lease, Status, Store
 
@@ -38,11 +38,29 @@ def not_found(thread_id: str) -> ThreadNotFoundError:
 class _Line:
     """The runs that want one thread, served in order."""
 
-    __slots__ = ("length", "lock")
+    __slots__ = ("length", "lock", "timed_out", "timeouts")
 
     def __init__(self) -> None:
         self.lock = anyio.Lock(fast_acquire=True)
-        self.length = 0
+        self.length = self.timeouts = 0
+        self.timed_out = ""
+
+    async def __aenter__(self) -> None:
+        before = self.timeouts
+        await self.lock.acquire()
+        if self.timeouts != before:  # Or each run in line would wait out the timeout in its turn.
+            self.lock.release()
+            raise StoreTimeoutError(
+                f"This run was not started, as the store failed the one before it. {self.timed_out}"
+            )
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.note(error)
+        self.lock.release()
+
+    def note(self, error: BaseException | None) -> None:
+        if isinstance(error, StoreTimeoutError):
+            self.timeouts, self.timed_out = self.timeouts + 1, str(error)
 
 
 class _Local(threading.local):
@@ -79,15 +97,25 @@ async def hold(store: Store, thread_id: str, *, read: bool = True) -> AsyncItera
     line = local.lines.get(thread_id) or local.lines.setdefault(thread_id, _Line())
     line.length += 1
     try:
-        async with line.lock, store:
+        async with line, store:
             journal = Journal(store, thread_id, local.take(thread_id))
+            journal.lease.to_delete = not read
+            cancelled = False
             try:
                 entries = await journal.acquire()
                 if read:
                     journal.saved.read(entries, thread_id)
                 yield journal
+            except anyio.get_cancelled_exc_class():
+                cancelled = True
+                raise
             finally:
-                await journal.close()
+                try:
+                    await journal.close()
+                except StoreError as error:
+                    if not cancelled:  # A failed clean-up must not swallow the cancellation.
+                        raise
+                    line.note(error)
             if read and journal.saved.at.phase == "done" and journal.lease.seq:
                 local.keep(journal)
     finally:

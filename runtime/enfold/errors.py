@@ -13,9 +13,9 @@ EnfoldError
 │   ├── AuthError, QuotaError, BadRequestError, ContextOverflowError, RefusalError
 │   └── RateLimitError, ServerError, TransportError, BadReplyError
 ├── ThreadError
-│   └── ThreadNotFoundError, ThreadBusyError, ThreadPausedError, ResumeError
+│   └── ThreadNotFoundError, ThreadEvictedError, ThreadBusyError, ThreadPausedError, ResumeError
 └── StoreError
-    └── StaleWriterError, StoreFormatError
+    └── StaleWriterError, StoreFormatError, StoreTimeoutError, ThreadFullError
 """
 
 from __future__ import annotations
@@ -155,6 +155,10 @@ class ThreadNotFoundError(ThreadError):
     """The store has no such thread."""
 
 
+class ThreadEvictedError(ThreadError):
+    """The store was full and dropped the thread. Deleting the thread frees its id."""
+
+
 class ThreadBusyError(ThreadError):
     """Another run holds the thread."""
 
@@ -173,6 +177,14 @@ class StoreError(EnfoldError):
 
 class StaleWriterError(StoreError):
     """This run lost its lease on the thread, so its write was refused."""
+
+
+class StoreTimeoutError(StoreError):
+    """The database was locked or silent for the store's `timeout`."""
+
+
+class ThreadFullError(StoreError):
+    """The thread is as large as its store allows, so a write was refused."""
 
 
 class StoreFormatError(StoreError):

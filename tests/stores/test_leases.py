@@ -12,6 +12,7 @@ import pytest
 
 from enfold.errors import StaleWriterError, StoreFormatError
 from enfold.stores import Lease, _holders, open_store
+from enfold.threads import Threads
 from support.stores import add, entries, run_sql, take, write
 
 pytestmark = pytest.mark.anyio
@@ -151,6 +152,8 @@ async def test_missing_entries_are_reported(location):
         for call in lambda: store.read("t"), lambda: store.acquire(Lease("t")):
             with pytest.raises(StoreFormatError, match="Entries of thread 't' are missing"):
                 await call()
+        assert await Threads(store).delete("t")
+        assert await store.read("t") is None
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)

@@ -76,6 +76,24 @@ class Postgres:
             self._process.wait(60)
             self._process = None
 
+    @contextlib.contextmanager
+    def frozen(self):
+        """Within the block the server keeps its sockets open, and answers nothing."""
+        import psutil
+
+        server = psutil.Process(self._process.pid)
+        server.suspend()  # first, so that it starts no more children
+        stopped = [server, *server.children()]
+        try:
+            for process in stopped:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.suspend()
+            yield
+        finally:
+            for process in stopped:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.resume()
+
     def remove(self):
         self.crash()
         shutil.rmtree(self._folder)

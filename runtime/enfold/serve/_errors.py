@@ -62,6 +62,8 @@ _MEANINGS: list[tuple[type[Exception], int, str]] = [
     (TurnCancelledError, 409, "The run was cancelled."),
     (ActorsClosedError, 503, "The server is shutting down."),
     (errors.ThreadPausedError, 409, "The thread is waiting for an answer. Resume it first."),
+    (errors.ThreadEvictedError, 410, "The thread is no longer kept. Start a new one."),
+    (errors.ThreadFullError, 413, "The thread has grown too large. Start a new one."),
     (errors.ThreadBusyError, 409, "Another run holds the thread. Try again when it has ended."),
     (errors.StaleWriterError, 409, "Another run took the thread over. Read it before you go on."),
     (errors.ResumeError, 409, "The thread cannot be resumed like this. Read it again."),

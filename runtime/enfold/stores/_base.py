@@ -33,6 +33,7 @@ class Lease(Struct):
 
     `seq` numbers the last entry that the holder knows, from 1. `epoch` tells a thread from a
     deleted one of the same id: it is the token of the lease that wrote the first entry.
+    `to_delete` says that the holder will only delete the thread, and so needs no entries.
     """
 
     thread_id: str
@@ -40,6 +41,7 @@ class Lease(Struct):
     seq: int = 0
     token: str = field(default_factory=lambda: os.urandom(12).hex())
     held: bool = False
+    to_delete: bool = False
 
 
 def stale(lease: Lease) -> StaleWriterError:
@@ -58,7 +60,8 @@ class Store(ABC):
 
     A write that has begun runs to its end even if the caller is cancelled, by a scope or by
     `task.cancel()`, and the lease then says what happened. `append` and `release` also work in
-    a scope that is already cancelled, and leave that cancellation to the next checkpoint.
+    a scope that is already cancelled, and leave that cancellation to the next checkpoint. So a
+    store bounds its own waits, and raises `StoreTimeoutError`.
     """
 
     durable = True
@@ -80,7 +83,7 @@ class Store(ABC):
         Return the entries that the holder lacks: those from the newest base on, without the
         ones up to `lease.seq` if `lease.epoch` is still the thread's. Set `held`, `epoch` and
         `seq`; for a thread with no entries, `seq` is 0. The store keeps the lease alive until
-        it is released.
+        it is released. If entries have been lost, raise, unless `lease.to_delete`.
         """
 
     @abstractmethod

@@ -26,8 +26,12 @@ class Database(ABC):
     """The statement that erases entries, up to its WHERE."""
 
     @abstractmethod
-    def begin(self, write: bool) -> None:
-        """Start a transaction. Connect first if need be, and check or create the tables."""
+    def begin(self, write: bool, deadline: float) -> None:
+        """Start a transaction. Connect first if need be, and check or create the tables.
+
+        No wait for a lock or a server, here or up to the commit, lasts past `deadline`, which is
+        on the clock of `time.monotonic`.
+        """
 
     @abstractmethod
     def execute(self, statement: str, values: Sequence[object] = ()) -> Cursor:
@@ -46,4 +50,7 @@ class Database(ABC):
 
     @abstractmethod
     def explain(self, error: Exception) -> StoreError:
-        """A new error for the user, which names the cause and the remedy."""
+        """A new error for the user, which names the cause and the remedy.
+
+        For a wait that reached the deadline, it is a `StoreTimeoutError`.
+        """

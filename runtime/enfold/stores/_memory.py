@@ -8,11 +8,15 @@ import time
 from collections import OrderedDict
 from typing import Any
 
+from ..errors import ThreadEvictedError, ThreadFullError
 from ._base import Lease, Status, Store, ThreadInfo, stale
+from ._evicted import EvictedIds
 
 
 class _Thread:
-    __slots__ = ("base", "entries", "epoch", "pruned", "size", "status", "updated_at")
+    __slots__ = (
+        "answered", "base", "entries", "epoch", "pruned", "size", "status", "taken_at", "updated_at"
+    )  # fmt: skip
 
     def __init__(self, epoch: str) -> None:
         self.epoch = epoch
@@ -22,19 +26,40 @@ class _Thread:
         self.size = 0
         self.status: Status = "unfinished"
         self.updated_at = 0.0
+        self.answered = False  # whether any run on it has finished or paused
+        self.taken_at = 0  # `seq` when its holder acquired it
 
     @property
     def seq(self) -> int:
         return self.pruned + len(self.entries)
 
 
+class _Queue:
+    """Idle threads of one kind, least recently run first. `share` of the store is theirs."""
+
+    __slots__ = ("share", "size", "threads")
+
+    def __init__(self, share: float) -> None:
+        self.share = share
+        self.threads: OrderedDict[str, _Thread] = OrderedDict()
+        self.size = 0
+
+    def add(self, thread_id: str, thread: _Thread) -> None:
+        self.threads[thread_id] = thread
+        self.size += thread.size
+
+    def remove(self, thread_id: str) -> None:
+        if thread := self.threads.pop(thread_id, None):
+            self.size -= thread.size
+
+
 class MemoryStore(Store):
     """Keeps threads until the process ends, or until they are evicted.
 
-    A write that takes the store past `max_threads` or `max_bytes` evicts whole threads, least
-    recently run first. Finished threads go first; a paused or unfinished one goes only when no
-    finished one is left, with a warning in the log. A running thread is never evicted, nor is
-    the one being written. An evicted thread is as if it had been deleted.
+    When a run ends and the idle threads are past `max_threads` or `max_bytes`, whole threads are
+    evicted, least recently run first: those that never got an answer, then the others, and paused
+    ones last. Using an evicted thread raises `ThreadEvictedError`, until it is deleted. A write
+    that would take one thread past `max_bytes` raises `ThreadFullError`.
 
     A pickled or deep-copied store has the same bounds and no threads.
     """
@@ -52,10 +77,10 @@ class MemoryStore(Store):
         self._lock = threading.Lock()
         self._threads: dict[str, _Thread] = {}
         self._holders: dict[str, str] = {}
-        # The threads that nobody holds, in the order of their eviction.
-        self._finished: OrderedDict[str, None] = OrderedDict()
-        self._waiting: OrderedDict[str, None] = OrderedDict()
-        self._size = 0
+        # Without a share, a full store would evict a failed thread before its caller could retry,
+        # and pauses that nobody answers would in time leave no room for conversations.
+        self._failed, self._answered, self._paused = _Queue(0.01), _Queue(0.25), _Queue(0)
+        self._evicted = EvictedIds()
 
     def __repr__(self) -> str:
         return f"MemoryStore(max_threads={self.max_threads}, max_bytes={self.max_bytes})"
@@ -69,14 +94,18 @@ class MemoryStore(Store):
 
     async def acquire(self, lease: Lease) -> list[bytes] | None:
         with self._lock:
+            thread = self._threads.get(lease.thread_id)
+            evicted = thread is None and lease.thread_id in self._evicted
+            if evicted and not lease.to_delete:
+                raise self._was_evicted(lease.thread_id)
             if self._holders.setdefault(lease.thread_id, lease.token) != lease.token:
                 return None
             lease.held = True
-            thread = self._threads.get(lease.thread_id)
             if thread is None:
-                lease.epoch, lease.seq = lease.token, 0
+                lease.epoch, lease.seq = lease.token, 1 if evicted else 0
                 return []
-            self._queue(thread).pop(lease.thread_id, None)
+            self._queue(thread).remove(lease.thread_id)
+            thread.taken_at = thread.seq
             known = lease.seq - thread.pruned if lease.epoch == thread.epoch else 0
             lease.epoch, lease.seq = thread.epoch, thread.seq
             return thread.entries[max(known, thread.base) :]
@@ -88,6 +117,14 @@ class MemoryStore(Store):
             thread = self._held(lease)
             if lease.seq != (thread.seq if thread else 0):
                 raise stale(lease)
+            # Pruning starts with a base, which a full thread must accept or it would stay full.
+            kept = 0 if thread is None or (base and thread.seq == thread.taken_at) else thread.size
+            if kept + len(entry) > self.max_bytes:
+                raise ThreadFullError(
+                    f"Thread {lease.thread_id!r} would grow past the max_bytes of {self!r}, so "
+                    "this write was refused. Its history is intact. Go on in a new thread, free "
+                    "room with agent.threads.prune, or use a larger max_bytes or a SQLiteStore."
+                )
             if thread is None:
                 thread = self._threads[lease.thread_id] = _Thread(lease.epoch)
             if base:
@@ -95,21 +132,31 @@ class MemoryStore(Store):
             thread.entries.append(entry)
             thread.size += len(entry)
             thread.status, thread.updated_at = status, time.time()
-            self._size += len(entry)
+            thread.answered |= status != "unfinished"
             lease.seq += 1
-            dropped = self._evict()
-            if release:
-                self._release(lease)
+        if release:
+            await self.release(lease)
+
+    async def release(self, lease: Lease) -> None:
+        with self._lock:
+            lease.held = False
+            if self._holders.get(lease.thread_id) != lease.token:
+                return
+            del self._holders[lease.thread_id]
+            if (thread := self._threads.get(lease.thread_id)) is None:
+                return
+            if thread.answered:
+                dropped = self._make_room(1, thread.size)
+                self._queue(thread).add(lease.thread_id, thread)
+            else:  # It joins its queue first, so that it goes itself before a live thread does.
+                self._failed.add(lease.thread_id, thread)
+                dropped = self._make_room(0, 0)
         for thread_id in dropped:
             from logging import getLogger  # slow to import, and seldom needed
 
             getLogger("enfold.stores").warning(
-                "%r is full and evicted %r, which had not finished.", self, thread_id
+                "%r is full and evicted %r, which was waiting for an answer.", self, thread_id
             )
-
-    async def release(self, lease: Lease) -> None:
-        with self._lock:
-            self._release(lease)
 
     async def read(
         self, thread_id: str, *, everything: bool = False
@@ -117,6 +164,8 @@ class MemoryStore(Store):
         with self._lock:
             thread = self._threads.get(thread_id)
             if thread is None:
+                if thread_id in self._evicted:
+                    raise self._was_evicted(thread_id)
                 return None
             return self._info(thread_id), thread.entries[0 if everything else thread.base :]
 
@@ -141,42 +190,54 @@ class MemoryStore(Store):
                 thread.pruned += thread.base
                 thread.base = 0
                 thread.size -= freed
-                self._size -= freed
 
     async def delete(self, lease: Lease) -> None:
         with self._lock:
-            if self._held(lease):
-                self._size -= self._threads.pop(lease.thread_id).size
-            self._release(lease)
-            lease.epoch, lease.seq = "", 0
+            self._held(lease)
+            self._threads.pop(lease.thread_id, None)
+            self._evicted.discard(lease.thread_id)
+            del self._holders[lease.thread_id]
+            lease.held, lease.epoch, lease.seq = False, "", 0
 
     def _held(self, lease: Lease) -> _Thread | None:
         if self._holders.get(lease.thread_id) != lease.token:
             raise stale(lease)
         return self._threads.get(lease.thread_id)
 
-    def _queue(self, thread: _Thread) -> OrderedDict[str, None]:
-        return self._finished if thread.status == "done" else self._waiting
+    def _queue(self, thread: _Thread) -> _Queue:
+        if thread.status == "paused":
+            return self._paused
+        return self._answered if thread.answered else self._failed
 
-    def _release(self, lease: Lease) -> None:
-        lease.held = False
-        if self._holders.get(lease.thread_id) == lease.token:
-            del self._holders[lease.thread_id]
-            if thread := self._threads.get(lease.thread_id):
-                self._queue(thread)[lease.thread_id] = None
-
-    def _evict(self) -> list[str]:
-        """Get back within bounds, and return the evicted threads that had not finished."""
+    def _make_room(self, count: int, size: int) -> list[str]:
+        """Evict until `count` more threads of `size` bytes fit. Return those that were paused."""
+        queues = failed, answered, paused = self._failed, self._answered, self._paused
         dropped = []
-        while len(self._threads) > self.max_threads or self._size > self.max_bytes:
-            queue = self._finished or self._waiting
-            if not queue:
+        while self._exceeds(
+            count + len(failed.threads) + len(answered.threads) + len(paused.threads),
+            size + failed.size + answered.size + paused.size,
+        ):
+            greedy = [one for one in queues if self._exceeds(len(one.threads), one.size, one.share)]
+            if not (candidates := greedy or [one for one in queues if one.threads]):
                 break
-            thread_id, _ = queue.popitem(last=False)
-            self._size -= self._threads.pop(thread_id).size
-            if queue is self._waiting:
+            queue = candidates[0]
+            thread_id = next(iter(queue.threads))
+            queue.remove(thread_id)
+            del self._threads[thread_id]
+            self._evicted.add(thread_id)
+            if queue is paused:
                 dropped.append(thread_id)
         return dropped
+
+    def _exceeds(self, count: int, size: int, share: float = 1) -> bool:
+        return count > self.max_threads * share or size > self.max_bytes * share
+
+    def _was_evicted(self, thread_id: str) -> ThreadEvictedError:
+        return ThreadEvictedError(
+            f"Thread {thread_id!r} was evicted because {self!r} was full, and its history is gone. "
+            "Use a new id, or free this one with agent.threads.delete. To keep more threads, "
+            "raise those bounds or use a SQLiteStore."
+        )
 
     def _info(self, thread_id: str) -> ThreadInfo:
         thread = self._threads[thread_id]

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._extras import needs_extra
-from ..errors import StoreError, StoreFormatError
+from ..errors import StoreError, StoreFormatError, StoreTimeoutError
 from . import _tables
 from ._database import Cursor, Database
 from ._sql import SQLStore
 
 if TYPE_CHECKING:
-    import psycopg
+    from ._psycopg import Connection
 
 _NOW = "(extract(epoch FROM statement_timestamp()) * 1000)::bigint"
 _SETUP_LOCK = int.from_bytes(b"enfold")
@@ -32,7 +32,7 @@ class PostgresStore(SQLStore):
         dsn: A `postgresql://` URL or `key=value` pairs, as libpq reads them.
         create: Whether missing tables are made. If not, they are an error.
         max_connections: The most connections that this store opens, each as the load needs it.
-        timeout: Seconds to wait for a connection or for a statement.
+        timeout: Seconds that a read or a write waits for the server, connecting included.
         lease_ttl: Seconds after which a holder that has stopped renewing loses its thread.
         lease_wait: Seconds that a run waits for a thread which another process holds.
     """
@@ -95,10 +95,13 @@ class _Postgres(Database):
 
     def __init__(self, settings: dict[str, Any], create: bool, timeout: float) -> None:
         self.name = f"PostgreSQL ({_describe(settings) or 'default settings'})"
-        self._create = create
+        self._create, self._timeout = create, timeout
+        # Each host gets its part of the time, so that a silent one leaves some for the next.
+        hosts = str(settings.get("host") or settings.get("hostaddr") or os.environ.get("PGHOST"))
+        per_host = math.ceil(timeout / (hosts.count(",") + 1))
         milliseconds = math.ceil(timeout * 1000)
         self._settings = {
-            "connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", math.ceil(timeout)),
+            "connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", per_host),
             "fallback_application_name": "enfold",
             # Without these, a server that vanished would be waited for during hours.
             "keepalives_idle": math.ceil(timeout),
@@ -113,20 +116,23 @@ class _Postgres(Database):
             f"SET LOCAL statement_timeout = {milliseconds}; "
             f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds}"
         ).encode()
-        self._connection: psycopg.Connection[Any] | None = None
+        self._connection: Connection | None = None
         self._writing = self._in_doubt = False
 
-    def begin(self, write: bool) -> None:
+    def begin(self, write: bool, deadline: float) -> None:
         import psycopg
+
+        from ._psycopg import connect
 
         self._in_doubt, self._writing = False, write
         if self._connection is not None:
+            self._connection.deadline = deadline
             try:
                 self._connection.execute(self._begin, prepare=False)
                 return
             except psycopg.Error:
                 self.close()  # it broke while idle, as in a restart, and nothing is lost
-        self._connection = psycopg.connect(autocommit=True, **self._settings)
+        self._connection = connect(self._settings, deadline)
         self._connection.execute(self._begin, prepare=False)
         if not self._has_tables():
             self._make_tables()
@@ -186,16 +192,22 @@ class _Postgres(Database):
         # The server's further lines may quote a row.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         state = getattr(error, "sqlstate", None) or ""
+        in_doubt = "The last write may or may not have been kept: read the thread's history."
+        if isinstance(error, TimeoutError | psycopg.errors.ConnectionTimeout) or state == "57014":
+            message = (
+                f"{self.name} failed: no answer in time (timeout={self._timeout:g}). Check that "
+                "the server is up and that no transaction locks the enfold tables, or raise the "
+                "timeout."
+            )
+            return StoreTimeoutError(f"{message} {in_doubt}" if self._in_doubt else message)
         if state == "53100":
             remedy = "Free some space on the server, then try again."
-        elif state == "57014":
-            remedy = "Look for a transaction that locks the enfold tables, or raise the timeout."
         elif state == "42501":
             remedy = "Grant this role the enfold tables, and CREATE on the schema for first use."
         elif not isinstance(error, psycopg.OperationalError) or state[:2] not in ("", "08", "57"):
             remedy = ""
         elif self._in_doubt:
-            remedy = "The last write may or may not have been kept: read the thread's history."
+            remedy = in_doubt
         else:
             remedy = "Check that the server is up and that the DSN is right, then try again."
         return StoreError(f"{self.name} failed: {reason}. {remedy}".rstrip())

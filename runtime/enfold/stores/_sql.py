@@ -9,6 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, TypeVarTuple, cast
 
+from ..errors import StoreTimeoutError
 from . import _tables
 from ._base import Lease, Status, Store, ThreadInfo
 from ._database import Database
@@ -156,8 +157,11 @@ class SQLStore(Store):
         workers = self._enter()
         live_tokens.add(lease.token)  # before others can see it, or they would take it for dead
         try:
-            workers.submit(job)
-            await done.wait_to_end()
+            if workers.stalled and lease.token in workers.held:
+                await self._try_briefly(workers, job, done)
+            else:
+                workers.submit(job)
+                await done.wait_to_end()
         finally:
             if job.committed:
                 lease.held, lease.epoch, lease.seq = draft.held, draft.epoch, draft.seq
@@ -168,6 +172,22 @@ class SQLStore(Store):
                 live_tokens.discard(lease.token)
             await self._leave()
         return cast(T, _outcome(job))
+
+    async def _try_briefly(self, workers: Workers, job: Job, done: Signal) -> None:
+        """A run that has waited out one timeout must not wait out another as it cleans up."""
+        seconds = self.timeout / 4
+        job.latest = job.queued_at + seconds
+        workers.submit(job)
+        try:
+            await done.wait_to_end(seconds)
+        finally:
+            if workers.withdraw(job):
+                job.error = StoreTimeoutError(
+                    f"{self!r} is still locked or silent, so this write was not made. Check the "
+                    "database, then try again."
+                )
+            else:
+                await done.wait_to_end()
 
 
 def _outcome(job: Job) -> Any:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import sqlite3
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import StoreError, StoreFormatError
+from ..errors import StoreError, StoreFormatError, StoreTimeoutError
 from . import _tables
 from ._database import Cursor, Database
 from ._sql import SQLStore
@@ -79,11 +80,22 @@ class _SQLite(Database):
         self.name = str(path)
         self._path, self._create, self._timeout = path, create, timeout
         self._connection: sqlite3.Connection | None = None
+        self._busy_timeout = 0  # in milliseconds
 
-    def begin(self, write: bool) -> None:
+    def begin(self, write: bool, deadline: float) -> None:
         if self._connection is None:
-            self._connect()
+            self._connect(deadline)
+        self._wait_until(deadline)
         self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    def _wait_until(self, deadline: float) -> None:
+        """Bound SQLite's waits for locks. The bound moves in steps, so that it seldom changes."""
+        assert self._connection is not None
+        step = self._timeout / 20
+        steps = max(0, math.ceil((deadline - time.monotonic()) / step))
+        if (milliseconds := math.ceil(steps * step * 1000)) != self._busy_timeout:
+            self._connection.execute(f"PRAGMA busy_timeout = {milliseconds}")
+            self._busy_timeout = milliseconds
 
     def execute(self, statement: str, values: Sequence[object] = ()) -> Cursor:
         assert self._connection is not None
@@ -100,12 +112,14 @@ class _SQLite(Database):
             connection.close()
 
     def scrub(self) -> None:
+        deadline = time.monotonic() + self._timeout
+        self._wait_until(deadline)
         try:
             self._compact()
         except sqlite3.OperationalError:  # no room, or locked: the next deletion tries again
             assert self._connection is not None
             self._connection.rollback()
-        deadline = time.monotonic() + self._timeout
+        self._wait_until(deadline)
         # SQLite waits for readers and writers here, but not for another checkpoint.
         while self.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
             if time.monotonic() > deadline:
@@ -131,13 +145,15 @@ class _SQLite(Database):
             self.execute("DROP TABLE old")
             self.commit()
 
-    def _connect(self) -> None:
+    def _connect(self, deadline: float) -> None:
         self._connection = sqlite3.connect(
             f"{self._path.as_uri()}?mode={'rwc' if self._create else 'rw'}",
             uri=True,
-            timeout=self._timeout,
+            timeout=0,
             isolation_level=None,
         )
+        self._busy_timeout = 0
+        self._wait_until(deadline)
         empty = self._is_empty()  # first of all, so that a foreign file is left as it was
         if empty and not self._create:
             raise StoreError(f"There is no store in {self.name}: the file is empty.")
@@ -146,8 +162,9 @@ class _SQLite(Database):
         self.execute("PRAGMA journal_size_limit = 16777216")
         if empty:
             self.execute("PRAGMA page_size = 8192")  # wastes less room around 1 KB entries
-        self._use_wal()
+        self._use_wal(deadline)
         if empty:
+            self._wait_until(deadline)
             self.execute("BEGIN IMMEDIATE")
             if self._is_empty():  # unless another process was quicker
                 self.execute(_tables.THREADS)
@@ -172,9 +189,9 @@ class _SQLite(Database):
             )
         return True
 
-    def _use_wal(self) -> None:
-        deadline = time.monotonic() + self._timeout
+    def _use_wal(self, deadline: float) -> None:
         while True:
+            self._wait_until(deadline)
             try:
                 self.execute("PRAGMA journal_mode = WAL").fetchall()
                 return
@@ -201,7 +218,7 @@ class _SQLite(Database):
             case sqlite3.SQLITE_CORRUPT:
                 return StoreFormatError(f"{name} is damaged ({error}). Restore it from a backup.")
             case sqlite3.SQLITE_BUSY:
-                problem = (
+                return StoreTimeoutError(
                     f"{name} stayed locked by another connection for {self._timeout:g} s. "
                     "End that connection's transaction, or give the store a longer timeout."
                 )

@@ -80,7 +80,7 @@ def acquire(db: Database, lease: Lease, ttl: int) -> list[bytes] | None:
         # A holder that is ahead of the thread saw it before a backup was restored.
         known = lease.seq if lease.epoch == epoch and lease.seq <= seq else 0
         start = max(known + 1, base)
-        if start <= seq:
+        if start <= seq and not lease.to_delete:
             found = db.execute(
                 "SELECT entry FROM enfold_entries WHERE thread = ? AND seq BETWEEN ? AND ? "
                 "ORDER BY seq",

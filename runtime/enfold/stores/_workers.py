@@ -2,12 +2,16 @@
 
 They are the store's own: tools that fill anyio's thread limiter cannot hold up a commit, and a
 blocked loop cannot stop a lease from being renewed. They serve any number of loops at once.
+
+A job fails once it has waited for `timeout` seconds in which the database got nothing done. So a
+long queue that moves fails nobody, and one that is stuck fails all of its jobs together.
 """
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -17,7 +21,7 @@ from typing import Any, Literal
 import anyio
 import anyio.lowlevel
 
-from ..errors import StoreError
+from ..errors import StoreError, StoreTimeoutError
 from . import _tables
 from ._database import Database
 
@@ -39,13 +43,14 @@ class Signal:
         self.event = anyio.Event()
         self.loop: Any = anyio.lowlevel.current_token().native_token
 
-    async def wait_to_end(self) -> None:
-        """Wait through any cancellation. A native one is raised afterwards."""
+    async def wait_to_end(self, seconds: float = math.inf) -> None:
+        """Wait through any cancellation, `seconds` at most. A native one is raised afterwards."""
         cancelled = None
-        while not self.event.is_set():
+        deadline = anyio.current_time() + seconds
+        while not self.event.is_set() and anyio.current_time() < deadline:
             try:
                 # Shields the wait for a commit: the caller must learn whether it happened.
-                with anyio.CancelScope(shield=True):
+                with anyio.CancelScope(deadline=deadline, shield=True):
                     await self.event.wait()
             except anyio.get_cancelled_exc_class() as error:  # task.cancel() pierces a shield
                 cancelled = error
@@ -75,13 +80,14 @@ def _set_all(events: list[anyio.Event]) -> None:
 class Job:
     """Work for one transaction. It runs again if a transaction that it shared was undone."""
 
-    __slots__ = ("committed", "done", "error", "kind", "queued_at", "result", "work")
+    __slots__ = ("committed", "done", "error", "kind", "latest", "queued_at", "result", "work")
 
     def __init__(self, kind: Kind, work: Callable[[Database], Any], done: Signal | None) -> None:
         self.kind = kind
         self.work = work
         self.done = done
         self.queued_at = time.monotonic()
+        self.latest = math.inf  # a deadline that no progress of other jobs puts off
         self.committed = False
         self.result: Any = None
         self.error: StoreError | None = None
@@ -106,6 +112,12 @@ class Workers:
         self._busy = self._ended = 0
         self._renew_at = time.monotonic() + ttl / 3
         self._closed: Signal | None = None
+        self._progress_at = self._stalled_until = -math.inf
+
+    @property
+    def stalled(self) -> bool:
+        """Whether a job timed out lately, and no write has got through since."""
+        return time.monotonic() < self._stalled_until
 
     def submit(self, job: Job) -> None:
         with self._changed:
@@ -117,18 +129,23 @@ class Workers:
             self._queue.append(job)
             self._changed.notify()
 
-    def withdraw(self, job: Job) -> None:
-        """Drop a job that nobody waits for any more, unless it has begun."""
+    def withdraw(self, job: Job) -> bool:
+        """Drop a job unless it has begun, and return whether it was dropped."""
         with self._changed, contextlib.suppress(ValueError):
             self._queue.remove(job)
+            return True
+        return False
 
     async def aclose(self) -> None:
-        """Finish the jobs in the queue, close the connections and end the threads."""
+        """Close the connections and end the threads. Nobody waits for a job any more."""
         if not self._threads:
             return
         with self._changed:
             closed = self._closed = Signal()
+            self._queue.clear()
             self._changed.notify_all()
+            if self._busy and self.stalled:
+                return  # Each thread ends by itself, at its job's deadline.
         try:
             await closed.wait_to_end()
         finally:
@@ -142,6 +159,8 @@ class Workers:
             self._commit(db, jobs)
             with self._changed:
                 self._busy -= 1
+                if any(isinstance(job.error, StoreTimeoutError) for job in jobs):
+                    self._stalled_until = time.monotonic() + self._timeout
             _send(job.done for job in jobs if job.done)
             for job in jobs:
                 if job.error and not job.done:
@@ -161,7 +180,10 @@ class Workers:
                 if now >= self._renew_at:
                     self._renew_at = now + self._ttl / 3
                     if self.held and not self._closed:
-                        self._queue.appendleft(Job("write", self._renew, None))
+                        renewal = Job("write", self._renew, None)
+                        if self._queue:  # It must not hold up the jobs behind it past their time.
+                            renewal.queued_at = self._queue[0].queued_at
+                        self._queue.appendleft(renewal)
                 if self._queue or self._closed:
                     self._busy += 1
                     count = min(len(self._queue), self._group)
@@ -173,11 +195,16 @@ class Workers:
 
     def _commit(self, db: Database, jobs: list[Job]) -> None:
         """Give each job its outcome. `jobs` is left as the list of those that now have one."""
+        writes = any(job.kind != "read" for job in jobs)
+        earliest = min(map(self._deadline, jobs))
         try:
-            db.begin(write=any(job.kind != "read" for job in jobs))
+            db.begin(writes, earliest)
         except Exception as error:
             db.close()
-            jobs += self._overdue()  # or each would wait out the timeout in its turn
+            if len(jobs) > 1 and isinstance(db.explain(error), StoreTimeoutError):
+                due = max(earliest, time.monotonic())
+                self._put_back([job for job in jobs if self._deadline(job) > due])
+                jobs[:] = [job for job in jobs if self._deadline(job) <= due]
             for job in jobs:
                 job.error = db.explain(error)
             return
@@ -185,8 +212,7 @@ class Workers:
             deadline = time.monotonic() + _LONGEST_TRANSACTION
             for index, job in enumerate(jobs):
                 if index and time.monotonic() > deadline:
-                    with self._changed:
-                        self._queue.extendleft(reversed(jobs[index:]))
+                    self._put_back(jobs[index:])
                     del jobs[index:]
                     break
                 try:
@@ -206,6 +232,9 @@ class Workers:
                 self._commit(db, part)
             jobs[:] = parts[0] + parts[1]
             return
+        self._progress_at = time.monotonic()
+        if writes:
+            self._stalled_until = -math.inf
         for job in jobs:
             job.committed = job.error is None
         if erasures := [job for job in jobs if job.kind == "erase" and job.committed]:
@@ -215,10 +244,9 @@ class Workers:
                 for job in erasures:
                     job.error = db.explain(error)
 
-    def _overdue(self) -> list[Job]:
-        limit = time.monotonic() - self._timeout
-        overdue = []
+    def _deadline(self, job: Job) -> float:
+        return min(job.latest, max(job.queued_at, self._progress_at) + self._timeout)
+
+    def _put_back(self, jobs: list[Job]) -> None:
         with self._changed:
-            while self._queue and self._queue[0].queued_at < limit:
-                overdue.append(self._queue.popleft())
-        return overdue
+            self._queue.extendleft(reversed(jobs))
