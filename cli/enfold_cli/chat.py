@@ -160,6 +160,8 @@ class Chat:
             except ResumeError as error:
                 if not sys.stdin.isatty():
                     raise
+                if waiting[0].id not in str(error):  # no other answer would do better
+                    raise
                 tell(one_line(str(error)))
                 thread = self.portal.call(self.agent.threads.get, self.thread_id)
                 waiting = thread.interrupts if thread else []
@@ -199,6 +201,9 @@ def _explain(error: BaseException, *, was_working: bool) -> str:
         return "\nStopped. /resume goes on from here." if was_working else "\nCtrl-D leaves."
     if isinstance(error, CommandError):
         return str(error)
+    if isinstance(error, ResumeError):
+        advice = "Start the chat with the agent and the --context that the run had, or /discard."
+        return f"{one_line(str(error))}\n{advice}"
     if isinstance(error, EnfoldError):
         return f"{one_line(str(error))}\nOnce that is put right, /resume goes on."
     return f"{''.join(traceback.format_exception(error))}The turn failed. /resume goes on."

@@ -68,7 +68,7 @@ class Run:
     @property
     def caller(self) -> str | None:
         """Behind routes that have an `identity`, who sent the request."""
-        return CALLER.get()
+        return self._turn.caller
 
     @property
     def state(self) -> State:

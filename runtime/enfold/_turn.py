@@ -11,6 +11,7 @@ import msgspec
 
 from ._format import CallRecord, Entry, Phase, Position
 from ._input import to_messages
+from ._run import CALLER
 from ._state import NOTHING, History, State
 from .errors import ResumeError, StateError
 from .messages import NO_USAGE, Message, ToolCall, Usage
@@ -41,6 +42,7 @@ class Turn:
     thread_id: str | None
     context: Any
     has_context: bool = False  # whether one was given, and not made from a schema's defaults
+    caller: str | None = field(default_factory=CALLER.get)
 
     connections: Connections = field(init=False)
     resources: Mapping[int, Any] = NOTHING  # of lifespans, by their owner's id

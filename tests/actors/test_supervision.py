@@ -6,10 +6,11 @@ import contextlib
 import anyio
 import pytest
 
-from enfold import Agent, ThreadPausedError, ToolCall, before_agent, before_model
+from enfold import Agent, ResumeError, ThreadPausedError, ToolCall, before_agent, before_model
 from enfold.actors import Actors, ActorsClosedError, TurnCancelledError
 from enfold.stores import SQLiteStore
 from enfold.testing import FunctionModel, ScriptedModel
+from enfold_middleware import ModelCallLimit
 from support.actors import Desk, outcome, said
 from support.agents import on_asyncio, task_ids
 
@@ -219,3 +220,14 @@ async def test_a_stuck_on_error_cannot_hold_up_shutdown(autojump_clock, caplog):
 def test_bad_settings_are_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         Actors(Agent(ScriptedModel([])), **bad)
+
+
+async def test_a_refused_resume_goes_to_its_sender_and_is_not_restarted():
+    model, limit = ScriptedModel([OSError("down"), "Done."]), ModelCallLimit(run_limit=5)
+    async with Actors(Agent(model), max_restarts=3, restart_delay=0) as actors:
+        with pytest.raises(OSError, match="down"):
+            await actors.ask("t", "Hi", middleware=[limit])
+        with pytest.raises(ResumeError, match="ModelCallLimit"):
+            await actors.resume("t")
+        assert (actors.active, len(model.requests)) == ([], 1)
+        assert (await actors.resume("t", middleware=[limit])).output == "Done."

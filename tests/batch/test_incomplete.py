@@ -2,10 +2,11 @@
 
 import pytest
 
-from enfold import Agent, AssistantMessage, ToolCall, Usage
+from enfold import Agent, AssistantMessage, OutputError, ToolCall, Usage
 from enfold.batch import BatchInput, BatchStoppedError, IncompleteError
 from enfold.stores import SQLiteStore
 from enfold.testing import FunctionModel, ScriptedModel
+from enfold_middleware import ModelCallLimit
 
 pytestmark = pytest.mark.anyio
 
@@ -54,3 +55,21 @@ async def test_a_moderated_input_is_sent_again():
     await collect(agent, [KEYED])
     [item] = await collect(agent, [KEYED])
     assert [one.text for one in item.result.messages] == ["Send it.", "It is", "Send it.", "Sent."]
+
+
+async def test_a_structured_answer_that_was_cut_off_is_asked_for_again():
+    agent = Agent(ScriptedModel([cut(), '{"n": 1}']), output_type={"type": "object"})
+    [first], [second] = await collect(agent, [KEYED]), await collect(agent, [KEYED])
+    assert isinstance(first.error, OutputError)
+    assert second.result.output == {"n": 1}
+
+
+async def test_a_row_that_lacks_its_control_fails_alone_and_keeps_its_place():
+    model = ScriptedModel([OSError("down"), "Other.", "Sent."])
+    agent = Agent(model, middleware=[ModelCallLimit(run_limit=5)])
+    await collect(agent, [KEYED])
+    refused, other = await collect(agent.replace(middleware=[]), [KEYED, "Hi"], ordered=True)
+    assert "The run had ModelCallLimit" in str(refused.error)
+    assert other.result.output == "Other."
+    [item] = await collect(agent, [KEYED])
+    assert [one.text for one in item.result.messages] == ["Send it.", "Sent."]

@@ -418,3 +418,16 @@ saw("a slow spell")"""
     )
     assert bench(passing, *options)["regressions"] == []
     assert json.loads(Path("base.json").read_text()) != saved
+
+
+def test_a_control_may_name_a_tool_that_only_a_subagent_has(bench):
+    source = """
+from enfold_middleware import ToolPermission
+
+async def wipe() -> str:
+    return "wiped"
+
+child = Agent(Real(), tools=[wipe])
+agent = Agent(Real(), tools=[child.as_tool()], middleware=[ToolPermission(deny=["wipe"])])
+"""
+    assert bench(source)["notes"] == ["The model calls agent."]

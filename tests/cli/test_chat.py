@@ -230,3 +230,12 @@ def test_an_incomplete_answer_is_marked_and_the_chat_goes_on():
     done = piped("cut\n/history\nhello\n")
     assert (done.returncode, done.stderr.count("The answer is incomplete")) == (0, 1)
     assert "assistant (incomplete: length):\n  Take 2\nre: hello" in done.stdout
+
+
+def test_a_resume_without_the_runs_context_is_explained_and_not_asked_again():
+    piped("refund 5\n", *STORED, "--context", '"ada"')
+    with terminal(first=MENU) as screen:
+        assert "the --context that the run had" in screen.type("y\n")
+        screen.leave()
+    assert paid() == []
+    assert "paid 5" in piped("y\n", *STORED, "--context", '"ada"').stdout

@@ -72,6 +72,19 @@ def test_a_served_function_knows_its_caller(serve, both_servers):
         assert "<ada>" in client.post(path, json=body, headers={"x-user": "ada"}).text, path
 
 
+def test_a_run_keeps_its_caller_when_another_request_looks_at_it(serve, both_servers):
+    runs = []
+
+    def reply(request):
+        runs.append(request.run)
+        return runs[0].caller
+
+    client = serve(Agent(FunctionModel(reply)), identity=user)
+    for who in "ada", "lin":
+        response = client.post("/invoke", json={"input": "Hi"}, headers={"x-user": who})
+        assert response.json()["output"]["content"] == "ada"
+
+
 @pytest.mark.anyio
 async def test_the_caller_does_not_outlast_its_request():
     agent = Agent(FunctionModel(name_the_caller))

@@ -167,3 +167,23 @@ def test_a_message_that_was_rejected_before_it_was_stored_is_not_lost(serve):
         for text in ("first", "second", "second")
     ]
     assert (statuses, said(client)) == ([500, 429, 200], ["first", "second", "Hello."])
+
+
+def test_a_resume_without_a_control_is_refused_and_can_be_done_later(
+    serve, agent, both_servers, caplog
+):
+    before, after = serve(agent), serve(agent.replace(middleware=[]))
+    paused = before.post("/threads/t/messages", json={"input": "pay"}).json()
+    body = {"answers": {paused["additional_kwargs"]["interrupts"][0]["id"]: {"type": "approve"}}}
+    refused = after.post("/threads/t/resume", json=body)
+    streamed = last_event(after.post("/threads/t/resume", json=body | {"stream": True}))
+    assert (refused.status_code, streamed["status_code"]) == (409, 409)
+    assert "a control" in refused.json()["message"]
+    assert "The run had HumanInTheLoop" in caplog.text
+    assert before.post("/threads/t/resume", json=body).json()["content"] == "Result: Paid 5"
+
+
+def test_a_structured_answer_that_was_cut_off_is_the_models_failure(serve):
+    model = ScriptedModel([AssistantMessage("[1]", finish_reason="length")])
+    response = serve(Agent(model, output_type=list[int])).post("/invoke", json={"input": "Hi"})
+    assert (response.status_code, "cut off" in response.text) == (502, True)

@@ -57,6 +57,9 @@ class Script:
             # A real model would find a hidden tool first. Here the tool hooks must be measured.
             run._turn.offered = [*request.tools, *(run.tools[name] for name in self._tools)]
             return AssistantMessage("", calls, usage=_USAGE)
+        if request.purpose == "tool_selection":  # a tool that is not selected would not run
+            picked = msgspec.json.encode({"tools": self._tools}).decode()
+            return AssistantMessage(picked, usage=_USAGE)
         self.answered |= own
         given = wanted if own else None
         if request.output is not None:

@@ -57,6 +57,7 @@ class StandInTools(Middleware):
                     return_direct=tool.return_direct,
                     idempotent=tool.idempotent,
                     run_alone=tool.run_alone,
+                    subagents=tool.subagents,
                 )
                 self._own.add(self._made[tool])
         return [self._made[tool] for tool in tools]

@@ -57,6 +57,11 @@ def no_thread() -> Refusal:
     return Refusal(404, "There is no such thread.")
 
 
+_NOT_RESUMED = (
+    "The thread was not resumed. Its question has been answered meanwhile, or the run had a "
+    "control or a context that this request lacks. The server's log says which."
+)
+
 # The first match counts, so a class comes before its base.
 _MEANINGS: list[tuple[type[Exception], int, str]] = [
     (TurnCancelledError, 409, "The run was cancelled."),
@@ -66,11 +71,12 @@ _MEANINGS: list[tuple[type[Exception], int, str]] = [
     (errors.ThreadFullError, 413, "The thread has grown too large. Start a new one."),
     (errors.ThreadBusyError, 409, "Another run holds the thread. Try again when it has ended."),
     (errors.StaleWriterError, 409, "Another run took the thread over. Read it before you go on."),
-    (errors.ResumeError, 409, "The thread cannot be resumed like this. Read it again."),
+    (errors.ResumeError, 409, _NOT_RESUMED),
     (errors.ContextOverflowError, 413, "The conversation is too long for the model. Shorten it."),
     (errors.RefusalError, 422, "The model declined to answer."),
     (errors.RateLimitError, 503, "The model is overloaded. Try again shortly."),
     (errors.ModelError, 502, "The model call failed."),
+    (errors.OutputError, 502, "The model's answer was cut off, or does not fit its schema."),
     (errors.StoreError, 503, "Threads cannot be read or written at the moment."),
 ]
 
@@ -96,6 +102,8 @@ def as_refusal(error: Exception) -> Refusal:
     status, message = next(meanings, (500, "Internal Server Error"))
     if status >= 500:
         logger.error("A request failed with status %d.", status, exc_info=error)
+    elif isinstance(error, errors.ResumeError):
+        logger.warning("A resume was refused. %s", error)
     wait = error.retry_after if isinstance(error, errors.RateLimitError) else None
     return Refusal(status, message, _retry_header(wait))
 
