@@ -56,7 +56,8 @@ class World:
         self.folder = folder
         self.caller = ""  # whose turn it is
         self.scope = anyio.CancelScope()
-        self.faults, self.seen, self.approved, self.used = [], Counter(), set(), Counter()
+        self.faults, self.seen, self.used = [], Counter(), Counter()
+        self.approved, self.rejected = Counter(), set()
         self.payments, self.charged = iter(range(10**6)), set()
         self.by_context = rng.random() < 0.6  # or only by who the routes say is calling
         self.threshold = 0
@@ -137,10 +138,14 @@ class World:
             self.check(where, "a call that was cut off ran")
             return "Deleted."
 
-        async def pay(number: int) -> str:
-            self.check(number in self.approved or number < self.threshold, "an unapproved tool ran")
-            self.check(number not in self.charged, "a payment was repeated")
-            self.charged.add(number)
+        async def pay(number: int, run: Run) -> str:
+            self.check(run.idempotency_key not in self.charged, "a payment was repeated")
+            self.charged.add(run.idempotency_key)
+            if self.approved[number]:  # a reply from the cache may bring a number up again
+                self.approved[number] -= 1
+            else:
+                exempt = number < self.threshold and number not in self.rejected
+                self.check(exempt, "an unapproved tool ran")
             self.seen["paid"] += 1
             await self.maybe_cancel()
             if self.rng.random() < 0.2:
@@ -156,7 +161,7 @@ class World:
         async def my_orders() -> str:
             return f"{orders(self.caller)}\n" * 100
 
-        async def my_address(run: Run) -> str:
+        async def my_address() -> str:
             return json.dumps({"email": address(self.caller)})
 
         return [wipe, refund, delete, pay, text, my_orders, my_address]
@@ -231,9 +236,8 @@ class World:
             self.approved.update(asked[id] for id in asked if answers[id] == m.Approve())
             if rng.random() < 0.2:  # a deploy: the payments so far would need no approval
                 self.threshold = max(asked.values()) + 1
+            self.rejected = {asked[id] for id in asked if answers[id] == m.Reject()}
             result = await self.resume(caller, answers, options)
-            rejected = {asked[id] for id in asked if answers[id] == m.Reject()}
-            self.check(not rejected & self.charged, "a rejected tool ran")
         self.seen[result.status] += 1
         self.check_text(repr(result), "the caller")
 
@@ -308,7 +312,7 @@ async def without_a_second_look(self, request):
 
 
 async def as_written(self, piece, last, read=JsonText.read):
-    return await read(self, piece.replace("\\", "\\\\"), last)
+    return await read(self, piece.replace("\\", " "), last)
 
 
 BUILT_INS = "enfold_middleware"
