@@ -14,6 +14,7 @@ from .events import Delta
 from .messages import AssistantMessage, Message, ToolMessage
 
 if TYPE_CHECKING:
+    from ._run import Run
     from .agent import Agent
     from .models import Model
     from .tools import Tool
@@ -128,6 +129,17 @@ class Middleware:
 
     def check_agent(self, agent: Agent[Any]) -> None:
         """See the agent, with its store and model, as it is built. Raise to refuse it."""
+
+    async def store_question(self, data: Any, run: Run) -> Any:
+        """For a guard: what to store of the payload, or the error, with which a call pauses."""
+        return data
+
+    async def store_answer(self, answer: Any, run: Run) -> Any:
+        """For a guard: what to store of an answer to a pause. `read_answer` must undo it."""
+        return answer
+
+    def read_answer(self, stored: Any, run: Run) -> Any:
+        return stored
 
 
 class Hook(Struct, frozen=True):

@@ -11,7 +11,7 @@ from ._format import Entry, Position
 from ._history import open_calls
 from ._journal import hold, not_found
 from ._loop import check_no_guard_is_left, loop, make_valid, screened
-from ._pauses import Pause, checked_answers
+from ._pauses import Pause, checked_answers, stored_answer
 from ._requests import AgentRequest
 from ._result import Result, result_of
 from ._run import Run
@@ -68,7 +68,8 @@ def resume(run: Run, answers: Mapping[str, Any] | None) -> Awaitable[Result]:
             return await _past_guards(run, result_of(turn))
         _check_controls(turn, saved.at)
         if checked:
-            await journal.write(Entry(answers=checked), "unfinished")
+            stored = {id: await stored_answer(answer, run) for id, answer in checked.items()}
+            await journal.write(Entry(answers=stored), "unfinished")
         result = await _through_hooks(run)
         if turn.refusal is not None:
             raise turn.refusal

@@ -10,6 +10,7 @@ from .errors import MiddlewareError, ResumeError, StateError, ThreadError
 from .events import Interrupt
 
 if TYPE_CHECKING:
+    from ._hooks import Middleware
     from ._run import Run
 
 
@@ -56,8 +57,9 @@ class Asker:
         typed = answer_type is not None and not isinstance(answer_type, dict)
         problem = None
         if id in answers:
+            answer = _as_given(answers[id], run)
             try:
-                answer = convert(answers[id], answer_type) if typed else answers[id]
+                answer = convert(answer, answer_type) if typed else answer
                 if validate is not None:
                     validate(answer)
             except ValueError as error:
@@ -80,7 +82,7 @@ class Asker:
                 run, [Interrupt(ids[i.id], i.payload, i.schema, i.error) for i in interrupts]
             )
         self.used.update(given.values())
-        return {theirs: answers[ours] for theirs, ours in given.items()}
+        return {theirs: _as_given(answers[ours], run) for theirs, ours in given.items()}
 
     def _id(self, run: Run, question: str) -> str:
         from hashlib import sha256
@@ -95,6 +97,30 @@ def _answers(run: Run) -> Mapping[str, Any]:
             "This run must pause, but it has no thread to wait in. Pass thread_id= to the run."
         )
     return journal.saved.answers
+
+
+def _guards(run: Run) -> list[Middleware]:
+    """Those that stand around tools, which may be given what the store must not have."""
+    return [hook.owner for hook in run.hooks["wrap_tool_call"] if hook.owner.guard]
+
+
+async def stored_question(asked: Interrupt, run: Run) -> Interrupt:
+    payload, error = asked.payload, asked.error
+    for guard in _guards(run):
+        payload, error = [await guard.store_question(part, run) for part in (payload, error)]
+    return Interrupt(asked.id, payload, asked.schema, error)
+
+
+async def stored_answer(answer: Any, run: Run) -> Any:
+    for guard in _guards(run):
+        answer = await guard.store_answer(answer, run)
+    return answer
+
+
+def _as_given(stored: Any, run: Run) -> Any:
+    for guard in reversed(_guards(run)):
+        stored = guard.read_answer(stored, run)
+    return stored
 
 
 def _pause(run: Run, interrupts: Sequence[Interrupt]) -> BaseException:

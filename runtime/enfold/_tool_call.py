@@ -18,7 +18,7 @@ from ._format import UNTOUCHED, CallRecord
 from ._history import error_result
 from ._input import to_messages
 from ._journal import Journal
-from ._pauses import Asker, Pause
+from ._pauses import Asker, Pause, stored_question
 from ._requests import ToolRequest
 from ._run import CURRENT, Run
 from ._schema import plain
@@ -139,7 +139,9 @@ async def run_call(
         result = run._record_result(await turn.plan.call_tool(ToolRequest(run, call, tool)))
     except Pause as pause:
         by_hook, children = run._body_asker is None, run._children
-        run._record(CallRecord(waiting=pause.interrupts, asked_by_hook=by_hook, children=children))
+        with anyio.CancelScope(shield=True):  # or the questions, and a paused child, are lost
+            waiting = tuple([await stored_question(one, run) for one in pause.interrupts])
+        run._record(CallRecord(waiting=waiting, asked_by_hook=by_hook, children=children))
         return
     except anyio.get_cancelled_exc_class():
         # The function finished, so keep its result, unless a guard has yet to see it.

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from enfold import Agent, MiddlewareError, StateError, _run, middleware_scope, tool
+from enfold import Agent, MiddlewareError, Run, StateError, _run, middleware_scope, tool
 from enfold.stores import SQLiteStore
 from enfold.testing import FunctionModel
-from enfold_middleware import PII, Approve, HumanInTheLoop, When
+from enfold_middleware import PII, Approve, Edit, HumanInTheLoop, When
 from enfold_middleware.guards._sealing import Sealer
 from support.agents import call, scripted
 
@@ -209,3 +209,32 @@ async def test_the_values_of_many_calls_open_in_the_next_turn(calls):
     output = (await agent.replace(model=parrot).run("list", thread_id="t")).output
     assert all(f"u{n}@example.com" in output for n in range(calls))
     assert "[EMAIL" not in output
+
+
+@pytest.mark.parametrize("with_vault", [False, True])
+@pytest.mark.parametrize("in_child", [False, True])
+async def test_no_question_or_answer_is_stored_in_the_clear(tmp_path, in_child, with_vault):
+    sent, vault = [], {}
+
+    async def send(to: str, run: Run) -> str:
+        sent.append((to, run.interrupt(f"Copy {to} to cc@example.com?")))
+        return "Sent."
+
+    def restarted(key="k"):
+        agent = Agent(relay("send", "to", []), tools=[send], name="child")
+        if in_child:
+            agent = Agent(relay("child", "task", []), tools=[agent.as_tool()])
+        guard = reversible(vault=lambda run: vault) if with_vault else reversible(key=key)
+        middleware = [guard, HumanInTheLoop(["send"])]
+        return agent.replace(middleware=middleware, store=SQLiteStore(tmp_path / "db"))
+
+    [review] = (await restarted().run(EMAIL, thread_id="t")).interrupts
+    edit = {review.id: Edit({"to": "ann@example.com"})}
+    if not with_vault:
+        with pytest.raises(StateError, match="another key"):
+            await restarted("wrong").resume("t", edit)
+    [question] = (await restarted().resume("t", edit)).interrupts
+    assert question.payload == "Copy ann@example.com to cc@example.com?"
+    await restarted().resume("t", {question.id: ["eve@example.com", 7]})
+    assert sent == [("ann@example.com", ["eve@example.com", 7])]
+    assert b"@example" not in stored(tmp_path)

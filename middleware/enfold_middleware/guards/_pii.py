@@ -28,7 +28,7 @@ from ._patterns import Finder, FunctionDetector, PatternDetector
 from ._placeholders import PlaceholderState, Vault
 from ._reversible import Reverser
 from ._scanning import Detector, Rewriter
-from ._text_guard import TextGuard, rewrite_call, rewrite_message
+from ._text_guard import TextGuard, rewrite_call, rewrite_data, rewrite_message
 
 Strategy = Literal["block", "redact", "mask", "hash", "reversible"]
 
@@ -149,6 +149,21 @@ class PII(TextGuard):
         """The values in this tool call, by placeholder. An approval stores only the latter."""
         placeholders = run.locals.get(self._reverser) if self._reverser else None
         return placeholders.within(repr(run.tool_call)) if placeholders else {}
+
+    async def store_question(self, data: Any, run: Run) -> Any:
+        if self._reverser is None or (placeholders := run.locals.get(self._reverser)) is None:
+            return data
+        used: dict[str, str] = {}
+        detectors = self._detectors if "tool result" in self._sources else ()
+        data = await rewrite_data(data, self._reverser.hider(placeholders, detectors, used))
+        await placeholders.keep(used)
+        return data
+
+    async def store_answer(self, answer: Any, run: Run) -> Any:
+        return answer if self._reverser is None else self._reverser.sealed(answer, run)
+
+    def read_answer(self, stored: Any, run: Run) -> Any:
+        return stored if self._reverser is None else self._reverser.opened(stored, run)
 
     async def before_model(self, state: State, run: Run) -> None:
         """A thread that an earlier release paused has more values in the records of its calls."""

@@ -27,6 +27,10 @@ def _merged(old: dict[str, str], new: dict[str, str]) -> dict[str, str]:
     return {key: value for key, value in (old | new).items() if value}
 
 
+def state_key(label: str, number: int) -> str:
+    return f"pii_sealed:{label}:{number}"
+
+
 class PlaceholderState(TypedDict, total=False):
     pii_placeholders: Annotated[dict[str, str], _merged]  # in the clear, as enfold 0.1 stored them
 
@@ -125,7 +129,7 @@ class Placeholders:
 
     def _key(self) -> str:
         """The key of the state that takes the next token."""
-        return f"pii_sealed:{self._label}:{len(self._tokens) // _PER_KEY}"
+        return state_key(self._label, len(self._tokens) // _PER_KEY)
 
     def _in_the_clear(self, run: Run) -> dict[str, str]:
         clear = run.state.get("pii_placeholders", {})

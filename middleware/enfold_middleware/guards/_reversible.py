@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
+import secrets
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from enfold import Agent, AssistantMessage, MiddlewareError, OutputSchema, Run, RunResult
 
 from ._patterns import PatternDetector
-from ._placeholders import OutsidePlaceholders, Placeholders, Vault
+from ._placeholders import OutsidePlaceholders, Placeholders, Vault, state_key
 from ._scanning import Detector, Rewriter
 from ._text_guard import rewrite_data
+
+if TYPE_CHECKING:
+    from ._sealing import Sealer
 
 
 class Reverser:
@@ -59,6 +63,24 @@ class Reverser:
         outside = [OutsidePlaceholders(one, placeholders) for one in detectors]
         return Rewriter(outside, lambda value: placeholders.hide(value, used))
 
+    def sealed(self, answer: Any, run: Run) -> dict[str, str]:
+        """An answer is sealed whole, so that it comes back exactly, whatever is in it."""
+        for token in run.state.get(state_key(self._label, 0), ())[:1]:
+            self._sealer.open(token)  # under a wrong key, the question must stay open
+        return {f"pii_sealed:{self._label}": self._sealer_of_answers(run).seal(answer)}
+
+    def opened(self, stored: Any, run: Run) -> Any:
+        if isinstance(stored, dict) and (token := stored.get(f"pii_sealed:{self._label}")):
+            return self._sealer_of_answers(run).open(token)
+        return stored
+
+    def _sealer_of_answers(self, run: Run) -> Sealer:
+        """With a vault and no key, the vault keeps one."""
+        if self._vault is None or self._sealer.has_key:
+            return self._sealer
+        key = self._vault(run).setdefault("key", secrets.token_hex(32))
+        return type(self._sealer)(key.encode())
+
     async def restorer(self, run: Run, *, for_tool: bool = False) -> Rewriter:
         placeholders = await self.placeholders(run)
         return Rewriter(self._detectors, placeholders.reveal if for_tool else placeholders.value_of)
@@ -71,7 +93,11 @@ class Reverser:
             if is_child:  # the parent stores its questions
                 return result
             asked = [
-                msgspec.structs.replace(one, payload=await rewrite_data(one.payload, restorer))
+                msgspec.structs.replace(
+                    one,
+                    payload=await rewrite_data(one.payload, restorer),
+                    error=await rewrite_data(one.error, restorer),
+                )
                 for one in result.interrupts
             ]
             return result.replace(interrupts=asked)

@@ -6,6 +6,7 @@ import base64
 import hmac
 import json
 import secrets
+from typing import Any
 
 from cryptography.fernet import Fernet, InvalidToken
 
@@ -29,18 +30,17 @@ class Sealer:
             return secrets.token_hex(3)
         return hmac.digest(self._naming, json.dumps(parts).encode(), "sha256")[:3].hex()
 
-    def seal(self, values: dict[str, str]) -> str:
+    def seal(self, values: Any) -> str:
         return self._fernet().encrypt(json.dumps(values).encode()).decode()
 
-    def open(self, token: str) -> dict[str, str]:
+    def open(self, token: str) -> Any:
         try:
-            values: dict[str, str] = json.loads(self._fernet().decrypt(token))
+            return json.loads(self._fernet().decrypt(token))
         except InvalidToken:
             raise StateError(
                 "The values behind this thread's PII placeholders were sealed with another key. "
                 "Give that one as key= or in ENFOLD_SECRET_KEY. Nothing has been lost."
             ) from None
-        return values
 
     def _fernet(self) -> Fernet:
         return Fernet(base64.urlsafe_b64encode(self._sealing))
