@@ -139,6 +139,7 @@ class Middleware:
         return answer
 
     def read_answer(self, stored: Any, run: Run) -> Any:
+        """For a guard: the answer as it was given, from what `store_answer` made of it."""
         return stored
 
 
