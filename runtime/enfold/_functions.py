@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -15,15 +16,16 @@ from ._hook_checks import as_middleware
 from ._hooks import Middleware, is_async, locate
 from ._plan import Plan, Plans
 from ._run import Run, current_run
-from ._schema import decode_other
+from ._schema import decode_other, encode_other, is_pydantic
 from ._scope import SCOPED, inherited_from
 from ._sessions import conduct
 from ._tool_call import run_call
+from ._tool_result import as_message, preview
 from ._tools_by_name import ToolsByName
 from ._turn import Turn
 from .errors import MiddlewareError, ToolCallError
-from .messages import ToolCall
-from .tools import Tool, to_result
+from .messages import Content, Image, ToolCall, ToolMessage
+from .tools import Tool
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,8 +61,9 @@ def with_middleware(
         async def body(**arguments: Any) -> Any:
             bound = inspect.BoundArguments(signature, arguments)
             value = await function(*bound.args, **bound.kwargs)
-            shown = _unambiguous(value, return_type())
-            result = to_result(shown, ToolCall("call", tool.name))
+            result = as_message(_shown(value, return_type()), ToolCall("call", tool.name))
+            if not _reads_back(result, value, return_type()) and (run := current_run()):
+                run.update(lossy_result=True)  # a cache keeps no call that changes the state
             _RETURNED.get().append((result.content, value))
             return result
 
@@ -102,10 +105,37 @@ def with_middleware(
     return decorate
 
 
-def _unambiguous(value: Any, kind: Any) -> Any:
-    """Unless text is what the function declares, quote text that would read back as JSON."""
-    if kind is str or not isinstance(value, str):
+def _shown(value: Any, kind: Any) -> Content | ToolMessage:
+    """What the hooks see of a value. It is the JSON that `_read` takes, where there is such."""
+    if isinstance(value, str):
+        return value if kind is str else _unambiguous(value)
+    if isinstance(value, ToolMessage):
         return value
+    parts = value if isinstance(value, list | tuple) else [value]
+    if Image not in map(type, parts):
+        with suppress(Exception):
+            return msgspec.json.encode(value, enc_hook=_encode_unread).decode()
+    return preview(value)
+
+
+def _encode_unread(value: Any) -> Any:
+    if is_pydantic(type(value)) and any(isinstance(x, Iterator) for x in vars(value).values()):
+        raise TypeError("pydantic would consume the iterator in this model")
+    return encode_other(value)
+
+
+def _reads_back(result: ToolMessage, value: Any, kind: Any) -> bool:
+    """Whether a caller who got only this result would have the same value."""
+    try:
+        again = _read(result.text, kind, [], "")
+        is_number = (type(again), type(value)) == (float, int)  # `-> float` allows an int
+        return (type(again) is type(value) or is_number) and bool(again == value)
+    except Exception:  # an array, for one, refuses to be compared
+        return False
+
+
+def _unambiguous(value: str) -> str:
+    """Quote text that would read back as JSON."""
     try:
         msgspec.json.decode(value)
     except ValueError:

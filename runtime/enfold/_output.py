@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from ._schema import convert, json_schema, misfit
+from ._schema import SchemaCheck, convert, json_schema
 from .messages import AssistantMessage, ToolCall
-from .tools import Tool
+from .tools import ForeignTool, Tool
 
 ANSWER_TOOL = "final_answer"
 
@@ -22,6 +22,7 @@ class OutputSchema:
 
     def __init__(self, type: Any) -> None:
         self.type = type
+        self._check = SchemaCheck(type, "output_type") if isinstance(type, dict) else None
         try:
             schema = type if isinstance(type, dict) else json_schema(type)
         except TypeError as error:
@@ -36,7 +37,7 @@ class OutputSchema:
             schema |= {"type": "object", "properties": {"value": inner}, "required": ["value"]}
         self.schema: dict[str, Any] = schema
         self.name = re.sub(r"[^A-Za-z0-9_-]", "_", getattr(type, "__name__", "answer"))[:64]
-        self.tool = Tool(
+        self.tool: Tool = ForeignTool(
             self._read,
             name=ANSWER_TOOL,
             description="Give your final answer. Call this once, when you have all that you need.",
@@ -49,6 +50,8 @@ class OutputSchema:
     def parse(self, answer: AssistantMessage | ToolCall | str) -> Any:
         """The value in a reply, whichever way it was given. A misfit is a `ValueError`."""
         if isinstance(answer, AssistantMessage):
+            if answer.finish_reason == "length":  # what came may be valid, and still lack a part
+                raise ValueError("the reply was cut off before its end")
             calls = (call for call in answer.tool_calls if call.name == ANSWER_TOOL)
             answer = next(calls, None) or answer.content
         if isinstance(answer, ToolCall):
@@ -60,8 +63,7 @@ class OutputSchema:
     def _read(self, data: Any) -> Any:
         if self._boxed and isinstance(data, dict) and data.keys() == {"value"}:
             data = data["value"]
-        if not isinstance(self.type, dict):
+        if self._check is None:
             return convert(data, self.type)
-        if problem := misfit(data, self.type):
-            raise ValueError(problem)
+        self._check(data)
         return data

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._schema import convert, json_schema, misfit, plain
+from ._schema import SchemaCheck, convert, json_schema, plain
 from .errors import MiddlewareError, ResumeError, StateError, ThreadError
 from .events import Interrupt
 
@@ -68,6 +68,8 @@ class Asker:
                 self.used.add(id)
                 self._settled.append((payload, id))
                 return answer
+        if isinstance(answer_type, dict):  # a malformed one is refused before anybody is asked
+            SchemaCheck(answer_type, "answer_type")
         schema = json_schema(answer_type) if typed else answer_type
         raise _pause(run, [Interrupt(id, payload, schema, problem)])
 
@@ -146,9 +148,21 @@ def checked_answers(answers: Mapping[str, Any], waiting: Sequence[Interrupt]) ->
             )
         try:
             checked[id] = plain(answer)
-            problem = misfit(checked[id], schemas[id], "answer")
+            _check_answer(checked[id], schemas[id])
         except (TypeError, ValueError) as error:
-            problem = str(error)
-        if problem:
-            raise ResumeError(f"The answer to {id!r} does not fit: {problem}. Answer it again.")
+            raise ResumeError(
+                f"The answer to {id!r} does not fit: {error}. Answer it again."
+            ) from None
     return checked
+
+
+def _check_answer(answer: Any, schema: dict[str, Any] | None) -> None:
+    if not schema:
+        return
+    try:
+        check = SchemaCheck(schema, "the question")
+    except ValueError:
+        # A stored question must stay answerable. A pydantic pattern, for one, may be no Python
+        # regex, and its type checks the answer later.
+        return
+    check(answer, "answer")

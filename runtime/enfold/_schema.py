@@ -83,44 +83,18 @@ def json_schema(kind: Any) -> dict[str, Any]:
     return schema
 
 
-_JSON_TYPES: dict[str, tuple[type, ...]] = {
-    "null": (type(None),),
-    "boolean": (bool,),
-    "integer": (int,),
-    "number": (int, float),
-    "string": (str,),
-    "array": (list,),
-    "object": (dict,),
-}
+class SchemaCheck:
+    """A JSON Schema, ready to check values. `owner` names it if it is malformed."""
 
+    def __init__(self, schema: dict[str, Any], owner: str) -> None:
+        from ._validation import compile_schema
 
-def misfit(value: Any, schema: Any, path: str = "$") -> str | None:
-    """How the shape of plain JSON data departs from a schema, or None.
+        try:
+            self._problems = compile_schema(to_json(schema))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"The JSON Schema of {owner} cannot be used: {error}.") from None
 
-    This serves where the Python type is not at hand. It reads types, choices and fields; it
-    passes bounds, patterns and references, which whoever has the type checks later.
-    """
-    if not isinstance(schema, dict):
-        return f"{path} is not expected" if schema is False else None
-    if options := schema.get("anyOf") or schema.get("oneOf"):
-        problems = [misfit(value, option, path) for option in options]
-        if all(problems):
-            return ", or ".join(dict.fromkeys(map(str, problems)))
-    if kinds := schema.get("type"):
-        kinds = [kinds] if isinstance(kinds, str) else kinds
-        if not any(type(value) in _JSON_TYPES.get(kind, ()) for kind in kinds):
-            return f"{path} must be of type {' or '.join(kinds)}"
-    choices = [schema["const"]] if "const" in schema else schema.get("enum")
-    if choices is not None and value not in choices:
-        return f"{path} must be {' or '.join(map(repr, choices))}"
-    parts: list[tuple[Any, Any, str]] = []
-    if isinstance(value, list):
-        parts = [(item, schema.get("items"), f"{path}[{n}]") for n, item in enumerate(value)]
-        parts = parts[len(schema.get("prefixItems", ())) :]
-    elif isinstance(value, dict):
-        if missing := [key for key in schema.get("required", ()) if key not in value]:
-            return f"{path} lacks {missing[0]!r}"
-        fields = schema.get("properties", {})
-        others = None if "patternProperties" in schema else schema.get("additionalProperties")
-        parts = [(item, fields.get(key, others), f"{path}.{key}") for key, item in value.items()]
-    return next(filter(None, (misfit(*part) for part in parts)), None)
+    def __call__(self, value: Any, root: str = "$") -> None:
+        """Raise a `ValueError` that says briefly how plain JSON data departs from the schema."""
+        if problems := self._problems(value, root):
+            raise ValueError(problems)

@@ -23,11 +23,12 @@ from ._requests import ToolRequest
 from ._run import CURRENT, Run
 from ._schema import plain
 from ._state import NOTHING, State
+from ._tool_result import read_result, to_result
 from ._turn import Turn, read_jump
 from .errors import ResumeError, StateError
 from .events import Interrupt, ToolEnd, ToolStart
 from .messages import ToolCall, ToolMessage
-from .tools import Tool, to_result
+from .tools import Tool
 
 _STARTED = CallRecord(started=True)
 _REPEATABLE = CallRecord(started=True, repeatable=True)
@@ -191,7 +192,7 @@ async def execute(request: ToolRequest) -> ToolMessage:
         if tool._is_async:
             if writing := _mark_start(run, tool):
                 await writing
-            result = to_result(await tool.function(**arguments), call)
+            result = await read_result(await tool.function(**arguments), call)
         else:
             result = await _in_thread(run, tool, call, partial(tool.function, **arguments))
         run._kept, run._undelivered, run._completed = (call, result), False, True
@@ -255,7 +256,7 @@ async def _in_thread(
         workers.release()
     if isinstance(value, Pause):
         raise value
-    return run._kept[1] if run._kept else to_result(await value, call)
+    return run._kept[1] if run._kept else await read_result(await value, call)
 
 
 def _check_answers_were_read(run: ToolRun) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import msgspec
@@ -13,7 +13,7 @@ from ._extras import needs_extra
 from ._run import Run
 from .errors import EnfoldError
 from .messages import Content, Image, ToolMessage
-from .tools import Tool
+from .tools import ForeignTool, Tool
 
 with needs_extra("langchain"):
     from langchain_core import messages as lc
@@ -49,7 +49,7 @@ def from_langchain_tool(tool: BaseTool) -> Tool:
     )
 
 
-class _LangChainTool(Tool):
+class _LangChainTool(ForeignTool):
     function: partial[Any]
 
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +57,9 @@ class _LangChainTool(Tool):
         tool: BaseTool = self.function.args[0]
         if forged := args.keys() & _injected(tool):
             raise ValueError(f"Unknown argument {min(forged)!r}.")
-        if tool.args_schema is None and hasattr(tool, "func"):  # it takes one string
+        if isinstance(tool.args_schema, dict):  # LangChain does not enforce a JSON Schema
+            super().validate(args)
+        elif tool.args_schema is None and hasattr(tool, "func"):  # it takes one string
             if len(args) != 1:
                 raise ValueError("This tool takes exactly one argument.")
         elif isinstance(schema := tool.tool_call_schema, type) and not tool.handle_validation_error:
@@ -83,13 +85,29 @@ def _injected(tool: BaseTool) -> dict[str, bool]:
     return injected
 
 
-def _invoke(tool: BaseTool, args: dict[str, Any], run: Run) -> ToolMessage:
-    return _result(tool, tool.invoke(_call(tool, args, run)))
+def _invoke(tool: BaseTool, args: dict[str, Any], run: Run) -> Any:
+    returned: list[Any] = []
+
+    @wraps(tool._run)
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        returned.append(tool._run(*args, **kwargs))
+        return returned[-1]
+
+    output = tool.model_copy(update={"_run": noting}).invoke(_call(tool, args, run))
+    return _result(tool, output, returned)
 
 
-async def _ainvoke(tool: BaseTool, args: dict[str, Any], run: Run) -> ToolMessage:
+async def _ainvoke(tool: BaseTool, args: dict[str, Any], run: Run) -> Any:
     needs_asyncio(f"The async LangChain tool {tool.name}")
-    return _result(tool, await tool.ainvoke(_call(tool, args, run)))
+    returned: list[Any] = []
+
+    @wraps(tool._arun)
+    async def noting(*args: Any, **kwargs: Any) -> Any:
+        returned.append(await tool._arun(*args, **kwargs))
+        return returned[-1]
+
+    output = await tool.model_copy(update={"_arun": noting}).ainvoke(_call(tool, args, run))
+    return _result(tool, output, returned)
 
 
 def _call(tool: BaseTool, args: dict[str, Any], run: Run) -> lc.ToolCall:
@@ -97,12 +115,17 @@ def _call(tool: BaseTool, args: dict[str, Any], run: Run) -> lc.ToolCall:
     return lc.ToolCall(type="tool_call", id=run.tool_call.id, name=tool.name, args=args)
 
 
-def _result(tool: BaseTool, output: Any) -> ToolMessage:
+def _result(tool: BaseTool, output: Any, returned: list[Any]) -> Any:
+    """LangChain's message, or what the function `returned` if the message is only its `str()`."""
     if not isinstance(output, lc.ToolMessage):
         raise TypeError(
             f"The LangChain tool {tool.name!r} returned a {type(output).__name__}, which only "
             "LangGraph can act on. Write it with enfold's @tool, and update state through `run`."
         )
+    if returned and output.status != "error":
+        value = returned[-1][0] if tool.response_format == "content_and_artifact" else returned[-1]
+        if output.content == str(value):
+            return value
     content: Content
     if isinstance(output.content, str):
         content = output.content

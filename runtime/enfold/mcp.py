@@ -20,7 +20,7 @@ from ._concurrency import task_group, unwrap
 from ._extras import needs_extra
 from .errors import EnfoldError
 from .messages import Image, ToolMessage
-from .tools import Tool, Toolset
+from .tools import ForeignTool, Tool, Toolset
 
 with needs_extra("mcp"):
     import mcp
@@ -174,7 +174,7 @@ class MCPTools(Toolset):
         name = re.sub(r"[^A-Za-z0-9_-]", "_", self._prefix + listed.name)
         if len(name) > 64 or not listed.name.isascii():  # keep apart what would come out alike
             name = f"{name[:55]}_{crc32(listed.name.encode()):08x}"
-        return Tool(
+        return ForeignTool(
             call,
             name=name,
             description=listed.description or listed.title or "",

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, overload
-
-import msgspec
 
 from . import _docstrings
 from ._arguments import Arguments
 from ._hooks import Middleware, is_async, is_flow, locate, underlying
-from ._input import encodable
-from ._schema import encode_other, is_pydantic
-from .messages import Image, ToolCall, ToolMessage
+from ._schema import SchemaCheck
 
 if TYPE_CHECKING:
     from .agent import Agent
 
 __all__ = ["Tool", "Toolset", "tool"]
+
+logger = logging.getLogger("enfold.tools")
 
 
 class _Options(TypedDict, total=False):
@@ -37,7 +36,7 @@ class Tool:
     """A function with the name, description and JSON Schema that a model sees.
 
     A sync function runs in a thread. A parameter annotated `Run` gets the run. If `parameters`
-    is given, it replaces the derived schema and the arguments reach the function unchecked.
+    is given, it replaces the derived schema, and arguments that fit it arrive as plain data.
 
     `return_direct`: the result ends the run as its output. `idempotent`: a call whose outcome
     a crash left unknown may run again. `run_alone`: no other call of the same reply overlaps it.
@@ -75,6 +74,7 @@ class Tool:
         prose, notes = _docstrings.parse(inspect.getdoc(source) or "", self._arguments.fields)
         self.description = prose if description is None else description
         self.parameters = self._arguments.schema(notes) if parameters is None else parameters
+        self._check = self._compile(parameters) if parameters else None
         self.return_direct = return_direct
         self.idempotent = idempotent
         self.run_alone = run_alone
@@ -112,7 +112,31 @@ class Tool:
 
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
         """A model's arguments as the function takes them. A misfit is a `ValueError`."""
+        if self._check is not None:
+            self._check(args)
         return self._arguments.validate(args)
+
+    def _compile(self, parameters: dict[str, Any]) -> Callable[[Any], None]:
+        return SchemaCheck(parameters, f"the tool {self.name}")
+
+
+class ForeignTool(Tool):
+    """A tool whose schema the user did not write, such as one from an MCP server.
+
+    The schema is compiled at the first call. If it cannot be, the tool still works, and whatever
+    is behind it has to check the arguments.
+    """
+
+    def _compile(self, parameters: dict[str, Any]) -> Callable[[Any], None]:
+        return lambda args: self._late_check(args)
+
+    @cached_property
+    def _late_check(self) -> Callable[[Any], None]:
+        try:
+            return super()._compile(self.parameters)
+        except ValueError as error:
+            logger.warning("%s Its arguments are passed on as they are.", error)
+            return lambda args: None
 
 
 class Toolset(Middleware):
@@ -143,26 +167,3 @@ def as_tool(item: Any) -> Tool:
 
         return from_langchain_tool(item)
     return Tool(item)
-
-
-_render = msgspec.json.Encoder(
-    enc_hook=lambda value: encode_other(value) if is_pydantic(type(value)) else str(value)
-).encode
-
-
-def to_result(value: Any, call: ToolCall) -> ToolMessage:
-    """What a tool returned, as a message: text and images as they are, anything else as JSON."""
-    if type(value) is str and value.isascii():
-        return ToolMessage(value, call.id, False, call.name)
-    if isinstance(value, str):
-        return ToolMessage(encodable(str.__str__(value)), call.id, False, call.name)
-    if isinstance(value, ToolMessage):
-        return value
-    if isinstance(value, Image):
-        value = [value]
-    if not (isinstance(value, list | tuple) and any(isinstance(part, Image) for part in value)):
-        try:
-            value = _render(value).decode()
-        except (TypeError, ValueError):  # keys or text that JSON cannot hold; the call did run
-            value = repr(value)
-    return ToolMessage(value, call.id, False, call.name)

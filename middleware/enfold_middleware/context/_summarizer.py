@@ -54,7 +54,7 @@ async def _ask(model: Model, prompt: str, text: str) -> str:
     else:
         text += "\n\nWrite the summary now."
         reply = await model.ask(text, system_prompt=prompt, purpose="summary")
-    if not reply.content.strip() or reply.finish_reason == "length":
+    if not reply.content.strip() or reply.finish_reason not in (None, "stop", "tool_calls"):
         raise BadReplyError("The summary is empty or was cut short.", model=model.id)
     return reply.content.strip()
 

@@ -52,4 +52,7 @@ class ToolEmulator(ForTools):
         reply = await model.ask(
             msgspec.json.encode(facts).decode(), system_prompt=_PROMPT, purpose="emulation"
         )
-        yield ToolMessage(reply.content)
+        if reply.finish_reason == "length":
+            yield ToolMessage(f"The invented result of {call.name} was cut off.", is_error=True)
+        else:
+            yield ToolMessage(reply.content)

@@ -95,7 +95,8 @@ class ModelRouter(Middleware):
                 purpose="routing",
             )
             bare = reply.content.strip()  # a server that enforces no schema may give just that
-            label = bare if bare in self.choices else self._output.parse(reply)["route"]
+            is_label = bare in self.choices and reply.finish_reason != "length"
+            label = bare if is_label else self._output.parse(reply)["route"]
         except (ModelError, ValueError) as error:
             logger.warning("%s takes the default route: %s", self.name, type(error).__name__)
             return None
