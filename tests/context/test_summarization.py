@@ -112,7 +112,12 @@ async def test_everything_removed_is_summarized_in_pieces(options, window, paddi
 
 
 @pytest.mark.parametrize(
-    "failure", [RateLimitError("fact0"), " ", AssistantMessage("cut", finish_reason="length")]
+    "failure",
+    [
+        RateLimitError("fact0"),
+        " ",
+        *(AssistantMessage("cut", finish_reason=r) for r in ("length", "limit")),
+    ],
 )
 async def test_a_failed_summary_leaves_the_history_alone(failure, caplog):
     history, model = work(6, padding="pad " * 50), ScriptedModel(["first piece", failure])

@@ -1,9 +1,12 @@
+import json
 import pickle
 import threading
 from typing import Annotated
 
 import anyio
+import numpy as np
 import pytest
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import (
     BaseTool,
     InjectedToolArg,
@@ -57,6 +60,27 @@ async def test_a_tool_keeps_its_schema_and_its_validators():
         odd = await call(each, n=3)
         assert odd.is_error
         assert "must be even" in odd.text
+
+
+async def test_a_result_that_langchain_would_print_arrives_whole(anyio_backend_name):
+    def readings(config: RunnableConfig):
+        """Read."""
+        assert config is not None
+        return np.arange(2000), "an artifact"
+
+    async def later(config: RunnableConfig):
+        """Read."""
+        return readings(config)
+
+    for function in [readings] if anyio_backend_name == "trio" else [readings, later]:
+        made = tool(function, response_format="content_and_artifact")
+        assert json.loads((await call(made)).text) == [*range(2000)]
+
+
+async def test_a_json_schema_is_enforced():
+    schema = {"type": "object", "properties": {"n": {"maximum": 9}}}
+    made = StructuredTool(name="f", description="F.", args_schema=schema, func=lambda n: "ran")
+    assert [(await call(made, n=n)).is_error for n in (9, 10)] == [False, True]
 
 
 async def test_an_async_tool_needs_asyncio(anyio_backend_name):

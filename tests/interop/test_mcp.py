@@ -199,3 +199,30 @@ def test_options_for_the_other_transport_are_refused():
         MCPTools("localhost/mcp", headers={"A": "b"})
     with pytest.raises(TypeError, match="list of arguments"):
         MCPTools("python", "server.py")
+
+
+ODD_SERVER = """
+from typing import Annotated
+from mcp.server.mcpserver import MCPServer
+from pydantic import Field
+
+server = MCPServer("odd", log_level="CRITICAL")
+
+@server.tool()
+def greet(name: Annotated[str, Field(pattern=r"^\\p{L}+$")]) -> str:
+    return name
+
+@server.tool()
+def count(n: Annotated[int, Field(json_schema_extra={"maximum": 9})]) -> int:
+    return n
+
+server.run()
+"""
+
+
+async def test_schemas_are_enforced_and_one_that_cannot_be_is_left_to_its_server(caplog):
+    async with agent_with(MCPTools(sys.executable, ["-c", ODD_SERVER])) as agent:
+        assert "count was not run: $.n" in (await call(agent, "count", n=10)).text
+        assert (await call(agent, "greet", name="Zoë")).text == "Zoë"
+        assert (await call(agent, "greet", name="1")).is_error
+    assert caplog.text.count("the tool greet cannot be used") == 1

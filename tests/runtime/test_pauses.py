@@ -109,6 +109,10 @@ async def test_every_hook_can_pause_and_only_it_is_entered_again(kind):
 class Limit(msgspec.Struct):
     amount: Annotated[int, msgspec.Meta(le=100)]
 
+    def __post_init__(self):
+        if self.amount == 13:
+            raise ValueError("unlucky")
+
 
 async def test_a_bad_answer_consumes_nothing():
     async def pay(run: Run):
@@ -116,11 +120,11 @@ async def test_a_bad_answer_consumes_nothing():
 
     agent = scripted([call("pay"), call("pay", "2")], "done", tools=[pay])
     a, b = (await agent.run("go", thread_id="t")).interrupts
-    for wrong in ({b.id: {"amount": "lots"}}, {b.id: object()}, {"other": Limit(1)}):
+    for wrong in ({b.id: {"amount": "lots"}}, {b.id: Limit(999)}, {b.id: object()}, {"x": 1}):
         with pytest.raises(ResumeError):
             await agent.resume("t", {a.id: Limit(1), **wrong})
-    (again,) = (await agent.resume("t", {a.id: Limit(2), b.id: Limit(999)})).interrupts
-    assert (again.id, "<= 100" in again.error) == (b.id, True)
+    (again,) = (await agent.resume("t", {a.id: Limit(2), b.id: {"amount": 13}})).interrupts
+    assert (again.id, "unlucky" in again.error) == (b.id, True)
     result = await agent.resume("t", {b.id: {"amount": 3}})
     assert texts(results(result.messages)) == ["2", "3"]
 

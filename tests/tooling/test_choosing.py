@@ -6,6 +6,7 @@ import pytest
 
 from enfold import (
     Agent,
+    AssistantMessage,
     BadReplyError,
     MiddlewareError,
     Run,
@@ -15,7 +16,7 @@ from enfold import (
     wrap_model_call,
 )
 from enfold.testing import FunctionModel, ScriptedModel
-from enfold_middleware import ModelRouter, ToolSearch, ToolSelector
+from enfold_middleware import ModelRouter, ProviderToolSearch, ToolSearch, ToolSelector
 from support.agents import call, results, scripted, streamed
 
 pytestmark = pytest.mark.anyio
@@ -80,7 +81,13 @@ async def test_the_cap_counts_real_picks_only(reply, expected):
     assert offered(agent) == [expected]
 
 
-@pytest.mark.parametrize("reply", ["{}", "Sure!", '{"tools": 1}', picks("nope"), ServerError()])
+def cut_off(text):
+    return AssistantMessage(text, finish_reason="length")
+
+
+@pytest.mark.parametrize(
+    "reply", ["{}", "Sure!", '{"tools": 1}', picks("nope"), cut_off(picks("refund")), ServerError()]
+)
 @pytest.mark.parametrize(
     ("policy", "expected"), [("all", NAMES), ("none", []), (["track"], ["track"])]
 )
@@ -124,6 +131,20 @@ async def test_searching(query, best):
     agent = scripted(call("tool_search", query=query), "ok", middleware=[ToolSearch(TOOLS, k=1)])
     await agent.run("hi")
     assert offered(agent) == [["tool_search"], ["tool_search", *filter(None, [best])]]
+
+
+async def test_a_tool_runs_only_once_it_is_found():
+    script = call("refund"), call("tool_search", query="退款"), call("refund"), "ok"
+    result = await scripted(*script, middleware=[ToolSearch(TOOLS)]).run("hi")
+    early, _, late = results(result.messages)
+    assert (early.is_error, late.text) == (True, "ran refund")
+
+
+async def test_a_tool_that_was_not_picked_does_not_run_and_a_deferred_one_does():
+    middleware = [ToolSelector(ScriptedModel([picks("track")])), ProviderToolSearch()]
+    agent = scripted([call("refund"), call("track", "2")], "ok", tools=TOOLS, middleware=middleware)
+    hidden, deferred = results((await agent.run("hi")).messages)
+    assert (hidden.is_error, deferred.text) == (True, "ran track")
 
 
 async def test_what_parallel_searches_find_stays_for_the_thread():
@@ -186,7 +207,9 @@ async def test_the_route_is_chosen_once_per_turn():
     assert "Save money.\nRoutes:\n- fast: small talk" in classifier.requests[0].system_prompt
 
 
-@pytest.mark.parametrize("reply", ['{"route": "other"}', "hm", "[]", ServerError()])
+@pytest.mark.parametrize(
+    "reply", ['{"route": "other"}', "hm", "[]", cut_off("deep"), ServerError()]
+)
 @pytest.mark.parametrize(("default", "expected"), [(None, "own"), ("fast", "fast")])
 async def test_a_failed_classification_takes_the_default(reply, default, expected):
     router = ModelRouter(CHOICES, ScriptedModel([reply]), default=default)

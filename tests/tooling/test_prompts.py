@@ -2,9 +2,9 @@
 
 import pytest
 
-from enfold import MiddlewareError, ToolCall, tool, wrap_tool_call
+from enfold import AssistantMessage, MiddlewareError, ToolCall, tool, wrap_tool_call
 from enfold.testing import ScriptedModel
-from enfold_middleware import SystemPrompt, TodoList, ToolEmulator, TrimMessages
+from enfold_middleware import SystemPrompt, TodoList, ToolEmulator, ToolSearch, TrimMessages
 from support.agents import call, echo, results, scripted, streamed, texts
 
 pytestmark = pytest.mark.anyio
@@ -83,6 +83,18 @@ async def test_wrong_calls_are_refused_and_not_emulated():
     calls = [call("launch", count="many"), call("nope", "2"), ToolCall("3", "launch", {}, "{")]
     agent = scripted(calls, "ok", tools=[launch], middleware=[ToolEmulator(ScriptedModel([]))])
     assert [one.is_error for one in results((await agent.run("hi")).messages)] == [True] * 3
+
+
+async def test_a_tool_that_was_not_offered_is_not_emulated():
+    middleware = [ToolSearch([launch]), ToolEmulator(ScriptedModel([]), tools=[launch])]
+    result = await scripted(call("launch", count=1), "ok", middleware=middleware).run("hi")
+    assert "was not run" in results(result.messages)[0].text
+
+
+async def test_an_invented_result_that_was_cut_off_is_an_error():
+    emulator = ToolEmulator(ScriptedModel([AssistantMessage("Laun", finish_reason="length")]))
+    agent = scripted(call("launch", count=1), "ok", tools=[launch], middleware=[emulator])
+    assert results((await agent.run("hi")).messages)[0].is_error
 
 
 async def test_a_call_renamed_to_an_emulated_tool_is_emulated():

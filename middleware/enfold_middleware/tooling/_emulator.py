@@ -35,7 +35,9 @@ class ToolEmulator(ForTools):
 
     async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
         run, call, tool = request.run, request.tool_call, tool_of(request)
-        if tool is None or not self._covers(tool.name):
+        # A call that comes without its tool was not offered, and is refused further in.
+        is_refused = request.tool is None and run.tool_call and run.tool_call.name == call.name
+        if tool is None or is_refused or not self._covers(tool.name):
             yield request
             return
         try:

@@ -41,7 +41,7 @@ class ToolSearch(ForTools):
     They are tools, which join the agent's, or names of the agent's; by default, all of its tools.
     A search finds up to `k`, which stay on offer for the thread, in the state key "found_tools".
     `retriever(query, tools)` returns tools or names, best first, and may be async; the default is
-    BM25. `format_results(tools)` words the result. Hiding a tool does not forbid it.
+    BM25. `format_results(tools)` words the result. A tool not yet found does not run.
     """
 
     state_schema = SearchState

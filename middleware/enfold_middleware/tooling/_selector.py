@@ -48,7 +48,7 @@ class ToolSelector(Middleware):
     `always_include` are offered on top of `max_tools`. Names that the model makes up are ignored.
     An unusable reply is asked for again `max_retries` times. After that, or if the model fails,
     `on_parsing_failure` says what is offered: "all", "none", a list of tools, or "error" to
-    raise. Hiding a tool does not forbid it.
+    raise. A tool that was not picked does not run.
     """
 
     def __init__(
