@@ -7,9 +7,10 @@ import json
 import math
 import os
 import sys
-from collections import UserString, deque
+from collections import deque
 from collections.abc import (
     AsyncIterator,
+    Callable,
     Iterable,
     Iterator,
     Mapping,
@@ -17,8 +18,10 @@ from collections.abc import (
     Set,
     ValuesView,
 )
+from contextlib import suppress
 from datetime import date, time, timedelta
-from decimal import Decimal
+from functools import lru_cache
+from operator import methodcaller
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,6 +38,8 @@ _BINARY = (bytes, bytearray, memoryview)
 # The text of these is the whole value. They go by name, so that none has to be imported.
 _TEXTUAL = {
     "builtins": ("complex",),
+    "collections": ("UserString",),
+    "decimal": ("Decimal",),
     "fractions": ("Fraction",),
     "ipaddress": ("IPv4Address", "IPv6Address", "IPv4Network", "IPv6Network"),
     "zoneinfo": ("ZoneInfo",),
@@ -65,8 +70,16 @@ class Converter:
     def __init__(self) -> None:
         self.unread: deque[tuple[Source, list[Any]]] = deque()
 
-    def plain(self, value: Any) -> Any:
-        kind, plain = type(value), self.plain
+    def convert(self, value: Any) -> Any:
+        # Most values are plain already, which msgspec can tell several times faster than a walk.
+        if type(value) in (list, dict):
+            with suppress(TypeError, ValueError):
+                if msgspec.json.decode(msgspec.json.encode(value)) == value:
+                    return value
+        return self._plain(value)
+
+    def _plain(self, value: Any) -> Any:
+        kind, plain = type(value), self._plain
         if kind in _AS_IS:
             return value
         if kind is float:  # JSON has no number for these three, and null would hide which it was
@@ -96,14 +109,15 @@ class Converter:
     def _other(self, value: Any) -> Any:
         if isinstance(value, Iterator | AsyncIterator):
             return self.lazy(value)
-        if (simpler := _simplified(value)) is not value:
-            return self.plain(simpler)
+        kind: type = type(value)
+        if simplify := _simplifier(kind):
+            return self.convert(simplify(value))
         if isinstance(value, Sequence | Set | ValuesView):
             return self.lazy(iter(value))  # it may be as long as a range can be
         return self.formless(value)
 
     def _object(self, items: Iterable[tuple[Any, Any]]) -> Any:
-        pairs = [(self.plain(key), self.plain(value)) for key, value in items]
+        pairs = [(self._plain(key), self._plain(value)) for key, value in items]
         named = {_key(key): value for key, value in pairs}
         return named if len(named) == len(pairs) else pairs  # 1 and "1" would be one key
 
@@ -132,38 +146,35 @@ def _binary(data: bytes) -> Any:
     return {"base64": base64.b64encode(data).decode()}
 
 
-def _is(value: Any, module: str, *names: str) -> bool:
-    """`isinstance`, without an import: whoever has such a value has imported its module."""
+def _is(kind: type, module: str, *names: str) -> bool:
+    """`issubclass`, without an import: whoever has such a value has imported its module."""
     found = sys.modules.get(module)
-    return found is not None and any(isinstance(value, getattr(found, n, ())) for n in names)
+    return found is not None and any(issubclass(kind, getattr(found, n, ())) for n in names)
 
 
-def _simplified(value: Any) -> Any:
-    """The same content in simpler types, or else the value itself."""
-    if is_pydantic(type(value)):
-        return _pydantic(value)
-    if _is(value, "pandas.api.typing", "NAType", "NaTType"):
-        return None
-    if isinstance(value, Decimal | UserString) or any(
-        _is(value, m, *n) for m, n in _TEXTUAL.items()
-    ):
-        return str(value)
-    if isinstance(value, str):
-        return str.__str__(value)
-    for base in (int, float):
-        if isinstance(value, base):
-            return base(value)
-    if isinstance(value, date | time):
-        return value.isoformat()
-    if isinstance(value, timedelta):
-        return timedelta(value.days, value.seconds, value.microseconds)
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    if isinstance(value, SimpleNamespace):
-        return vars(value)
-    if _is(value, "sqlite3", "Row"):
-        return _row(value.keys(), value)
-    return _tabular(value)
+@lru_cache(maxsize=256)
+def _simplifier(kind: type) -> Callable[[Any], Any] | None:
+    """The function that gives the content of such a value in simpler types, if there is one."""
+    rules: list[tuple[bool, Callable[[Any], Any]]] = [
+        (is_pydantic(kind), _pydantic),
+        (_is(kind, "pandas.api.typing", "NAType", "NaTType"), lambda value: None),
+        (any(_is(kind, module, *names) for module, names in _TEXTUAL.items()), str),
+        (issubclass(kind, str), str.__str__),
+        (issubclass(kind, int), int),
+        (issubclass(kind, float), float),
+        (issubclass(kind, date | time), methodcaller("isoformat")),
+        (issubclass(kind, timedelta), lambda t: timedelta(t.days, t.seconds, t.microseconds)),
+        (issubclass(kind, os.PathLike), os.fsdecode),
+        (issubclass(kind, SimpleNamespace), vars),
+        (_is(kind, "sqlite3", "Row"), lambda row: _row(row.keys(), row)),
+        (_is(kind, "numpy", "ndarray", "void"), _numpy_array),
+        (_is(kind, "pandas", "DataFrame"), _pandas_frame),
+        (_is(kind, "pandas", "Series"), _pandas_series),
+        (_is(kind, "polars", "DataFrame"), lambda frame: _table(frame.columns, frame.rows())),
+        (_is(kind, "polars", "Series"), methodcaller("to_list")),
+        (hasattr(kind, "tolist"), methodcaller("tolist")),  # numpy's scalars, arrays and tensors
+    ]
+    return next((simplify for applies, simplify in rules if applies), None)
 
 
 def _pydantic(model: Any) -> Any:
@@ -176,31 +187,29 @@ def _pydantic(model: Any) -> Any:
     return model.model_dump(by_alias=True)
 
 
-def _tabular(value: Any) -> Any:
-    if _is(value, "numpy", "ndarray", "void"):
-        # `tolist` would drop the names of fields, and give fine-grained times as bare integers.
-        if (names := value.dtype.names) or value.dtype.kind in "mM":
-            if value.ndim:
-                return [*value]
-            return {name: value[name] for name in names} if names else value[()]
-    elif _is(value, "pandas", "DataFrame"):
-        columns = [column for _, column in value.items()]
-        names = value.columns.tolist()
-        if _has_labels(index := value.index):
-            columns[:0] = map(index.get_level_values, range(index.nlevels))
-            unnamed = "index" if index.nlevels == 1 else "level_{}"
-            names[:0] = [unnamed.format(n) if x is None else x for n, x in enumerate(index.names)]
-        return _table(names, [*zip(*map(_cells, columns), strict=True)])
-    elif _is(value, "pandas", "Series"):
-        return (
-            _row(value.index.tolist(), _cells(value)) if _has_labels(value.index) else _cells(value)
-        )
-    elif _is(value, "polars", "DataFrame"):
-        return _table(value.columns, value.rows())
-    elif _is(value, "polars", "Series"):
-        return value.to_list()
-    # This is the convention of arrays: numpy's and its scalars, the standard library's, tensors.
-    return value.tolist() if hasattr(type(value), "tolist") else value
+def _numpy_array(array: Any) -> Any:
+    names = array.dtype.names
+    if not names and array.dtype.kind not in "mM":
+        return array.tolist()
+    # `tolist` would drop the names of fields, and give fine-grained times as bare integers.
+    if array.ndim:
+        return [*array]
+    return {name: array[name] for name in names} if names else array[()]
+
+
+def _pandas_frame(frame: Any) -> Any:
+    columns = [column for _, column in frame.items()]
+    names = frame.columns.tolist()
+    if _has_labels(index := frame.index):
+        columns[:0] = map(index.get_level_values, range(index.nlevels))
+        unnamed = "index" if index.nlevels == 1 else "level_{}"
+        names[:0] = [unnamed.format(n) if x is None else x for n, x in enumerate(index.names)]
+    return _table(names, [*zip(*map(_cells, columns), strict=True)])
+
+
+def _pandas_series(series: Any) -> Any:
+    cells = _cells(series)
+    return _row(series.index.tolist(), cells) if _has_labels(series.index) else cells
 
 
 def _has_labels(index: Any) -> bool:

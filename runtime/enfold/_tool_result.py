@@ -60,7 +60,7 @@ class _Reader(Converter):
                     await source.aclose()
 
     def _add(self, items: list[Any], item: Any) -> None:
-        items.append(data := self.plain(item))
+        items.append(data := self.convert(item))
         self._items += 1
         self._characters += len(encode(data))
         if self._items > MAX_ITEMS or self._characters > MAX_CHARACTERS:
@@ -78,7 +78,7 @@ def to_result(value: Any, call: ToolCall) -> ToolMessage:
     if isinstance(value, str | ToolMessage):
         return as_message(value, call)
     try:
-        data = (reader := _Reader()).plain(value)
+        data = (reader := _Reader()).convert(value)
         reader.read()
         return as_message(_content(value, data), call)
     except Exception as error:
@@ -90,7 +90,7 @@ async def read_result(value: Any, call: ToolCall) -> ToolMessage:
     if isinstance(value, str | ToolMessage):
         return as_message(value, call)
     try:
-        data = (reader := _Reader()).plain(value)
+        data = (reader := _Reader()).convert(value)
         if reader.unread:
             await reader.read_in_turns()
         return as_message(_content(value, data), call)
@@ -151,5 +151,5 @@ class _Previewer(Converter):
 def preview(value: Any) -> Content:
     """A value that must stay untouched. A part with no JSON form, or an iterator, is "<Type>"."""
     with suppress(Exception):
-        return _content(value, _Previewer().plain(value))
+        return _content(value, _Previewer().convert(value))
     return encode(f"<{type(value).__name__}>")

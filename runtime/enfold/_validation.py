@@ -57,7 +57,8 @@ def _check_schema(schema: dict[str, Any], draft: Any) -> None:
         while parts:
             resource, resolver = parts.pop()
             seen.add(id(contents := resource.contents))
-            parts += [(part, resolver.in_subresource(part)) for part in resource.subresources()]
+            inner = (part for part in resource.subresources() if isinstance(part.contents, dict))
+            parts += [(part, resolver.in_subresource(part)) for part in inner]
             for key in ("$ref", "$dynamicRef"):
                 if isinstance(contents, dict) and key in contents:
                     targets.append(_follow(str(contents[key]), resolver))
@@ -66,7 +67,7 @@ def _check_schema(schema: dict[str, Any], draft: Any) -> None:
 def _follow(reference: str, resolver: Any) -> tuple[Any, Any]:
     try:
         target = resolver.lookup(reference)
-    except (Unresolvable, TypeError, ValueError):
+    except (Unresolvable, AttributeError, TypeError, ValueError):
         raise ValueError(
             f"the reference {reference!r} leads to nothing inside it, and no other document is "
             'fetched. Put that part under "$defs"'
@@ -87,7 +88,7 @@ def _describe(error: ValidationError | SchemaError, root: str) -> str:
     if error.context:  # no branch of an anyOf or a oneOf fits, so give the first fault of each
         first: dict[Any, ValidationError] = {}
         for inner in error.context:
-            first.setdefault(inner.relative_schema_path[0], inner)
+            first.setdefault(next(iter(inner.relative_schema_path), None), inner)
         text = ", or ".join(dict.fromkeys(_describe(inner, root) for inner in first.values()))
     else:
         place = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error.absolute_path)

@@ -19,7 +19,7 @@ CASES = {
     "recursion": ({"$ref": "#"}, {"x": {}}, {"y": 1}),
     "allOf": ({"allOf": [SMALL, {"minimum": 5}]}, 5, 4),
     "oneOf": ({"oneOf": [SMALL, {"minimum": 5}]}, 4, 5),
-    "anyOf": ({"anyOf": [SMALL, {"type": "null"}]}, None, "1"),
+    "anyOf": ({"anyOf": [SMALL, False, {"type": "null"}]}, None, "1"),
     "not": ({"not": {"const": 1}}, True, 1),
     "condition": ({"if": {"required": ["a"]}, "then": {"required": ["b"]}}, {}, {"a": 1}),
     "pattern": ({"pattern": r"^[a-z$]+\$$"}, "a$$", "a$\n"),
@@ -109,6 +109,15 @@ def test_an_older_draft_is_read_as_that_draft():
     assert pickle.loads(pickle.dumps(output)).parse("2") == 2
     with pytest.raises(ValueError, match="minimum"):
         output.parse("1")
+
+
+def test_dependencies_of_both_kinds():
+    draft = "http://json-schema.org/draft-07/schema#"
+    output = OutputSchema(
+        {"$schema": draft, "dependencies": {"a": {"required": ["b"]}, "c": ["d"]}}
+    )
+    with pytest.raises(ValueError, match="'d' is a dependency of 'c'"):
+        output.parse('{"c": 1}')
 
 
 def test_a_correction_is_brief():
