@@ -12,7 +12,9 @@ _GROUPS = {
     "guards": "PII BlockedError ContentFilter Moderation OutputValidator",
     "observe": "Logging Profiler Sampled Tracing UsageTracker When switched_by_env",
     "providers": "PromptCaching ProviderToolSearch",
-    "rate_limits": "LimiterUnavailableError RateLimit RateLimitWaitError RedisBackend",
+    "rate_limits": (
+        "LimiterUnavailableError RateLimit RateLimitWaitError RedisBackend TenantRateLimitError"
+    ),
     "resilience": (
         "CircuitBreaker CircuitOpenError Hedge ModelFallback ModelRetry ModelTimeoutError "
         "RetryBudget RunTimeoutError Timeout ToolError ToolRetry ToolTimeoutError"

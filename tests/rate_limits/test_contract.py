@@ -6,15 +6,24 @@ far longer than a test may.
 
 import asyncio
 import os
+import pickle
 import threading
 
 import anyio
 import pytest
 from aiolimiter import AsyncLimiter
 
-from enfold import Agent, AssistantMessage, BadRequestError, RateLimitError, Usage, tool
+from enfold import (
+    Agent,
+    AssistantMessage,
+    BadRequestError,
+    RateLimitError,
+    RejectedError,
+    Usage,
+    tool,
+)
 from enfold.testing import FunctionModel
-from enfold_middleware import RateLimit, RateLimitWaitError, RedisBackend
+from enfold_middleware import ModelFallback, RateLimit, RateLimitWaitError, RedisBackend
 from support.agents import call, on_asyncio
 from support.timing import Timed, run_all, until
 
@@ -157,6 +166,124 @@ async def test_subagents_under_a_cap_on_tools(limit):
     stack = [limit(max_concurrent=1, tools="*"), RateLimit(max_concurrent=1)]
     async with Agent(FunctionModel(model), tools=[delegate], middleware=stack) as agent:
         assert await run_all(agent, ["2"] * 3) == ["bottom"] * 3
+
+
+def calling(*names):
+    """A model that calls these tools at once, and then answers."""
+
+    def model(request):
+        if request.messages[-1].role == "tool":
+            assert not any(message.is_error for message in request.messages[-len(names) :])
+            return "ok"
+        return [call(name, str(n), task="go") for n, name in enumerate(names)]
+
+    return FunctionModel(model)
+
+
+class Search:
+    """A tool that counts its calls, and how many overlap."""
+
+    def __init__(self):
+        self.calls = self.in_flight = self.peak = 0
+        self.tool = tool(self.search)
+
+    async def search(self, task: str) -> str:
+        self.calls, self.in_flight = self.calls + 1, self.in_flight + 1
+        self.peak = max(self.peak, self.in_flight)
+        await anyio.sleep(0.01)
+        self.in_flight -= 1
+        return "found"
+
+
+@pytest.mark.parametrize("listed_again", [False, True])
+async def test_a_subagents_requests_count_once(limit, listed_again):
+    one = limit(requests_per_minute=0.1, burst=4, max_concurrent=1, max_wait=1)
+    child = Agent(Timed(), name="child", middleware=[one] * listed_again)
+    parent = Agent(calling("child", "child"), tools=[child.as_tool()], middleware=[one])
+    assert (await parent.run("Hi")).output == "ok"
+    await must_wait(parent.replace(model=Timed()))
+
+
+@pytest.mark.parametrize("thread", [False, True])
+async def test_subagents_inherit_a_cap_on_tools_at_any_depth(limit, thread):
+    search = Search()
+    agent = Agent(calling("search", "search"), name="child", tools=[search.tool])
+    for _ in range(2):
+        agent = Agent(calling("child", "child"), name="child", tools=[agent.as_tool()])
+    async with agent.replace(middleware=[limit(max_concurrent=2, tools="*")]) as agent:
+        with anyio.fail_after(30):
+            options = {"thread_id": "t"} if thread else {}
+            assert await run_all(agent, 2, **options) == ["ok"] * 2
+    assert search.calls == 16 and search.peak <= 2
+
+
+@pytest.mark.parametrize("narrow", ["by name", "by key"])
+async def test_two_caps_do_not_wait_for_each_other(limit, narrow):
+    """The parent's search holds the first slot and needs the second, which the subagent has."""
+    search = Search()
+    child = Agent(calling("search"), name="child", tools=[search.tool])
+    by_key = {"tools": "*", "key": lambda request: request.tool_call.name}
+    first = RateLimit(max_concurrent=1, **(by_key if narrow == "by key" else {"tools": "search"}))
+    agent = Agent(
+        calling("child", "search", "child", "search"),
+        tools=[child.as_tool(), search.tool],
+        middleware=[first, limit(max_concurrent=1, tools="*")],
+    )
+    with anyio.fail_after(30):
+        async with agent:
+            assert await run_all(agent, 3) == ["ok"] * 3
+    assert (search.calls, search.peak) == (12, 1)
+
+
+async def test_two_keys_do_not_wait_for_each_other(limit):
+    def via(name, inner):
+        leaf = tool(Search().search, name=inner)
+        return Agent(calling(inner), name=name, tools=[leaf]).as_tool()
+
+    one = limit(max_concurrent=1, tools="*", key=lambda request: request.tool_call.name)
+    agent = Agent(calling("a", "b"), tools=[via("a", "b"), via("b", "a")], middleware=[one])
+    with anyio.fail_after(30):
+        assert (await agent.run("Hi")).output == "ok"
+
+
+async def test_a_subagent_on_a_loop_of_its_own_is_counted(limit):
+    def delegate(task: str) -> str:
+        return child.run_sync(task).output
+
+    model = Timed((0.02, call("search", task="go")), (0.02, "ok"))
+    child = Agent(model, tools=[Search().tool])
+    stack = [limit(max_concurrent=1), RateLimit(max_concurrent=3, tools="*")]
+    agent = Agent(calling(*["delegate"] * 3), tools=[tool(delegate)], middleware=stack)
+    assert (await agent.run("Hi")).output == "ok"
+    assert (len(model.starts), model.peak) == (4, 1)
+
+
+async def test_only_a_tenants_own_limit_is_a_rejection(limit):
+    async def refused(**options):
+        agent = Agent(Timed(), middleware=[limit(requests_per_minute=1, max_wait=0.3, **options)])
+        await agent.run("Hi")
+        with pytest.raises(RateLimitWaitError) as caught:
+            await agent.run("Hi")
+        assert 50 < caught.value.retry_after < 60 and caught.value.retryable
+        return pickle.loads(pickle.dumps(caught.value))
+
+    own = await refused(key=lambda request: "acme")
+    assert isinstance(own, RejectedError) and own.status == 429
+    assert "acme" not in f"{own} {own.reason}"
+    assert not isinstance(await refused(), RejectedError)
+
+
+async def test_a_providers_429_is_not_the_tenants_doing(limit):
+    one = limit(max_concurrent=1, max_wait=5, key=lambda request: "acme")
+    agent = Agent(Timed(RateLimitError(retry_after=99)), middleware=[one])
+    _, held = await run_all(agent, 2)
+    assert type(held) is RateLimitWaitError
+
+
+async def test_a_fallback_acts_on_a_tenants_limit(limit):
+    one = limit(requests_per_minute=1, max_wait=0.3, key=lambda request: "acme")
+    agent = Agent(Timed().with_middleware(one), middleware=[ModelFallback(Timed("other"))])
+    assert [(await agent.run("Hi")).output for _ in range(2)] == ["ok", "other"]
 
 
 @on_asyncio

@@ -154,7 +154,7 @@ async def test_every_key_expires_and_none_names_a_tenant(sharing, redis, name):
     found = {}
     limits = {"requests_per_minute": 1, "max_concurrent": 1, "key": lambda request: "ann@acme"}
     await sharing(FunctionModel(look), **limits).run("Hi")
-    assert len(found) == 2 and min(found.values()) > 0 and "acme" not in str(found)
+    assert len(found) == 3 and min(found.values()) > 0 and "acme" not in str(found)
 
 
 @pytest.mark.usefixtures("failed_connects")
@@ -191,6 +191,83 @@ async def test_a_server_that_hangs_is_an_outage_and_costs_no_reply(sharing, redi
                 await agent.run("Hi")
         with pytest.raises(LimiterUnavailableError, match="is down"):
             await sharing(Timed(), timeout=0.1).run("Hi")
+
+
+@pytest.mark.usefixtures("failed_connects")
+@pytest.mark.parametrize("is_open", [True, False])
+async def test_a_call_that_ends_in_an_outage_frees_its_slot_afterwards(sharing, redis, is_open):
+    async def answer(request):
+        if request.messages[0].text == "freeze":
+            frozen.enter_context(redis.frozen())
+            await run_all(agent, 1)  # which finds the outage
+        return "ok"
+
+    limits = {"max_concurrent": 2, "lease": 600, "timeout": 0.3}
+    agent, model = sharing(FunctionModel(answer), **limits), Timed((0.2, "ok"))
+    async with agent if is_open else contextlib.nullcontext():
+        with contextlib.ExitStack() as frozen:
+            await agent.run("freeze")
+        if not is_open:
+            await anyio.sleep(1.05)
+            await agent.run("Hi")
+        other = sharing(model, max_concurrent=2)
+        with anyio.fail_after(20):
+            while model.peak < 2:
+                await run_all(other, 2)
+
+
+@pytest.mark.usefixtures("failed_connects")
+async def test_a_request_that_a_thawed_server_runs_late_takes_nothing(sharing, redis):
+    limits = {"max_concurrent": 1, "requests_per_minute": 0.1, "burst": 2, "lease": 600}
+    with contextlib.ExitStack() as frozen:
+        async with sharing(Timed(), timeout=0.3, **limits) as agent:
+            await agent.run("Hi")
+            frozen.enter_context(redis.frozen())
+            with pytest.raises(LimiterUnavailableError):
+                await agent.run("Hi")
+        await anyio.sleep(0.05)
+    assert (await sharing(Timed(), max_wait=5, **limits).run("Hi")).output == "ok"
+
+
+@pytest.mark.usefixtures("failed_connects")
+@pytest.mark.parametrize(
+    ("limits", "admitted"),
+    [
+        ({"max_concurrent": 7}, 6),
+        ({"requests_per_minute": 0.1, "burst": 6}, 6),
+        ({"tokens_per_minute": 1, "token_burst": 9500}, 6),  # Three calls came before the outage.
+    ],
+)
+async def test_in_an_outage_each_process_keeps_to_its_share(sharing, redis, limits, admitted):
+    model = Timed("ok", "ok", "ok", (999, "late"))
+    model.settings = {"max_tokens": 1000}
+    agents = [sharing(model, on_outage="local", timeout=0.3, **limits) for _ in range(3)]
+    async with agents[0], agents[1], agents[2], anyio.create_task_group() as group:
+        await until(lambda: all(agent.middleware[0]._member.members for agent in agents))
+        for agent in agents:
+            await agent.run("Hi")
+        with redis.frozen():
+            for agent in agents:
+                group.start_soon(run_all, agent, 10)
+            await until(lambda: model.in_flight >= admitted)
+            await anyio.sleep(0.1)
+            assert model.in_flight == admitted
+            group.cancel_scope.cancel()
+
+
+@pytest.mark.usefixtures("failed_connects")
+async def test_a_call_that_began_in_an_outage_counts_once_it_is_over(sharing, redis, caplog):
+    model = Timed((999, "late"))
+    agent = sharing(model, on_outage="local", timeout=0.3, max_concurrent=1)
+    async with agent, anyio.create_task_group() as group:
+        with redis.frozen():
+            group.start_soon(agent.run, "Hi")
+            await until(lambda: model.starts)
+        await until(lambda: "is back" in caplog.text)
+        await anyio.sleep(0.05)
+        with pytest.raises(RateLimitWaitError):
+            await sharing(Timed(), max_concurrent=1, max_wait=0.2).run("Hi")
+        group.cancel_scope.cancel()
 
 
 @pytest.mark.parametrize("password", [":wrong-pw@", ""])

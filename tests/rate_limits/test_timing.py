@@ -167,6 +167,29 @@ async def test_max_wait():
     assert outcomes[:2] == ["ok", "ok"] and isinstance(outcomes[2], RateLimitWaitError)
 
 
+@pytest.mark.parametrize(
+    "limits", [{"requests_per_minute": 2}, {"tokens_per_minute": 600, "token_burst": 300}]
+)
+@pytest.mark.parametrize("rival", [False, True])
+async def test_a_tenant_that_waits_as_advised_gets_in(limits, rival):
+    model = Timed()
+    agent = limited(model, max_wait=20, key=lambda request: "acme", **limits)
+    await agent.run("first")
+    async with anyio.create_task_group() as group:
+        if rival:
+            group.start_soon(lambda: after(19, run_all, agent, ["rival"]))
+        (refusal,) = await run_all(agent, ["refused"])
+        await anyio.sleep(refusal.retry_after)
+    asked = anyio.current_time()
+    await agent.run("again")
+    assert model.starts[-1] == near(asked) and asked < (61 if rival else 31)
+
+
+async def after(seconds, function, *args):
+    await anyio.sleep(seconds)
+    await function(*args)
+
+
 @pytest.mark.parametrize(("max_wait", "advice"), [(5, 30), (None, 3600)])
 async def test_a_long_hold_fails_at_once_so_that_a_fallback_can_act(max_wait, advice):
     first = Timed((1, RateLimitError(retry_after=advice)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from itertools import count
 
@@ -23,6 +23,9 @@ class Lane:
 
     Waiters stand in lines, one for each model and enclosing call, so only the heads need a look.
     A call made inside another may borrow that one's slot, which is why nesting cannot deadlock.
+
+    Two lanes could still wait for each other: a subagent's call needs a slot there, whose holder
+    needs the slot that the subagent's parent has here. So that holder may borrow the parent's.
     """
 
     def __init__(self, meter: LocalMeter, holds: Holds, cap: float, window: Window | None) -> None:
@@ -30,9 +33,23 @@ class Lane:
         self._holds, self._cap, self._window = holds, cap, window
         self._lines: dict[Hashable, OrderedDict[Permit, None]] = {}
         self._tickets = count()
+        self._offers: dict[Lane, Counter[Permit]] = {}  # lenders, by where a call inside them waits
+        self.ready_at = 0.0
+        """When a shared limit's rates will allow the next call, as far as this process knows."""
         self._busy_slots = 0
         self._at_meter = False
         self._thread = 0
+
+    @property
+    def busy_slots(self) -> int:
+        return self._busy_slots
+
+    @property
+    def waiting(self) -> int:
+        return sum(map(len, self._lines.values()))
+
+    def is_local(self) -> bool:
+        return self._thread == threading.get_ident()
 
     def is_idle(self) -> bool:
         return not self._lines and not self._busy_slots
@@ -40,9 +57,11 @@ class Lane:
     async def enter(self, permit: Permit, meter: Meter, longest_hold: float) -> None:
         """Wait for the permit's turn, a slot and the meter. If this raises, nothing was taken."""
         self._check_thread()
-        permit.ticket, place = next(self._tickets), (permit.target, permit.parent)
+        permit.ticket, place = next(self._tickets), (permit.target, permit.parent, permit.holding)
         line = self._lines.setdefault(place, OrderedDict())
         line[permit] = None
+        for ancestor in permit.ancestors:
+            ancestor.lane._offer(ancestor, self)
         try:
             while True:
                 await self._turn(permit, line, longest_hold)
@@ -52,6 +71,8 @@ class Lane:
                 await self.leave(permit, 0)  # it keeps its place, and waits out the hold
             permit.started = now()
         finally:
+            for ancestor in permit.ancestors:
+                ancestor.lane._withdraw(ancestor, self)
             del line[permit]
             if not line:
                 del self._lines[place]
@@ -97,8 +118,9 @@ class Lane:
                 await permit.woken.wait()
 
     async def _pass_meter(self, permit: Permit, meter: Meter) -> None:
-        if permit.parent is not None and _can_borrow(permit):
-            permit.slot = permit.parent.slot
+        lender = self._lender(permit)
+        if lender is not None and (lender is permit.parent or not self._has_slot()):
+            permit.slot = lender.slot
         else:
             self._busy_slots += 1
         permit.slot.append(permit)
@@ -118,20 +140,48 @@ class Lane:
         slot.remove(permit)
         self._busy_slots -= not slot
 
+    def _has_slot(self) -> bool:
+        return self._busy_slots < self._slots() and not self._holds.left(self)
+
+    def _slots(self) -> float:
+        return min(self._cap, self._window.slots if self._window else math.inf)
+
+    def _lender(self, permit: Permit) -> Permit | None:
+        if permit.parent is not None and _can_lend(permit.parent):
+            return permit.parent
+        for lane in permit.holding:
+            for lender in self._offers.get(lane, ()):
+                if _can_lend(lender):
+                    return lender
+        return None
+
+    def _offer(self, lender: Permit, waiting_in: Lane) -> None:
+        self._offers.setdefault(waiting_in, Counter())[lender] += 1
+        self._wake()
+
+    def _withdraw(self, lender: Permit, waiting_in: Lane) -> None:
+        lenders = self._offers[waiting_in]
+        lenders[lender] -= 1
+        if not lenders[lender]:
+            del lenders[lender]
+        if not lenders:
+            del self._offers[waiting_in]
+        self._wake()
+
     def _held(self, permit: Permit) -> float:
         """A hold on the lane itself means that other processes have its slots."""
-        no_slot = 0.0 if _can_borrow(permit) else self._holds.left(self)
+        no_slot = 0.0 if self._lender(permit) else self._holds.left(self)
         return max(no_slot, self._holds.left(permit.target))
 
     def _heads(self) -> list[Permit]:
         return [next(iter(line)) for line in self._lines.values()]
 
     def _next(self) -> Permit | None:
-        cap = min(self._cap, self._window.slots if self._window else math.inf)
+        cap = self._slots()
         ready = [
             head
             for head in self._heads()
-            if (self._busy_slots < cap or _can_borrow(head)) and not self._held(head)
+            if (self._busy_slots < cap or self._lender(head)) and not self._held(head)
         ]
         return min(ready, key=lambda head: head.ticket, default=None)
 
@@ -145,7 +195,7 @@ class Lane:
                 head.woken.set()
 
     def _check_thread(self) -> None:
-        if self._thread != threading.get_ident() and not self.is_idle():
+        if not self.is_local() and not self.is_idle():
             raise RuntimeError(
                 "This RateLimit is in use on another thread's event loop. Run the agents on one "
                 "loop, or give each thread its own RateLimit with the same RedisBackend."
@@ -153,7 +203,6 @@ class Lane:
         self._thread = threading.get_ident()
 
 
-def _can_borrow(permit: Permit) -> bool:
-    """Whether the enclosing call still runs, and has not lent its slot to another."""
-    parent = permit.parent
-    return parent is not None and bool(parent.slot) and parent.slot[-1] is parent
+def _can_lend(permit: Permit) -> bool:
+    """Whether the call still runs, and has not lent its slot to another."""
+    return bool(permit.slot) and permit.slot[-1] is permit

@@ -45,6 +45,11 @@ class Bucket:
             finally:
                 self._refunded = None
 
+    def drain(self, amount: float) -> None:
+        """Take up to `amount`, without going into debt."""
+        self.add(0)
+        self.add(-min(amount, max(0.0, self._level)))
+
     def is_full(self) -> bool:
         return self.seconds_until(self._size) <= _TICK
 
@@ -89,6 +94,34 @@ class LocalMeter:
     async def settle(self, permit: Permit, tokens: float, hold: float) -> None:
         if self._tokens:
             self._tokens.add(permit.tokens - tokens)
+
+    def delay(self, permit: Permit, ahead: int) -> float:
+        needs = (self._requests, 1 + ahead), (self._tokens, permit.tokens * (1 + ahead))
+        return max((bucket.seconds_until(n) for bucket, n in needs if bucket), default=0.0)
+
+    def take_share(self, permit: Permit, members: int) -> float:
+        """Take the permit as one of `members` that split the limits; or else say how long to wait.
+
+        Each call costs that many times as much, and what no bucket holds is left as a debt.
+        """
+        limits = self._limits
+        costs = [
+            (self._requests, members, limits.burst),
+            (self._tokens, members * permit.tokens, limits.token_burst),
+        ]
+        waits = (bucket.seconds_until(min(cost, size)) for bucket, cost, size in costs if bucket)
+        if (seconds := max(waits, default=0.0)) > _TICK:
+            return seconds
+        for bucket, cost, _ in costs:
+            if bucket:
+                bucket.add(-cost)
+        return 0.0
+
+    def charge(self, tokens: float, *, allow_debt: bool) -> None:
+        if self._tokens and allow_debt:
+            self._tokens.add(-tokens)
+        elif self._tokens:
+            self._tokens.drain(tokens)
 
     def is_rested(self) -> bool:
         return all(bucket.is_full() for bucket in (self._requests, self._tokens) if bucket)

@@ -33,6 +33,9 @@ class Permit:
     target_name: str  # the same in every process
     tokens: float
     parent: Permit | None  # the call of this lane inside which this one is made
+    holding: frozenset[Lane] = frozenset()  # other lanes, of whose slots this call holds one
+    ancestors: tuple[Permit, ...] = ()  # the running calls around it, which hold those slots
+    run: object = None  # A tool call has a `Run` of its own, which tells it from those around it.
     ticket: int = 0
     woken: anyio.Event | None = None
     has_alarm: bool = False
@@ -53,3 +56,6 @@ class Meter(Protocol):
 
     async def settle(self, permit: Permit, tokens: float, hold: float) -> None:
         """The call is over, and used `tokens`; `hold` is the wait that a 429 asked for."""
+
+    def delay(self, permit: Permit, ahead: int) -> float:
+        """Seconds until the rates allow this call, if `ahead` others go first."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,6 +21,7 @@ from enfold import (
     ModelFlow,
     ModelRequest,
     RateLimitError,
+    Run,
     ToolFlow,
     ToolRequest,
 )
@@ -28,10 +30,12 @@ from .._clock import LONGEST_ADVICE, Request, advised_delay
 from .._endpoint import endpoint, innermost
 from .._options import check_count, check_numbers
 from .._tool_names import ForTools, Tools
-from ._errors import RateLimitWaitError
+from ._errors import RateLimitWaitError, TenantRateLimitError
 from ._holds import Holds
+from ._home import Home
 from ._lane import Lane
 from ._local import LocalMeter
+from ._member import Member
 from ._permit import Limits, Meter, Permit
 from ._redis import RedisBackend, connect
 from ._shared import SharedMeter
@@ -43,12 +47,17 @@ if TYPE_CHECKING:
 
 _BURST_SECONDS = 0.25  # under a provider's own, so that requests may bunch up on their way
 _UNADVISED_HOLD = 1.0
+_UNKNOWN_WAIT = 1.0  # Nobody can tell when a call in flight will free its slot.
 _INSIDE: ContextVar[tuple[Permit, ...]] = ContextVar("enfold.permits", default=())
+_HOMES: ContextVar[Mapping[int, Home] | None] = ContextVar("enfold.limit_homes", default=None)
 
 
 @dataclass
 class _Bill:
-    tokens: float
+    tokens: float  # A call that breaks off is taken to have used all that it reserved.
+    permit: Permit | None = None
+    succeeded: bool = False
+    hold: float | None = None  # after a 429
 
 
 class RateLimit(ForTools):
@@ -62,7 +71,11 @@ class RateLimit(ForTools):
     With `tools` ("*" for all) the limits are on those tools' calls instead. A call that would
     wait over `max_wait` seconds raises `RateLimitWaitError`. `limiter` paces requests with your
     own `AsyncLimiter`, and `backend` shares the limits among processes.
+
+    The calls of subagents count too.
     """
+
+    control = True
 
     def __init__(
         self,
@@ -102,10 +115,12 @@ class RateLimit(ForTools):
         self._sweep_at = 64
         self._holds = Holds()
         self._surplus = Surplus()
+        self._member = Member()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the limits, and none of the counts."""
-        return vars(self) | {"_lanes": {}, "_holds": Holds(), "_surplus": Surplus()}
+        fresh = {"_lanes": {}, "_holds": Holds(), "_surplus": Surplus(), "_member": Member()}
+        return vars(self) | fresh
 
     def divided(self, parts: int) -> Self:
         """A copy for one of `parts` processes, which together are to stay within these limits.
@@ -132,11 +147,11 @@ class RateLimit(ForTools):
     def uses(self, hook: str) -> bool:
         if hook == "lifespan":
             return self._backend is not None
-        return hook != ("wrap_model_attempt" if self._for_tools else "wrap_tool_attempt")
+        return hook != "wrap_model_attempt" or not self._for_tools
 
     async def lifespan(self) -> AsyncIterator[object]:
         assert self._backend is not None
-        async with connect(self._backend) as connection:
+        async with connect(self._backend, self._member) as connection:
             yield connection
 
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
@@ -152,11 +167,16 @@ class RateLimit(ForTools):
 
     async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
         name = request.tool_call.name
-        if request.tool is None or not self._covers(name):
-            yield request
-            return
-        async with self._permit(request, name, name, 0):
-            yield request
+        # The tool may run a subagent on another thread, whose calls must queue on this loop.
+        outer = _HOMES.set({id(self): Home(request.run), **(_HOMES.get() or {})})
+        try:
+            if self._for_tools and request.tool is not None and self._covers(name):
+                async with self._permit(request, name, name, 0):
+                    yield request
+            else:
+                yield request
+        finally:
+            _HOMES.reset(outer)
 
     def _reservation(self, request: ModelRequest, estimate: int) -> float:
         most, output = self._limits.largest_request, output_limit(request)
@@ -174,38 +194,76 @@ class RateLimit(ForTools):
         self, request: Request, target: Hashable, name: str, tokens: float
     ) -> AsyncIterator[_Bill]:
         key = None if self._key is None else self._key(request)
-        lane = self._lane(key)
-        meter: Meter = lane.meter
-        if self._backend is not None:
-            meter = SharedMeter(request.run.resource(self), self._limits, key, self._holds)
-        outer = _INSIDE.get()
-        parent = next((one for one in reversed(outer) if one.lane is lane and one.slot), None)
-        permit = Permit(lane, target, name, tokens, parent)
-        with Countdown.stopped(request):
-            await self._wait(permit, meter)
-        bill, hold = _Bill(tokens), 0.0  # a call that breaks off is taken to have used them all
-        inside = _INSIDE.set((*outer, permit))
+        home = (_HOMES.get() or {}).get(id(self))
+        if home is not None and not (home.is_elsewhere() and request.run.parent):
+            home = None
+        bill, outer, inside = _Bill(tokens), _INSIDE.get(), None
+        enter = partial(self._enter, bill, request.run, home, key, target, name, outer)
         try:
+            with Countdown.stopped(request):
+                await (enter() if home is None else home.call(enter))
+            assert bill.permit is not None
+            inside = _INSIDE.set((*outer, bill.permit))
             yield bill
-            lane.succeeded(permit)
+            bill.succeeded = True
         except ModelError as error:
             if isinstance(error, RateLimitError) or 400 <= (error.status or 0) < 500:
                 bill.tokens = 0
             if isinstance(error, RateLimitError) and not isinstance(error, RateLimitWaitError):
-                hold = _UNADVISED_HOLD if error.retry_after is None else advised_delay(error)
-                lane.throttled(permit, hold)
+                bill.hold = _UNADVISED_HOLD if error.retry_after is None else advised_delay(error)
             raise
         finally:
-            _INSIDE.reset(inside)
-            await lane.leave(permit, bill.tokens, hold)
+            if inside is not None:
+                _INSIDE.reset(inside)
+            if bill.permit is not None:
+                leave = partial(_leave, bill.permit, bill)
+                await (leave() if home is None else home.call(leave))
 
-    async def _wait(self, permit: Permit, meter: Meter) -> None:
+    async def _enter(
+        self,
+        bill: _Bill,
+        run: Run,
+        home: Home | None,
+        key: Hashable,
+        target: Hashable,
+        name: str,
+        outer: tuple[Permit, ...],
+    ) -> None:
+        """Wait for a permit, and put it on the bill."""
+        lane = self._lane(key)
+        meter: Meter = lane.meter
+        if self._backend is not None:
+            connection = (run if home is None else home.run).resource(self)
+            meter = SharedMeter(connection, self._limits, key, self._holds)
+        parent = next((one for one in reversed(outer) if one.lane is lane and one.slot), None)
+        permit = Permit(lane, target, name, bill.tokens, parent, run=run)
+        if self._for_tools and (self._limits.max_concurrent or self._adaptive):
+            others = [one for one in outer if one.lane is not lane and one.lane.is_local()]
+            permit.holding = frozenset(one.lane for one in others)
+            permit.ancestors = tuple(one for one in others if one.run is not run)
         if self._max_wait is None:
-            return await permit.lane.enter(permit, meter, LONGEST_ADVICE)
-        with anyio.move_on_after(self._max_wait):
-            return await permit.lane.enter(permit, meter, self._max_wait)
-        raise RateLimitWaitError(
-            f"Not called: {self.name} had no room within max_wait, {self._max_wait:g} s."
+            await lane.enter(permit, meter, LONGEST_ADVICE)
+        else:
+            with anyio.move_on_after(self._max_wait) as waiting:
+                await lane.enter(permit, meter, self._max_wait)
+            if waiting.cancelled_caught:
+                raise self._no_room(permit, meter, key, self._max_wait)
+        bill.permit = permit
+
+    def _no_room(
+        self, permit: Permit, meter: Meter, key: Hashable, max_wait: float
+    ) -> RateLimitWaitError:
+        # Of those still waiting, only so many can go before their own max_wait is over.
+        ahead = 0
+        if meter.delay(permit, 0) <= max_wait:
+            ahead = min(permit.lane.waiting, int(1 + max_wait * self._limits.request_rate))
+        hold = self._holds.left(permit.target)
+        wait = max(hold, meter.delay(permit, ahead))
+        # A provider's 429, and a limit that all callers share, are not this caller's doing.
+        is_own = key is not None and key != permit.target_name and not hold
+        return (TenantRateLimitError if is_own else RateLimitWaitError)(
+            f"Not called: {self.name} had no room within max_wait, {max_wait:g} s.",
+            retry_after=wait or _UNKNOWN_WAIT,
         )
 
     def _lane(self, key: Hashable) -> Lane:
@@ -222,6 +280,14 @@ class RateLimit(ForTools):
             meter = LocalMeter(self._limits, self._limiter)
             lane = self._lanes[key] = Lane(meter, self._holds, cap, window)
         return lane
+
+
+async def _leave(permit: Permit, bill: _Bill) -> None:
+    if bill.succeeded:
+        permit.lane.succeeded(permit)
+    elif bill.hold is not None:
+        permit.lane.throttled(permit, bill.hold)
+    await permit.lane.leave(permit, bill.tokens, bill.hold or 0.0)
 
 
 def _read_limits(

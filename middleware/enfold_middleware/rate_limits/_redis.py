@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, Literal
@@ -19,11 +18,14 @@ from .._clock import now
 from .._options import check_numbers, one_of
 from . import _scripts
 from ._errors import LimiterUnavailableError
+from ._member import Member
 
 if TYPE_CHECKING:
     from coredis import Redis
 
 _RECONNECT_AFTER = 1.0
+_HEARTBEAT = 1.0
+_HEARTBEAT_IN_OUTAGE = 0.2
 logger = logging.getLogger("enfold.rate_limit")
 
 
@@ -31,7 +33,7 @@ class RedisBackend:
     """Keeps a `RateLimit`'s counts in Redis or Valkey. All that use one `name` share them.
 
     When the server gives no answer within `timeout` seconds, `on_outage` decides: with "local"
-    each process applies the limits by itself, and with "error" calls raise
+    each process keeps to its last known share of the limits, and with "error" calls raise
     `LimiterUnavailableError`. The slots of a process that died come free after `lease` seconds.
     """
 
@@ -56,11 +58,6 @@ class RedisBackend:
         self.name, self.on_outage, self.timeout, self.lease = name, on_outage, timeout, lease
         self._url = url
         self._address = parts.netloc.rpartition("@")[2] or parts.path  # without the password
-        self._token = os.urandom(8).hex()
-        self._down_until = 0.0
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_token": os.urandom(8).hex(), "_down_until": 0.0}
 
 
 class Refused(LimiterUnavailableError):
@@ -70,10 +67,12 @@ class Refused(LimiterUnavailableError):
 class Connection:
     """One socket, opened on first use and again after a failure. It keeps its leases alive."""
 
-    def __init__(self, backend: RedisBackend, tasks: anyio.abc.TaskGroup) -> None:
-        self.backend = backend
-        self.identity = f"{backend._token}:{os.getpid()}"  # a fork copies the token
-        self.leases: dict[str, Sequence[str]] = {}  # the keys of each
+    def __init__(self, backend: RedisBackend, member: Member, tasks: anyio.abc.TaskGroup) -> None:
+        self.backend, self.member = backend, member
+        self.prefix = f"enfold:limit:{backend.name}"
+        self.leases: dict[str, str] = {}  # those in use, and the key of each
+        self._renew_at = now() + backend.lease / 3
+        self._probing = False
         self._tasks = tasks
         self._opening = anyio.Lock(fast_acquire=True)
         self._client: Redis[str] | None = None
@@ -81,11 +80,36 @@ class Connection:
 
     async def run(self, script: str, keys: Sequence[str], **arguments: Any) -> Any:
         """Run a script once: a second try might charge twice."""
+        self._check_up()
+        return await self._send(script, keys, **arguments)
+
+    async def ask(self, script: str, keys: Sequence[str], **arguments: Any) -> list[Any]:
+        """Run a script that also reports on the members, and return the rest of its answer."""
+        self._check_up()
+        await self._renew()
+        offset = self.member.clock_offset
+        deadline = 0 if offset is None else now() + offset + self.backend.timeout
+        return self._learn(await self.run(script, keys, deadline=deadline, **arguments))
+
+    def end_later(self, lease: str, key: str) -> None:
+        """The server may count this lease, and cannot be told just now that it is over."""
+        self.member.give_back_later(lease, key, 2 * self.backend.lease)
+
+    def _check_up(self) -> None:
+        down_until = self.member.down_until
+        if down_until and (self._probing or now() < down_until):
+            raise LimiterUnavailableError(f"Redis at {self.backend._address} is down.")
+
+    def _learn(self, answer: list[Any]) -> list[Any]:
+        self.member.members, milliseconds, *rest = answer
+        self.member.clock_offset = milliseconds / 1000 - now()
+        return rest
+
+    async def _send(self, script: str, keys: Sequence[str], **arguments: Any) -> Any:
         from coredis.exceptions import AuthenticationError, AuthorizationError, RedisError
 
-        backend = self.backend
-        if now() < backend._down_until:
-            raise LimiterUnavailableError(f"Redis at {backend._address} is down.")
+        backend, member = self.backend, self.member
+        arguments |= {"member": member.identity, "lease_time": backend.lease}
         client = await self._open()
         try:
             with anyio.fail_after(backend.timeout):
@@ -97,17 +121,18 @@ class Connection:
             ) from None
         except (RedisError, OSError, anyio.BrokenResourceError, anyio.ClosedResourceError) as error:
             problem = f"Redis at {backend._address} is down ({type(error).__name__}: {error})."
-            if not backend._down_until:
+            if not member.down_until:
                 logger.warning(
                     "%s on_outage=%r applies to %s.", problem, backend.on_outage, backend.name
                 )
-            backend._down_until = now() + _RECONNECT_AFTER
+            member.down_until = now() + _RECONNECT_AFTER
+            self._renew_at = 0.0  # The server may lose leases, and miss new ones.
             if client is self._client:  # a pool that was interrupted midway may have no room left
                 self._client = None
                 self._broken.set()
             raise LimiterUnavailableError(problem) from error
-        if backend._down_until:
-            backend._down_until = 0.0
+        if member.down_until:
+            member.down_until = 0.0
             logger.warning("Redis at %s is back, and %s is shared.", backend._address, backend.name)
         return reply
 
@@ -132,21 +157,42 @@ class Connection:
             task_status.started()
             await broken.wait()
 
-    async def renew_leases(self) -> None:
+    async def keep_in_touch(self) -> None:
+        """Stay a member, renew the leases, and in an outage look for the server's return."""
+        pause = _HEARTBEAT if self.member.members or self.member.down_until else 0.0
         while True:
-            await anyio.sleep(self.backend.lease / 3)
-            by_keys: dict[Sequence[str], list[str]] = {}
-            for lease, keys in self.leases.items():
-                by_keys.setdefault(keys, []).append(lease)
-            for keys, leases in by_keys.items():
-                with suppress(LimiterUnavailableError):
-                    await self.run(
-                        _scripts.RENEW, keys, leases=leases, lease_time=self.backend.lease
-                    )
+            await anyio.sleep(min(pause, self.backend.lease / 3))
+            with suppress(LimiterUnavailableError):
+                self._probing = True
+                try:
+                    self._learn(await self._send(_scripts.HEARTBEAT, [f"{self.prefix}:members"]))
+                finally:
+                    self._probing = False
+                await self._renew()
+            pause = _HEARTBEAT_IN_OUTAGE if self.member.down_until else _HEARTBEAT
+
+    async def _renew(self) -> None:
+        """Tell the server which leases are over and, when it is time, which are in use."""
+        live, ended = {}, dict(self.member.ended)
+        if now() >= self._renew_at:
+            live, self._renew_at = dict(self.leases), now() + self.backend.lease / 3
+        if not (live or ended):
+            return
+        keys = [*live.values(), *(key for key, _ in ended.values())]
+        try:
+            await self.run(_scripts.RENEW, keys, leases=[*live, *ended], live=len(live))
+        except LimiterUnavailableError:
+            self._renew_at = 0.0
+            raise
+        finally:
+            for lease in live.keys() - self.leases.keys():  # Its end may have overtaken this.
+                self.end_later(lease, live[lease])
+        for lease in ended:
+            self.member.ended.pop(lease, None)
 
 
 @asynccontextmanager
-async def connect(backend: RedisBackend) -> AsyncIterator[Connection]:
+async def connect(backend: RedisBackend, member: Member) -> AsyncIterator[Connection]:
     # Shields the socket from a cancelled run, whose calls still have slots to give back.
     keep_open = anyio.CancelScope(shield=True)
     made: list[Connection] = []
@@ -155,9 +201,9 @@ async def connect(backend: RedisBackend) -> AsyncIterator[Connection]:
     async def keep() -> None:
         with keep_open:
             async with task_group() as tasks:
-                made.append(Connection(backend, tasks))
+                made.append(Connection(backend, member, tasks))
                 ready.set()
-                await made[0].renew_leases()
+                await made[0].keep_in_touch()
 
     async with task_group() as group:
         try:

@@ -1,11 +1,12 @@
 """The Lua that a shared limit runs. Each script is atomic, and reads only the server's clock.
 
 KEYS are the buckets (a hash), the slots (leases, scored by expiry), the waiters (a hash with the
-first in line of each process) and the model's hold. ARGV[1] is JSON. Every key expires.
+first in line of each process), the model's hold and the members (processes, scored by expiry),
+unless a script says otherwise. ARGV[1] is JSON. Every key expires.
 """
 
 _COMMON = """
-local buckets, slots, waiters, hold = unpack(KEYS)
+local buckets, slots, waiters, hold, members = unpack(KEYS, 1, 5)
 local call = cjson.decode(ARGV[1])
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
@@ -21,6 +22,14 @@ local function keep(key, seconds)
   if redis.call('PTTL', key) < milliseconds then redis.call('PEXPIRE', key, milliseconds) end
 end
 
+-- Counts this process in, and answers with the number of processes and the time in milliseconds.
+local function answer(key, ...)
+  redis.call('ZADD', key, now + call.lease_time, call.member)
+  redis.call('ZREMRANGEBYSCORE', key, '-inf', now)
+  keep(key, call.lease_time)
+  return {redis.call('ZCARD', key), math.floor(now * 1000), ...}
+end
+
 local function add(name, rate, size, amount)
   if rate == 0 or amount == 0 then return end
   local left = math.min(size, level(name, rate, size) + amount)
@@ -34,12 +43,15 @@ local function charge(requests, tokens)
 end
 """
 
-# Returns what stands in the way, if anything, and for how many microseconds.
+# Also returns what stands in the way, if anything, and for how many microseconds.
 TAKE = (
     _COMMON
     + """
+-- A server that was frozen runs this on waking, for a caller that has given up and gone on.
+if call.deadline > 0 and now > call.deadline then return answer(members, 'late', 0) end
+
 local held = redis.call('PTTL', hold)
-if held > 0 then return {'hold', held * 1000} end
+if held > 0 then return answer(members, 'hold', held * 1000) end
 
 -- Leave enough for the processes that asked earlier, so that none of them starves.
 local mine = redis.call('HGET', waiters, call.waiter)
@@ -73,7 +85,7 @@ if needs then
     since = since, expires = now + call.patience, needs = needs, tokens = call.tokens,
     lease = call.lease ~= ''}))
   keep(waiters, call.patience)
-  return {needs, math.ceil(seconds * 1e6)}
+  return answer(members, needs, math.ceil(seconds * 1e6))
 end
 
 redis.call('HDEL', waiters, call.waiter)
@@ -82,7 +94,7 @@ if call.lease ~= '' then
   redis.call('ZADD', slots, now + call.lease_time, call.lease)
   keep(slots, call.lease_time)
 end
-return {'', 0}
+return answer(members, '', 0)
 """
 )
 
@@ -98,12 +110,20 @@ end
 """
 )
 
+# KEYS are the members alone.
+HEARTBEAT = _COMMON + "return answer(KEYS[1])"
+
+# KEYS are the slots of each lease. The first `call.live` leases are in use, and the rest are over.
 RENEW = (
     _COMMON
     + """
-for _, lease in ipairs(call.leases) do
-  redis.call('ZADD', slots, 'XX', now + call.lease_time, lease)
+for i, lease in ipairs(call.leases) do
+  if i <= call.live then
+    redis.call('ZADD', KEYS[i], now + call.lease_time, lease)
+    keep(KEYS[i], call.lease_time)
+  else
+    redis.call('ZREM', KEYS[i], lease)
+  end
 end
-keep(slots, call.lease_time)
 """
 )

@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 import random
 from collections.abc import Hashable
-from contextlib import suppress
-from functools import partial
 from hashlib import sha256
 
 import anyio
@@ -15,6 +13,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from enfold import run_to_end
 
+from .._clock import now
 from . import _scripts
 from ._errors import LimiterUnavailableError
 from ._holds import Holds
@@ -29,20 +28,23 @@ _PATIENCE = 1.0  # how long the server keeps the place of a waiter that does not
 class SharedMeter:
     def __init__(self, connection: Connection, limits: Limits, key: Hashable, holds: Holds) -> None:
         self._connection, self._limits, self._holds = connection, limits, holds
-        self._prefix = f"enfold:limit:{connection.backend.name}"
         self._key = _digest(key)
+        self._in_outage = False  # whether the permit was taken without the server
 
     async def take(self, permit: Permit) -> None:
-        try:
-            while (seconds := await self._try(permit)) > 0:  # noqa: ASYNC110 - the count is remote
-                await anyio.sleep(min(seconds, _LONGEST_SLEEP))
-        except LimiterUnavailableError as error:
-            if self._connection.backend.on_outage == "error" or isinstance(error, Refused):
-                raise
-            await permit.lane.meter.take(permit)
+        while (seconds := await self._try(permit)) > 0:
+            permit.lane.ready_at = now() + seconds
+            await anyio.sleep(min(seconds, _LONGEST_SLEEP))
 
     async def settle(self, permit: Permit, tokens: float, hold: float) -> None:
+        # The local bucket keeps count all along, or an outage would grant a minute's tokens anew.
+        owed = tokens - permit.tokens if self._in_outage else tokens
+        permit.lane.meter.charge(owed * self._members(), allow_debt=self._in_outage)
         await self._adjust(permit, 0, tokens - permit.tokens, hold)
+
+    def delay(self, permit: Permit, ahead: int) -> float:
+        rate = self._limits.request_rate
+        return permit.lane.ready_at - now() + (ahead / rate if rate else 0)
 
     async def _try(self, permit: Permit) -> float:
         try:
@@ -61,16 +63,27 @@ class SharedMeter:
         connection, keys = self._connection, self._keys(permit)
         owns_slot = self._limits.max_concurrent and permit.slot[0] is permit
         lease = os.urandom(8).hex() if owns_slot else ""
-        needs, microseconds = await connection.run(
-            _scripts.TAKE,
-            keys,
-            **vars(self._limits),
-            tokens=permit.tokens,
-            lease=lease,
-            lease_time=connection.backend.lease,
-            waiter=f"{connection.identity}:{id(permit.lane)}",
-            patience=_PATIENCE,
-        )
+        try:
+            needs, microseconds = await connection.ask(
+                _scripts.TAKE,
+                keys,
+                **vars(self._limits),
+                tokens=permit.tokens,
+                lease=lease,
+                waiter=f"{connection.member.identity}:{id(permit.lane)}",
+                patience=_PATIENCE,
+            )
+            self._in_outage = False
+        except LimiterUnavailableError as error:
+            if lease and error.__cause__ is not None:  # It was sent, and may have been granted.
+                connection.end_later(lease, keys[1])
+            if connection.backend.on_outage == "error" or isinstance(error, Refused):
+                raise
+            lease = lease and os.urandom(8).hex()
+            needs, microseconds = self._ask_locally(permit, bool(lease))
+            self._in_outage = True
+        if needs == "late":
+            return _SLOT_POLL[0]
         if needs == "rate":
             return float(microseconds / 1e6)
         if needs == "hold":
@@ -80,29 +93,44 @@ class SharedMeter:
         else:
             permit.paid_to, permit.lease = self, lease
             if lease:
-                connection.leases[lease] = keys
+                connection.leases[lease] = keys[1]
         return 0.0
+
+    def _ask_locally(self, permit: Permit, needs_slot: bool) -> tuple[str, float]:
+        """Answer as the server would, from this process's share of the limits."""
+        members = self._members()
+        if needs_slot and permit.lane.busy_slots > max(1, self._limits.max_concurrent // members):
+            return "slot", 0
+        seconds = permit.lane.meter.take_share(permit, members)
+        return "rate" if seconds else "", seconds * 1e6
+
+    def _members(self) -> int:
+        return max(1, self._connection.member.members)
 
     async def _adjust(self, permit: Permit, requests: int, tokens: float, hold: float) -> None:
         lease, permit.lease = permit.lease, ""
         self._connection.leases.pop(lease, None)
+        if self._in_outage:  # The server was not charged, so it has nothing to refund.
+            requests, tokens = 0, max(0.0, tokens)
         tokens = tokens if self._limits.token_rate else 0
         if not (requests or tokens or lease or hold):
             return
         changes = {"requests": requests, "tokens": tokens, "lease": lease, "hold": hold}
-        script = partial(
-            self._connection.run,
-            _scripts.SETTLE,
-            self._keys(permit),
-            **vars(self._limits),
-            **changes,
-        )
-        with suppress(LimiterUnavailableError):  # the reply stands, and the lease will expire
-            await run_to_end(script)  # a cancelled call must still give its slot back
+        keys = self._keys(permit)
+
+        async def send() -> None:
+            try:
+                await self._connection.run(_scripts.SETTLE, keys, **vars(self._limits), **changes)
+            except LimiterUnavailableError:  # The reply stands.
+                if lease:
+                    self._connection.end_later(lease, keys[1])
+
+        await run_to_end(send)  # a cancelled call must still give its slot back
 
     def _keys(self, permit: Permit) -> tuple[str, ...]:
-        own = [f"{self._prefix}:{self._key}:{part}" for part in ("buckets", "slots", "waiters")]
-        return (*own, f"{self._prefix}:{_digest(permit.target_name)}:hold")
+        prefix = self._connection.prefix
+        own = [f"{prefix}:{self._key}:{part}" for part in ("buckets", "slots", "waiters")]
+        return (*own, f"{prefix}:{_digest(permit.target_name)}:hold", f"{prefix}:members")
 
 
 def _digest(key: Hashable) -> str:

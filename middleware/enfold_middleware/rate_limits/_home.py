@@ -1,0 +1,34 @@
+"""Reaching a limit's event loop from a subagent that a plain tool runs on a loop of its own."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+from enfold import Run, run_to_end
+
+
+class Home:
+    """The event loop of a run that is calling a tool."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._thread = threading.get_ident()
+        self._token = anyio.lowlevel.current_token()
+
+    def is_elsewhere(self) -> bool:
+        return self._thread != threading.get_ident()
+
+    async def call(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Await the function on that loop. This waits to the end, so that no slot is lost."""
+        # From one of anyio's own threads, the call would take this loop's cancel scope along.
+        with ThreadPoolExecutor(1) as thread:
+            done = thread.submit(lambda: anyio.from_thread.run(function, token=self._token))
+            wait = partial(anyio.to_thread.run_sync, done.result, limiter=anyio.CapacityLimiter(1))
+            await run_to_end(wait)
