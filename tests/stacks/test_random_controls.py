@@ -11,7 +11,6 @@ from contextlib import suppress
 
 import anyio
 import pytest
-from support.agents import streamed
 
 import enfold_middleware as m
 from enfold import (
@@ -32,6 +31,7 @@ from enfold.stores import MemoryStore
 from enfold.testing import FunctionModel
 from enfold_middleware.caching._keys import Key
 from enfold_middleware.guards._json_text import JsonText
+from support.agents import streamed
 
 pytestmark = pytest.mark.anyio
 
