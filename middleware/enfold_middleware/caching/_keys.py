@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from enfold import AssistantMessage, MiddlewareError, ModelRequest, Run, Tool, ToolRequest
+from enfold.models import Model
 
 from .._cache_hits import FREE
 from ..budgets._ledger import Limit
@@ -45,7 +46,35 @@ def model_key(request: ModelRequest, scope: Any) -> Key:
             f"Cache cannot make a key for this call to {model.id}: {error}. Its settings and the "
             "scope must have a JSON form."
         ) from None
-    return Key(sha256(data).digest())
+    if (inner := _inside(model)) is None:
+        return Key(sha256(data).digest())
+    return Key(joined(data, inner.digest), inner.portable)
+
+
+def _inside(model: Model) -> Key | None:
+    """What tells a model from another that has the same id, address and settings."""
+    if (chat_model := getattr(model, "chat_model", None)) is not None:
+        return _of_settings(_langchain_settings(chat_model), model)
+    if isinstance(path := getattr(model, "path", None), PurePath):
+        return _of_settings(path, model)
+    return _of_settings(type(model), model) if model.name == Model.name else None
+
+
+def _of_settings(settings: Any, model: Model) -> Key:
+    prints = Fingerprints(most=_MOST_CONTEXT_PARTS)
+    digest = prints.of(settings)
+    if prints.comparable:
+        return Key(digest, prints.portable)
+    return Key(joined(digest, token(model)), portable=False)
+
+
+def _langchain_settings(chat_model: Any) -> Any:
+    """Its fields, less its secrets and those that it leaves out of a dump, such as its clients."""
+    if (fields := getattr(type(chat_model), "model_fields", None)) is None:
+        return chat_model
+    values = {name: getattr(chat_model, name) for name, one in fields.items() if not one.exclude}
+    public = {name: one for name, one in values.items() if not hasattr(one, "get_secret_value")}
+    return type(chat_model), public
 
 
 def tool_key(request: ToolRequest, tool: Tool, scope: Any, *, scoped: bool) -> Key:
