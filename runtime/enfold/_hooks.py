@@ -142,6 +142,10 @@ class Middleware:
         """For a guard: the answer as it was given, from what `store_answer` made of it."""
         return stored
 
+    def store_key(self, key: str, run: Run) -> str:
+        """For a guard: what to hash in place of a key that may be made of values it hides."""
+        return key
+
 
 class Hook(Struct, frozen=True):
     """One hook of one middleware. `name` is its kind, such as "wrap_model_call"."""

@@ -51,7 +51,7 @@ class Asker:
             raise StateError(f"A pause's payload must be storable as JSON: {error}.") from None
         source = source if self._shared else ""
         count = self._unkeyed[source] = self._unkeyed.get(source, 0) + (key is None)
-        id = self._id(run, f"{source}#{count}" if key is None else f":{key}")
+        id = self._id(run, f"{source}#{count}") if key is None else self._keyed_id(run, key)
         if run._inner_ran and id not in answers:  # a retry enters the hook again, and it asks again
             id = next((earlier for asked, earlier in self._settled if asked == payload), id)
         typed = answer_type is not None and not isinstance(answer_type, dict)
@@ -86,6 +86,12 @@ class Asker:
         self.used.update(given.values())
         return {theirs: _as_given(answers[ours], run) for theirs, ours in given.items()}
 
+    def _keyed_id(self, run: Run, key: str) -> str:
+        id = self._id(run, f":{key}")
+        if (stored := stored_key(key, run)) == key or run._has_asked(id):
+            return id  # a question from before the guards made keys keeps its id
+        return self._id(run, f":{stored}")
+
     def _id(self, run: Run, question: str) -> str:
         from hashlib import sha256
 
@@ -117,6 +123,13 @@ async def stored_answer(answer: Any, run: Run) -> Any:
     for guard in _guards(run):
         answer = await guard.store_answer(answer, run)
     return answer
+
+
+def stored_key(key: str, run: Run) -> str:
+    """A plain hash of a short value, such as a phone number, is undone by trying them all."""
+    for guard in _guards(run):
+        key = guard.store_key(key, run)
+    return key
 
 
 def _as_given(stored: Any, run: Run) -> Any:

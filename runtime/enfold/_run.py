@@ -127,6 +127,9 @@ class Run:
         """In a resumed tool call, its hooks' questions whose answers no hook has read yet."""
         return ()
 
+    def _has_asked(self, id: str) -> bool:
+        return False
+
     @property
     def tool_call(self) -> ToolCall | None:
         """In a tool or a tool hook, the call as the model made it."""

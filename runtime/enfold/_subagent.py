@@ -15,6 +15,7 @@ from msgspec import Raw
 
 from ._format import decode, encode
 from ._journal import hold
+from ._pauses import stored_key
 from ._requests import RunResult
 from ._run import Run, current_run
 from ._scope import DELEGATION
@@ -90,6 +91,8 @@ async def _run_pausable(
     agent: Agent[Any], task: str, run: ToolRun, thread_id: str
 ) -> RunResult[Any]:
     key = sha256(f"{agent.name}/{task}".encode(errors="replace")).hexdigest()[:16]
+    if key not in run._children:  # a child from before the guards made keys keeps its own
+        key = stored_key(key, run)
     slot = (_Delegate, run.idempotency_key, key)
     child = run.locals.pop(slot, None) or await _restored(agent, run._children.get(key), thread_id)
     try:

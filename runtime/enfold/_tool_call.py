@@ -86,6 +86,11 @@ class ToolRun(Run):
         answers = journal.saved.answers
         return [one for one in self._before.waiting if one.id in answers and one.id not in read]
 
+    def _has_asked(self, id: str) -> bool:
+        journal = self._turn.journal
+        answered = journal is not None and id in journal.saved.answers
+        return answered or any(one.id == id for one in self._before.waiting)
+
     def _update(self, changes: dict[str, Any]) -> None:
         turn = self._turn
         if "messages" in changes:

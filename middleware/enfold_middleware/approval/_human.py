@@ -108,9 +108,10 @@ class HumanInTheLoop(Middleware):
             yield request
             return
 
-        mark = _fingerprint(call)
-        declined = run.state.get("declined_calls", ())
-        if any((id, seen) == (run.id, mark) for id, _, seen in declined):
+        # The mark is stored, so it is made of placeholders. enfold 0.1 made it of the values.
+        mark = _fingerprint(call.replace(args=concealed(call.args, hidden_values(run))))
+        declined, marks = run.state.get("declined_calls", ()), (mark, _fingerprint(call))
+        if any(id == run.id and seen in marks for id, _, seen in declined):
             decision: Decision = Reject()
         else:
             decision = await self._decide(request, await self._question(request, rule), rule)

@@ -165,6 +165,11 @@ class PII(TextGuard):
     def read_answer(self, stored: Any, run: Run) -> Any:
         return stored if self._reverser is None else self._reverser.opened(stored, run)
 
+    def store_key(self, key: str, run: Run) -> str:
+        if self._reverser is None or not self.unstored_values(run):
+            return key
+        return self._reverser.digest(key, run)
+
     async def before_model(self, state: State, run: Run) -> None:
         """A thread that an earlier release paused has more values in the records of its calls."""
         assert self._reverser is not None

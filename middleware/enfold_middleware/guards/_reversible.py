@@ -74,6 +74,9 @@ class Reverser:
             return self._sealer_of_answers(run).open(token)
         return stored
 
+    def digest(self, text: str, run: Run) -> str:
+        return self._sealer_of_answers(run).digest(text)
+
     def _sealer_of_answers(self, run: Run) -> Sealer:
         """With a vault and no key, the vault keeps one."""
         if self._vault is None or self._sealer.has_key:

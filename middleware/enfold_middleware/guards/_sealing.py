@@ -30,6 +30,9 @@ class Sealer:
             return secrets.token_hex(3)
         return hmac.digest(self._naming, json.dumps(parts).encode(), "sha256")[:3].hex()
 
+    def digest(self, text: str) -> str:
+        return hmac.digest(self._naming, json.dumps(text).encode(), "sha256")[:16].hex()
+
     def seal(self, values: Any) -> str:
         return self._fernet().encrypt(json.dumps(values).encode()).decode()
 
