@@ -131,3 +131,12 @@ async def test_a_classifier_gets_the_text_without_escapes(in_arguments):
     reply = call("post", body=text) if in_arguments else AssistantMessage(text)
     with pytest.raises(BlockedError):
         await scripted(reply, middleware=[Moderation(classify, exit_behavior="error")]).run("hi")
+
+
+@pytest.mark.parametrize("address", ["bob%40example.com", "bob%2Bnews%40example.com"])
+async def test_an_address_is_found_as_a_url_spells_it(address):
+    agent = Agent(
+        FunctionModel(lambda request: request.messages[-1].text), middleware=[PII("email")]
+    )
+    result = await agent.run(f"https://shop.test/leave?to={address}&off=50%")
+    assert result.output == "https://shop.test/leave?to=[REDACTED_EMAIL]&off=50%"
