@@ -431,3 +431,21 @@ child = Agent(Real(), tools=[wipe])
 agent = Agent(Real(), tools=[child.as_tool()], middleware=[ToolPermission(deny=["wipe"])])
 """
     assert bench(source)["notes"] == ["The model calls agent."]
+
+
+def test_a_call_is_measured_whole_though_its_made_up_arguments_miss_a_pattern(bench):
+    source = """
+async def convert(**arguments):
+    return "real"
+
+code = {"type": "string", "pattern": "^[A-Z]{3}$"}
+schema = {"type": "object", "properties": {"code": code}, "required": ["code"]}
+
+@wrap_tool_call
+async def watch(request):
+    saw((yield request).is_error)
+
+agent = Agent(Real(), tools=[tool(convert, parameters=schema)], middleware=[watch])
+"""
+    bench(source)
+    assert set(Path("seen").read_text().split()) == {"False"}

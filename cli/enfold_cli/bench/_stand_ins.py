@@ -32,6 +32,13 @@ from enfold.testing import FunctionModel, ScriptedModel
 from enfold_middleware.caching import Cache
 
 
+class _StandIn(Tool):
+    """Takes any arguments. Made-up ones may miss a pattern, and approvals skip an invalid call."""
+
+    def _compile(self, parameters: dict[str, Any]) -> Callable[[Any], None]:
+        return lambda args: None
+
+
 class StandInTools(Middleware):
     """Makes the stand-ins. Listed last, it also answers for a real tool that a hook brings in."""
 
@@ -49,7 +56,7 @@ class StandInTools(Middleware):
         tools = [one for one in listed if isinstance(one, Tool)]
         for tool in tools:
             if tool not in self._made:
-                self._made[tool] = Tool(
+                self._made[tool] = _StandIn(
                     function,
                     name=tool.name,
                     description=tool.description,
