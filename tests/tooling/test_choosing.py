@@ -16,7 +16,7 @@ from enfold import (
     wrap_model_call,
 )
 from enfold.testing import FunctionModel, ScriptedModel
-from enfold_middleware import ModelRouter, ProviderToolSearch, ToolSearch, ToolSelector
+from enfold_middleware import ModelRouter, ProviderToolSearch, TodoList, ToolSearch, ToolSelector
 from support.agents import call, results, scripted, streamed
 
 pytestmark = pytest.mark.anyio
@@ -79,6 +79,13 @@ async def test_the_cap_counts_real_picks_only(reply, expected):
     agent = scripted("ok", tools=TOOLS, middleware=[selector])
     await agent.run("hi")
     assert offered(agent) == [expected]
+
+
+async def test_the_tools_that_middleware_bring_are_always_offered():
+    selector = ToolSelector(ScriptedModel([picks("track")]), max_tools=1)
+    agent = scripted("ok", tools=TOOLS, middleware=[selector, TodoList()])
+    await agent.run("hi")
+    assert offered(agent) == [["track", "write_todos"]]
 
 
 def cut_off(text):

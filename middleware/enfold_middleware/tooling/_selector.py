@@ -24,7 +24,7 @@ from enfold import (
 from enfold.models import resolve_model
 
 from .._options import check_count
-from .._tool_names import Named, Tools, names_of, refuse_unknown
+from .._tool_names import Named, Tools, name_of, names_of, refuse_unknown
 from ._common import recent_talk, without
 
 logger = logging.getLogger("enfold.tooling")
@@ -45,7 +45,8 @@ _READER = OutputSchema(_Selection)  # more lenient than the schema that is sent
 class ToolSelector(Middleware):
     """Once per user turn, have `model` pick the tools to offer; by default the request's model.
 
-    `always_include` are offered on top of `max_tools`. Names that the model makes up are ignored.
+    `always_include`, and the tools that middleware bring, are offered on top of `max_tools`.
+    Names that the model makes up are ignored.
     An unusable reply is asked for again `max_retries` times. After that, or if the model fails,
     `on_parsing_failure` says what is offered: "all", "none", a list of tools, or "error" to
     raise. A tool that was not picked does not run.
@@ -91,7 +92,8 @@ class ToolSelector(Middleware):
         # Those left out are what is kept, so that a tool that turns up later is offered.
         hidden = request.state.get("unselected_tools")
         if hidden is None:
-            tools = [tool for tool in request.tools if tool.name not in self.always_include]
+            kept = self.always_include | _brought_by_middleware(request.run)
+            tools = [tool for tool in request.tools if tool.name not in kept]
             picked = await self._pick(request, tools) if tools else []
             hidden = [tool.name for tool in tools if tool.name not in picked]
             request.run.update(unselected_tools=hidden)
@@ -131,6 +133,12 @@ class ToolSelector(Middleware):
         except ValueError:
             raise BadReplyError("The reply has no list of tools.", model=model.id) from None
         known = [*dict.fromkeys(one for one in given if one in names)]
-        if not known and any(str(one) not in self.always_include for one in given):
+        kept = self.always_include | _brought_by_middleware(request.run)
+        if not known and any(str(one) not in kept for one in given):
             raise BadReplyError("The reply names no tool that exists.", model=model.id)
         return known[: self.max_tools]
+
+
+def _brought_by_middleware(run: Run) -> set[str]:
+    """A middleware tells the model when to call these, so the user's message is no guide."""
+    return {name_of(tool) for one in run.middleware for tool in one.tools}
