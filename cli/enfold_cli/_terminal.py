@@ -25,6 +25,7 @@ _STOP_REASONS: dict[str | None, str] = {
     "length": "the reply was cut off. Raise the model's max_tokens, or ask for less.",
     "limit": "a limit ended the run.",
     "moderation": "moderation ended the run.",
+    "error": "the model failed.",
 }
 
 

@@ -35,7 +35,7 @@ def stop_reason(messages: Sequence[Message]) -> StopReason | None:
     for message in reversed(messages):
         if isinstance(message, AssistantMessage):
             reason = message.finish_reason
-            return reason if reason in ("length", "limit", "moderation") else None
+            return reason if reason in ("length", "limit", "moderation", "error") else None
         if isinstance(message, UserMessage):
             break
     return None

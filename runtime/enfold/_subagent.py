@@ -31,6 +31,7 @@ _WHY = {
     "length": "its reply was cut off at the model's length limit",
     "limit": "it reached a limit",
     "moderation": "moderation stopped it",
+    "error": "its model failed",
 }
 
 

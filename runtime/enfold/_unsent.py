@@ -36,7 +36,7 @@ async def note_unsent(turn: Turn) -> None:
 
 
 def _is_reply(message: Message) -> bool:
-    notices = ("limit", "moderation")
+    notices = ("limit", "moderation", "error")
     return isinstance(message, AssistantMessage) and message.finish_reason not in notices
 
 

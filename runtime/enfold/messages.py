@@ -12,8 +12,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from msgspec import Struct, field, structs
 
-StopReason = Literal["length", "limit", "moderation"]
-"""Why a reply is not a whole answer: it was cut off, or is a limit's or a moderator's notice."""
+StopReason = Literal["length", "limit", "moderation", "error"]
+"""Why a reply is no whole answer: it was cut off, or is a notice in the model's place."""
 
 FinishReason = Literal["stop", "tool_calls", "paused", StopReason]
 

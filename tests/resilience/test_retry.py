@@ -104,6 +104,17 @@ async def test_a_stand_in_reply_is_for_the_user_only():
         await model.ask("Summarize this.")
 
 
+async def test_a_stand_in_reply_is_no_whole_answer():
+    retry = ModelRetry(0, on_failure=lambda error: "Try later.")
+    child = Agent(Timed(ServerError), middleware=[retry], name="child")
+    result = await child.run("Hi")
+    assert (result.status, result.stop_reason) == ("incomplete", "error")
+    parent = scripted(call("child", task="Hi"), "ok", tools=[child.as_tool()])
+    [told] = results((await parent.run("Hi")).messages)
+    assert told.is_error
+    assert "its model failed" in told.text
+
+
 async def test_a_cancellation_ends_the_wait():
     model = Timed(ServerError)
     async with anyio.create_task_group() as group:

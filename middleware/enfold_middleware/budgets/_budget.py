@@ -145,7 +145,7 @@ class Budget(ModelLimit):
 
 
 def _is_reply(message: Message) -> bool:
-    return isinstance(message, AssistantMessage) and message.finish_reason != "limit"
+    return isinstance(message, AssistantMessage) and message.finish_reason not in ("limit", "error")
 
 
 def _was_cut(failure: BaseException) -> bool:

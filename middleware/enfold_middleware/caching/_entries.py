@@ -14,7 +14,7 @@ Answer = AssistantMessage | ToolMessage
 def is_whole(answer: Answer) -> bool:
     if isinstance(answer, ToolMessage):
         return not answer.is_error
-    if answer.finish_reason in ("length", "limit", "moderation"):
+    if answer.finish_reason in ("length", "limit", "moderation", "error"):
         return False
     broken = any(call.broken_args is not None for call in answer.tool_calls)
     return bool(answer.content or answer.tool_calls) and not broken

@@ -146,8 +146,8 @@ def _schema_of(run: Run) -> OutputSchema | None:
 
 
 def _is_answer(reply: AssistantMessage, schema: OutputSchema | None) -> bool:
-    """The notice of a limit or of moderation says that there is no answer."""
-    if reply.finish_reason in ("paused", "limit", "moderation"):
+    """The notice of a limit, of moderation or of a failure says that there is no answer."""
+    if reply.finish_reason in ("paused", "limit", "moderation", "error"):
         return False
     names = [call.name for call in reply.tool_calls]
     return not names or (schema is not None and schema.tool.name in names)

@@ -36,7 +36,8 @@ class ModelRetry(Middleware):
     The wait grows from `initial_delay` by `backoff_factor` (0 keeps it constant) up to
     `max_delay`, and is never less than the provider advised. The last error is raised when the
     retries or the `budget` are spent, the advice is over `max_retry_after`, or the wait would
-    end past the caller's deadline. If `on_failure` is a function, its text is the reply instead.
+    end past the caller's deadline. If `on_failure` is a function, its text is the reply instead,
+    and the run is "incomplete".
     """
 
     def __init__(
@@ -76,7 +77,8 @@ class ModelRetry(Middleware):
                     # A stand-in reply is for the user; it must not become, say, a summary.
                     if not callable(self._on_failure) or request.purpose != "reply":
                         raise
-                    yield AssistantMessage(await _text(self._on_failure, error))
+                    text = await _text(self._on_failure, error)
+                    yield AssistantMessage(text, finish_reason="error")
                     return
             await anyio.sleep(delay)
 

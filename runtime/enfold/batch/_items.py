@@ -73,6 +73,7 @@ _CAUSES: dict[StopReason | None, str] = {
     "length": "The reply was cut off. Raise the model's max_tokens, or ask for less.",
     "limit": "A limit ended the run before it had an answer. The output is its notice.",
     "moderation": "Moderation ended the run before it had an answer. The output is its notice.",
+    "error": "The model failed. The output is the reply that stood in for its answer.",
 }
 
 

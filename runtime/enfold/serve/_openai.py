@@ -28,6 +28,7 @@ _FINISH_REASONS: dict[StopReason | None, FinishReason] = {
     "length": "length",
     "limit": "length",
     "moderation": "content_filter",
+    "error": "length",
 }
 
 # The SDK retries a 409, a 429 or a 5xx by itself, which could run the agent's tools again.

@@ -8,6 +8,7 @@ const STOP_REASONS = {
   length: "This reply was cut off at the model's token limit.",
   limit: "A limit ended the run before it had an answer.",
   moderation: "Moderation ended the run before it had an answer.",
+  error: "The model failed, and this reply stands in for its answer.",
 };
 
 export const textOf = ({ content }) =>
