@@ -88,7 +88,7 @@ async def test_sampling_takes_about_its_share(rate, low, high):
 
 
 async def test_a_switched_rate_limit_is_divided_among_workers():
-    part = Sampled(1, RateLimit(tokens_per_minute=1000)).divided(10)
+    part = When(lambda run: True, RateLimit(tokens_per_minute=1000)).divided(10)
     with pytest.raises(BadRequestError, match="more than 100 "):
         await scripted("ok", middleware=[part]).run("word " * 200)
 
