@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from enfold import Agent, Middleware
-from enfold._hooks import HOOKS
+from enfold._api.middleware import HOOKS
 from enfold.serve import create_app
 from enfold.testing import ScriptedModel
 from enfold_cli._main import COMMANDS

@@ -1,8 +1,7 @@
 """The names that `enfold` exports."""
 
-from ._concurrency import run_to_end, task_group
-from ._countdown import Countdown
-from ._decorators import (
+from ._api.countdown import Countdown
+from ._api.decorators import (
     after_agent,
     after_model,
     before_agent,
@@ -16,10 +15,7 @@ from ._decorators import (
     wrap_tool_attempt,
     wrap_tool_call,
 )
-from ._event_stream import EventStream
-from ._extras import needs_extra
-from ._functions import with_middleware
-from ._hooks import (
+from ._api.middleware import (
     AgentFlow,
     AgentHandler,
     Hook,
@@ -30,12 +26,17 @@ from ._hooks import (
     ToolHandler,
     Update,
 )
-from ._input import Input
-from ._output import OutputSchema
-from ._requests import AgentRequest, ModelRequest, RunResult, ToolRequest
-from ._run import Run, current_run
-from ._scope import middleware_scope
-from ._state import State
+from ._api.output import OutputSchema
+from ._api.requests import AgentRequest, ModelRequest, RunResult, ToolRequest
+from ._api.run import Run, current_run
+from ._api.scope import middleware_scope
+from ._api.tool import Tool, Toolset, tool
+from ._launch.event_stream import EventStream
+from ._launch.functions import with_middleware
+from ._support.concurrency import run_to_end, task_group
+from ._support.extras import needs_extra
+from ._values.input import Input
+from ._values.state import State
 from .agent import Agent
 from .errors import (
     AuthError,
@@ -93,7 +94,6 @@ from .messages import (
     UserMessage,
 )
 from .models import Model
-from .tools import Tool, Toolset, tool
 
 __all__ = [
     "Agent",

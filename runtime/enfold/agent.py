@@ -8,26 +8,26 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 import anyio
 
-from ._context import checked_context
-from ._event_stream import EventStream
-from ._hook_checks import as_middleware
-from ._hooks import Middleware
-from ._input import Input, to_messages
-from ._lifecycle import resume, start
-from ._output import OutputSchema
-from ._plan import Plan, Plans
-from ._requests import OutputT, RunResult
-from ._run import CURRENT, Run, current_run
-from ._scope import SCOPED, inherited_from
-from ._sessions import Sessions, conduct
-from ._state import State
-from ._streaming import Narrator
-from ._turn import Turn
+from ._api.hook_checks import as_middleware
+from ._api.middleware import Middleware
+from ._api.output import OutputSchema
+from ._api.requests import OutputT, RunResult
+from ._api.run import CURRENT, Run, current_run
+from ._api.scope import SCOPED, inherited_from
+from ._api.tool import Tool, Toolset, as_tool
+from ._launch.event_stream import EventStream
+from ._launch.plans import Plan, Plans
+from ._launch.sessions import Sessions, conduct
+from ._loop.lifecycle import resume, start
+from ._run.streaming import Narrator
+from ._run.turn import Turn
+from ._values.context import checked_context
+from ._values.input import Input, to_messages
+from ._values.state import State
 from .messages import Message, UserMessage
 from .models import Model, resolve_model
 from .stores import MemoryStore, Store
 from .threads import Threads
-from .tools import Tool, Toolset, as_tool
 
 if TYPE_CHECKING:
     from .batch import Batch, BatchOptions, Inputs
@@ -262,7 +262,7 @@ class Agent(Generic[OutputT]):
 
         The calling run's controls and observers cover the child, unless `inherit` is False.
         """
-        from ._subagent import agent_tool
+        from ._launch.subagent import agent_tool
 
         return agent_tool(self, name, description, max_depth, inherit)
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 
-from ._extras import needs_extra
-from ._run import Run
+from ._api.run import Run
+from ._api.tool import ForeignTool, Tool
+from ._support.extras import needs_extra
 from .errors import EnfoldError
 from .messages import Content, Image, ToolMessage
-from .tools import ForeignTool, Tool
 
 with needs_extra("langchain"):
     from langchain_core import messages as lc

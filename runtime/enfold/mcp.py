@@ -16,11 +16,11 @@ import anyio
 import httpx2
 import msgspec
 
-from ._concurrency import task_group, unwrap
-from ._extras import needs_extra
+from ._api.tool import ForeignTool, Tool, Toolset
+from ._support.concurrency import task_group, unwrap
+from ._support.extras import needs_extra
 from .errors import EnfoldError
 from .messages import Image, ToolMessage
-from .tools import ForeignTool, Tool, Toolset
 
 with needs_extra("mcp"):
     import mcp

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from ._format import UNTOUCHED, Entry, Kept, Saved, decode
-from ._history import open_calls, repaired
-from ._journal import check_thread_id, hold, not_found
+from ._journal.format import UNTOUCHED, Entry, Kept, Saved, decode
+from ._journal.journal import check_thread_id, hold, not_found
+from ._values.history import open_calls, repaired
 from .errors import ThreadError
 from .events import Interrupt
 from .messages import Message, Usage

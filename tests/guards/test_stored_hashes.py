@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from enfold._pauses import Asker
+from enfold._run.pauses import Asker
 from enfold_middleware import Approve, Reject
 
 pytestmark = pytest.mark.anyio

@@ -11,7 +11,7 @@ import pytest
 import enfold
 from enfold import Agent
 from enfold.models import _http
-from enfold.models._failures import error_from_body
+from enfold.models._common.failures import error_from_body
 from support.http_server import CUT, Answer, sse
 from support.wire import KEY, aws_frame, aws_stream, model_for, reply
 

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from enfold.models._aws import EventStreamParser
-from enfold.models._chat_reply import ChatDecoder
-from enfold.models._sse import SSEParser
+from enfold.models._bedrock.aws import EventStreamParser
+from enfold.models._common.sse import SSEParser
+from enfold.models._openai.chat_reply import ChatDecoder
 from support.wire import aws_frame
 
 PIECE = "x" * 200

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from enfold._requests import ModelRequest
+from enfold._api.requests import ModelRequest
 from enfold.errors import BadReplyError, BadRequestError, ModelError, RateLimitError, TransportError
 from enfold.events import ReasoningDelta, TextDelta
 from enfold.messages import Usage, UserMessage

@@ -19,7 +19,7 @@ from enfold import (
     tool,
     wrap_model_call,
 )
-from enfold.models._schema import is_recursive, strict_schema
+from enfold.models._common.schema import is_recursive, strict_schema
 from support.wire import model_for, reply, sdk_complaints
 
 pytestmark = pytest.mark.anyio

@@ -22,7 +22,7 @@ from enfold.models import (
     post_json,
     resolve_model,
 )
-from enfold.models._servers import SERVERS
+from enfold.models._openai.servers import SERVERS
 from support.http_server import Answer
 from support.wire import KEY, model_for, reply
 
@@ -232,7 +232,7 @@ async def test_post_json_keeps_a_final_slash_and_refuses_what_is_not_json(server
 def test_nothing_heavy_is_imported_before_the_first_call():
     code = """
 import sys, enfold
-assert "enfold.models._remote" not in sys.modules
+assert "enfold.models._common.remote" not in sys.modules
 enfold.Agent("openai:m"), enfold.Agent("anthropic:m"), enfold.Agent("local")
 assert not {"aiohttp", "httpx2", "botocore", "langchain_core", "xllamacpp"} & sys.modules.keys()
 """

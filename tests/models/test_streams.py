@@ -8,8 +8,8 @@ import pytest
 from botocore.eventstream import EventStreamBuffer
 
 from enfold import Agent, ModelRequest, TextDelta, ToolCall, TransportError, Usage, UserMessage
-from enfold.models._chat_reply import ChatDecoder
-from enfold.models._sse import SSEParser
+from enfold.models._common.sse import SSEParser
+from enfold.models._openai.chat_reply import ChatDecoder
 from support.http_server import CUT, HANG, sse
 from support.wire import Chunks, aws_frame, aws_stream, model_for, sdk_complaints
 

@@ -27,7 +27,8 @@ import polars as pl
 import pydantic
 import pytest
 
-from enfold import Image, ToolMessage, _tool_result, tool, with_middleware, wrap_tool_call
+from enfold import Image, ToolMessage, tool, with_middleware, wrap_tool_call
+from enfold._values import tool_result
 from enfold_middleware import Cache
 from support.agents import call, scripted
 
@@ -171,7 +172,7 @@ def circular():
 async def test_anything_else_is_an_error_that_says_the_tool_ran(
     returning, monkeypatch, make, named
 ):
-    monkeypatch.setattr(_tool_result, "MAX_ITEMS", 1000)
+    monkeypatch.setattr(tool_result, "MAX_ITEMS", 1000)
     result = await returning(make())
     assert result.is_error
     assert "give did run" in result.text
@@ -180,7 +181,7 @@ async def test_anything_else_is_an_error_that_says_the_tool_ran(
 
 
 async def test_a_slow_endless_generator_lets_the_loop_turn_and_is_closed(returning, monkeypatch):
-    monkeypatch.setattr(_tool_result, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(tool_result, "MAX_SECONDS", 0.2)
     ticks, seen, closed = [], set(), threading.Event()
 
     def endless():

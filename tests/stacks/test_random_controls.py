@@ -26,7 +26,7 @@ from enfold import (
     middleware_scope,
     wrap_model_call,
 )
-from enfold._run import CALLER
+from enfold._api.run import CALLER
 from enfold.stores import MemoryStore
 from enfold.testing import FunctionModel
 from enfold_middleware.caching._keys import Key
@@ -319,13 +319,13 @@ BUILT_INS = "enfold_middleware"
 FAULTS = {
     "a denied tool ran": [
         {"enfold.agent.inherited_from": lambda parent: ()},
-        {"enfold._lifecycle._check_controls": lambda turn, at: None},
+        {"enfold._loop.lifecycle._check_controls": lambda turn, at: None},
     ],
     "an unapproved tool ran": [{"enfold.agent.inherited_from": lambda parent: ()}],
     "a tool that was not offered ran": [
-        {"enfold._turn.Turn.note_withheld": lambda turn, calls: None}
+        {"enfold._run.turn.Turn.note_withheld": lambda turn, calls: None}
     ],
-    "a call that was cut off ran": [{"enfold._loop._is_cut_off": lambda messages: False}],
+    "a call that was cut off ran": [{"enfold._loop.loop._is_cut_off": lambda messages: False}],
     "a proper resume was refused": [
         {f"{BUILT_INS}.HumanInTheLoop._rule_for": without_a_second_look}
     ],

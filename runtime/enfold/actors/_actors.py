@@ -10,14 +10,14 @@ from typing import Any, Generic, Literal, Self, TypedDict, Unpack
 
 import anyio
 
-from .._concurrency import reraise, run_to_end, task_group
-from .._event_stream import EventStream
-from .._hooks import Middleware
-from .._input import Input
-from .._requests import OutputT, RunResult
-from .._run import current_run
-from .._scope import SCOPED
-from .._streaming import Narrator
+from .._api.middleware import Middleware
+from .._api.requests import OutputT, RunResult
+from .._api.run import current_run
+from .._api.scope import SCOPED
+from .._launch.event_stream import EventStream
+from .._run.streaming import Narrator
+from .._support.concurrency import reraise, run_to_end, task_group
+from .._values.input import Input
 from ..agent import Agent, _new_messages
 from ..errors import ThreadBusyError
 from ._errors import ActorsClosedError

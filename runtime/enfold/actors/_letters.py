@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import anyio
 
-from .._journal import check_thread_id
-from .._lifecycle import resume, start
-from .._requests import RunResult
-from .._run import CALLER, CURRENT, Run
-from .._scope import SCOPED
+from .._api.requests import RunResult
+from .._api.run import CALLER, CURRENT, Run
+from .._api.scope import SCOPED
+from .._journal.journal import check_thread_id
+from .._loop.lifecycle import resume, start
 from ..errors import StoreError, ThreadPausedError
 
 if TYPE_CHECKING:
-    from .._hooks import Middleware
-    from .._streaming import Narrator
-    from .._turn import Turn
+    from .._api.middleware import Middleware
+    from .._run.streaming import Narrator
+    from .._run.turn import Turn
     from ..agent import Agent
     from ..messages import Message
     from ._supervisor import Supervisor

@@ -20,8 +20,8 @@ import anyio.abc
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from msgspec import Struct
 
-from .._bell import Bell
-from .._run import CALLER, CURRENT
+from .._api.run import CALLER, CURRENT
+from .._support.bell import Bell
 from ..errors import ThreadBusyError
 from ..messages import Message
 from ._errors import ActorsClosedError, MailboxFullError, TurnCancelledError

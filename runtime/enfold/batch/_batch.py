@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypedDict
 import anyio
 import anyio.abc
 
-from .._bell import Bell
-from .._concurrency import reraise, run_to_end, task_group
-from .._extras import needs_extra
-from .._input import Input
-from .._requests import OutputT
+from .._api.requests import OutputT
+from .._support.bell import Bell
+from .._support.concurrency import reraise, run_to_end, task_group
+from .._support.extras import needs_extra
+from .._values.input import Input
 from ..agent import Agent
 from ._failures import Failures
 from ._items import BatchInput, BatchItem, Inputs, Price

@@ -18,10 +18,10 @@ import anyio
 import cloudpickle  # type: ignore[import-untyped,unused-ignore]
 from msgspec import Struct, structs
 
-from .._asyncio_backend import native_task
-from .._concurrency import reraise, run_to_end, task_group
-from .._run import CALLER, current_run
-from .._scope import SCOPED, inherited_from
+from .._api.run import CALLER, current_run
+from .._api.scope import SCOPED, inherited_from
+from .._support.asyncio_backend import native_task
+from .._support.concurrency import reraise, run_to_end, task_group
 from . import _worker
 from ._dask import connect
 from ._items import BatchError, BatchInput, BatchItem, Finish, WorkerLostError, failed

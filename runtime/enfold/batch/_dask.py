@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 import distributed
 
-from .._concurrency import run_to_end
+from .._support.concurrency import run_to_end
 from ._items import BatchError
 
 

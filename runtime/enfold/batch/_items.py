@@ -7,8 +7,8 @@ from typing import Any, Generic, SupportsFloat
 
 from msgspec import Struct
 
-from .._input import Input
-from .._requests import OutputT, RunResult
+from .._api.requests import OutputT, RunResult
+from .._values.input import Input
 from ..errors import EnfoldError
 from ..messages import NO_USAGE, StopReason, Usage
 from ..models import Model

@@ -10,15 +10,15 @@ from typing import Any
 
 import anyio
 
-from .._concurrency import task_group
-from .._hooks import Middleware, ModelFlow
-from .._input import Input
-from .._lifecycle import resume, start
-from .._requests import ModelRequest, RunResult
-from .._result import stop_reason
-from .._scope import SCOPED, middleware_scope
-from .._sessions import Sessions, conduct
-from .._turn import Turn
+from .._api.middleware import Middleware, ModelFlow
+from .._api.requests import ModelRequest, RunResult
+from .._api.scope import SCOPED, middleware_scope
+from .._launch.sessions import Sessions, conduct
+from .._loop.lifecycle import resume, start
+from .._loop.result import stop_reason
+from .._run.turn import Turn
+from .._support.concurrency import task_group
+from .._values.input import Input
 from ..agent import Agent, _new_messages
 from ..messages import NO_USAGE
 from ._items import BatchError, BatchInput, BatchItem, Finish, Price, error_of

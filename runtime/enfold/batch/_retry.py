@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .._format import Entry, Kept, Position
-from .._journal import hold
-from .._result import stop_reason
+from .._journal.format import Entry, Kept, Position
+from .._journal.journal import hold
+from .._loop.result import stop_reason
 from ..messages import NO_USAGE
 from ..stores import Store
 

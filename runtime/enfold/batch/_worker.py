@@ -19,11 +19,11 @@ import anyio
 import cloudpickle  # type: ignore[import-untyped,unused-ignore]
 from msgspec import Struct, structs
 
-from .._concurrency import task_group
-from .._hooks import Middleware
-from .._model_call import BoundModel
-from .._run import CALLER
-from .._scope import middleware_scope
+from .._api.middleware import Middleware
+from .._api.run import CALLER
+from .._api.scope import middleware_scope
+from .._loop.model_call import BoundModel
+from .._support.concurrency import task_group
 from ..agent import Agent
 from ..models import Model
 from ._batch import Batch

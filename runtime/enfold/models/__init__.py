@@ -2,27 +2,27 @@
 
 from typing import TYPE_CHECKING
 
-from .._lazy import import_lazily
-from ._base import Model
+from .._api.model import Model
+from .._support.lazy import import_lazily
 from ._names import resolve_model
 
 if TYPE_CHECKING:
-    from ._anthropic import Anthropic
-    from ._bedrock import Bedrock
-    from ._http import post_json
-    from ._langchain import LangChainModel
+    from ._anthropic.model import Anthropic
+    from ._bedrock.model import Bedrock
+    from ._common.http import post_json
+    from ._langchain.model import LangChainModel
     from ._local import LocalModel
-    from ._openai import OpenAIChat, OpenAIResponses
+    from ._openai.model import OpenAIChat, OpenAIResponses
 else:
     import_lazily(
         globals(),
-        Anthropic="._anthropic",
-        Bedrock="._bedrock",
-        LangChainModel="._langchain",
+        Anthropic="._anthropic.model",
+        Bedrock="._bedrock.model",
+        LangChainModel="._langchain.model",
         LocalModel="._local",
-        OpenAIChat="._openai",
-        OpenAIResponses="._openai",
-        post_json="._http",
+        OpenAIChat="._openai.model",
+        OpenAIResponses="._openai.model",
+        post_json="._common.http",
     )
 
 __all__ = [

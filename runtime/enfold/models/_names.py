@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from ._base import Model
+from .._api.model import Model
 
 # What the same providers are called in LangChain's `init_chat_model`.
 _ALIASES = {
@@ -26,7 +26,7 @@ def resolve_model(model: Model | str | Any) -> Model:
     # Whoever holds a LangChain model has imported LangChain already.
     runnables = sys.modules.get("langchain_core.runnables.base")
     if runnables is not None and isinstance(model, runnables.Runnable):
-        from ._langchain import LangChainModel
+        from ._langchain.model import LangChainModel
 
         return LangChainModel(model)
     raise TypeError(
@@ -37,7 +37,7 @@ def resolve_model(model: Model | str | Any) -> Model:
 
 
 def _named(model: str) -> Model:
-    from ._servers import SERVERS, gpt_version
+    from ._openai.servers import SERVERS, gpt_version
 
     prefix, _, name = model.strip().partition(":")
     prefix = _ALIASES.get(prefix, prefix)
@@ -46,18 +46,18 @@ def _named(model: str) -> Model:
 
         return LocalModel(name or None)
     if name and prefix == "anthropic":
-        from ._anthropic import Anthropic
+        from ._anthropic.model import Anthropic
 
         return Anthropic(name)
     if name and prefix == "bedrock":
-        from ._bedrock import Bedrock
+        from ._bedrock.model import Bedrock
 
         return Bedrock(name)
     if prefix == "openai" and gpt_version(name) >= (5, 6) and not os.environ.get("OPENAI_BASE_URL"):
         prefix = "openai-responses"  # on Chat Completions, these refuse tools while they reason
     provider = prefix.removesuffix("-responses")
     if name and provider in SERVERS:
-        from ._openai import OpenAIChat, OpenAIResponses
+        from ._openai.model import OpenAIChat, OpenAIResponses
 
         return (OpenAIChat if provider == prefix else OpenAIResponses)(name, provider=provider)
     known = ", ".join(sorted([*SERVERS, "anthropic", "bedrock", "openai-responses"]))

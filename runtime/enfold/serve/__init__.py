@@ -1,6 +1,6 @@
 """An agent, or a typed async function, behind HTTP routes. Needs the extra `serve`."""
 
-from .._extras import needs_extra
+from .._support.extras import needs_extra
 
 with needs_extra("serve"):
     import fastapi as _fastapi  # noqa: F401

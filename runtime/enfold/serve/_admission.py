@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._bell import Bell
+from .._support.bell import Bell
 from ._errors import too_busy
 
 

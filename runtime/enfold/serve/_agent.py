@@ -10,10 +10,10 @@ from urllib.parse import quote
 
 from msgspec import Struct
 
-from .._context import checked_context
-from .._event_stream import EventStream
-from .._lifecycle import start
-from .._requests import RunResult
+from .._api.requests import RunResult
+from .._launch.event_stream import EventStream
+from .._loop.lifecycle import start
+from .._values.context import checked_context
 from ..actors import Actors
 from ..agent import Agent, _new_messages
 from ..errors import ContextError, StateError

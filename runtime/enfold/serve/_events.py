@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import msgspec
 
-from .._requests import RunResult
-from .._schema import encode_other
+from .._api.requests import RunResult
+from .._values.schema import encode_other
 from ..events import Event, Paused, Progress, Reply, ToolEnd, ToolStart
 from ._outgoing import Offer, answer, message, tool_call
 from ._responses import SSEResponse, Write, frame

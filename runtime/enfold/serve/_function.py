@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from .._arguments import Arguments, type_hints
-from .._hooks import is_async
-from .._schema import json_schema
+from .._api.arguments import Arguments, type_hints
+from .._api.middleware import is_async
+from .._values.schema import json_schema
 from ._errors import Refusal
 from ._routing import Caller
 from ._target import Configurable, Target

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 from uuid import UUID
 
-from .._run import CALLER
+from .._api.run import CALLER
 from ._errors import Refusal, as_refusal
 
 

@@ -9,8 +9,8 @@ from uuid import uuid4
 from fastapi import Response
 from msgspec import Struct, field
 
-from .._concurrency import task_group
-from .._schema import json_schema
+from .._support.concurrency import task_group
+from .._values.schema import json_schema
 from ._admission import Admission
 from ._errors import Refusal
 from ._langchain_events import EventFilter, Tracer

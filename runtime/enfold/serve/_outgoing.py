@@ -10,9 +10,9 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType, field
 
-from .._requests import RunResult
-from .._result import stop_reason
-from .._schema import json_schema, to_json
+from .._api.requests import RunResult
+from .._loop.result import stop_reason
+from .._values.schema import json_schema, to_json
 from ..events import Event, Interrupt, Reply, TextDelta, Withdrawn
 from ..messages import (
     AssistantMessage,

@@ -12,10 +12,10 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from .._asyncio_backend import native_task
-from .._concurrency import task_group
-from .._run import CALLER
-from .._schema import to_json
+from .._api.run import CALLER
+from .._support.asyncio_backend import native_task
+from .._support.concurrency import task_group
+from .._values.schema import to_json
 from ._asyncio_backend import Beside
 from ._errors import Refusal, as_refusal
 from ._identity import called_by

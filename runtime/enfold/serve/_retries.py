@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
-from .._schema import to_json
+from .._values.schema import to_json
 from ..errors import RejectedError
 from ..messages import UserMessage
 from ..threads import Threads

@@ -8,9 +8,9 @@ from typing import Any, Literal
 from fastapi import Path, Query, Response
 from msgspec import UNSET, Struct, UnsetType
 
-from .._pauses import checked_answers
-from .._result import stop_reason
-from .._schema import json_schema
+from .._loop.result import stop_reason
+from .._run.pauses import checked_answers
+from .._values.schema import json_schema
 from ..errors import ResumeError
 from ..events import Interrupt
 from ..messages import StopReason, SystemMessage

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .._lazy import import_lazily
+from .._support.lazy import import_lazily
 from ._base import Lease, Status, Store, ThreadInfo
 from ._memory import MemoryStore
 from ._open import open_store

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._extras import needs_extra
+from .._support.extras import needs_extra
 from ..errors import StoreError, StoreFormatError, StoreTimeoutError
 from . import _tables
 from ._database import Cursor, Database

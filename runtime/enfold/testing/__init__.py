@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .._lazy import import_lazily
+from .._support.lazy import import_lazily
 from ._models import FunctionModel, ScriptedModel
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from types import AsyncGeneratorType, CoroutineType
 from typing import Any
 
-from .._requests import ModelRequest
+from .._api.requests import ModelRequest
 from ..events import Emit, ReasoningDelta, TextDelta
 from ..messages import AssistantMessage, ToolCall
 from ..models import Model

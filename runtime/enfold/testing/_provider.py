@@ -15,7 +15,7 @@ import anyio.from_thread
 import anyio.to_thread
 import msgspec
 
-from .._concurrency import run_to_end
+from .._support.concurrency import run_to_end
 from ..models import OpenAIChat
 from ._behaviour import Behaviour, Fault, Stats
 from ._models import Answer

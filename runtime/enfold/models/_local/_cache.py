@@ -10,7 +10,7 @@ from pathlib import Path
 
 import anyio
 
-from ..._extras import needs_extra
+from ..._support.extras import needs_extra
 from ...errors import TransportError
 
 REPOSITORY = "ibm-granite/granite-4.0-350m"

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..._extras import needs_extra
+from ..._support.extras import needs_extra
 from ...errors import BadRequestError, MissingExtraError, ServerError
 
 _MAX_THREADS = 8  # memory bandwidth is the limit beyond this

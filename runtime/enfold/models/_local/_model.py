@@ -12,17 +12,17 @@ import anyio
 from anyio.lowlevel import RunVar
 from anyio.streams.memory import MemoryObjectSendStream
 
-from ..._concurrency import task_group
+from ..._api.model import Model
+from ..._support.concurrency import task_group
 from ...errors import BadReplyError, ModelError
 from ...events import Delta, Emit, TextDelta
-from .._base import Model
-from .._chat_reply import ChatDecoder
-from .._chat_request import Dialect, chat_request
-from .._wire import encode, writing_json
+from .._common.wire import encode, writing_json
+from .._openai.chat_reply import ChatDecoder
+from .._openai.chat_request import Dialect, chat_request
 from . import _cache, _engine
 
 if TYPE_CHECKING:
-    from ..._requests import ModelRequest
+    from ..._api.requests import ModelRequest
     from ...messages import AssistantMessage
 
 _turns: RunVar[defaultdict[Path, anyio.Lock]] = RunVar("enfold_local_turns")

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Protocol
 
-from ..._asyncio_backend import native_task
+from ..._support.asyncio_backend import native_task
 from ._proxies import proxy_for
 
 MAX_CONNECTIONS = 4096

@@ -1,0 +1,1 @@
+"""What users implement and receive: middleware, tools, models, requests and the run."""

@@ -1,0 +1,108 @@
+"""A function's signature as a JSON Schema, and a model's arguments as that function's."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from .._values.schema import convert, json_schema
+from .middleware import locate
+from .run import Run
+
+_EMPTY = inspect.Parameter.empty
+
+
+def type_hints(function: Any) -> dict[str, Any]:
+    while isinstance(function, partial):
+        function = function.func
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    try:
+        return get_type_hints(function, localns={"Run": Run}, include_extras=True)
+    except NameError as error:
+        raise TypeError(
+            f"An annotation of {function.__name__} ({locate(function)}) cannot be resolved: "
+            f"{error}. Define or import that type at the top level of its module."
+        ) from None
+
+
+class Arguments:
+    """The parameters that a model fills in. `run_parameter` names the one that gets the run."""
+
+    def __init__(self, function: Callable[..., Any], *, checked: bool) -> None:
+        hints = type_hints(function)
+        bound = function.keywords if isinstance(function, partial) else {}
+        self.run_parameter: str | None = None
+        self.fields: dict[str, tuple[Any, Any]] = {}
+        self._kind: Any = None
+        for name, parameter in inspect.signature(function).parameters.items():
+            hint = hints.get(name, Any)
+            if hint in (Run, Run | None) or (name == "run" and name not in hints):
+                self.run_parameter = name
+            elif not checked or name == "self" or name in bound:
+                continue
+            elif parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                self.fields[name] = (hint, parameter.default)
+            else:
+                raise TypeError(
+                    f"The tool at {locate(function)} takes `{parameter}`, which a model cannot "
+                    "fill in by name. Give it named parameters."
+                )
+        if checked:
+            try:
+                model = _pydantic_model(self.fields)
+                self._kind = model or _struct(self.fields)
+                self._as_dict: Callable[[Any], Any] = dict if model else msgspec.structs.asdict
+                self._schema = json_schema(self._kind)
+            except TypeError as error:
+                raise TypeError(
+                    f"The arguments of the tool at {locate(function)} have no JSON form: {error}. "
+                    "Use JSON's types, Structs, dataclasses, TypedDicts or pydantic models."
+                ) from None
+
+    def schema(self, notes: Mapping[str, str]) -> dict[str, Any]:
+        for name, part in self._schema["properties"].items():
+            hint = self.fields.get(name, (Any,))[0]
+            extras = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
+            note = next((extra for extra in extras if isinstance(extra, str)), notes.get(name))
+            if note:
+                part["description"] = note
+        return self._schema
+
+    def validate(self, args: dict[str, Any]) -> dict[str, Any]:
+        if self._kind is None:
+            return dict(args)
+        found: dict[str, Any] = self._as_dict(convert(args, self._kind))
+        return found
+
+
+def _struct(fields: Mapping[str, tuple[Any, Any]]) -> type:
+    def field(name: str, hint: Any, default: Any) -> Any:
+        if default is _EMPTY:
+            return name, hint
+        if default is None:  # `x: int = None` is common, and models like to send the null
+            return name, hint | None, None
+        if isinstance(default, str | int | float):
+            return name, hint, default
+        return name, hint, msgspec.field(default_factory=lambda: default)
+
+    described = [field(name, *rest) for name, rest in fields.items()]
+    return msgspec.defstruct("Arguments", described, kw_only=True, forbid_unknown_fields=True)
+
+
+def _pydantic_model(fields: Mapping[str, tuple[Any, Any]]) -> Any:
+    """msgspec would ignore the bounds in a `pydantic.Field`, so pydantic checks such tools."""
+    if (module := sys.modules.get("pydantic.fields")) is None or not any(
+        isinstance(item, module.FieldInfo)
+        for hint, default in fields.values()
+        for item in (default, *get_args(hint))
+    ):
+        return None
+    described = {n: (hint, ... if d is _EMPTY else d) for n, (hint, d) in fields.items()}
+    create = sys.modules["pydantic"].create_model
+    return create("Arguments", __config__={"extra": "forbid"}, **described)

@@ -1,0 +1,200 @@
+"""Middleware, and the hooks that they are made of."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+from msgspec import Struct
+
+from ..events import Delta
+from ..messages import AssistantMessage, Message, ToolMessage
+from .requests import AgentRequest, ModelRequest, RunResult, ToolRequest
+
+if TYPE_CHECKING:
+    from ..agent import Agent
+    from ..models import Model
+    from .run import Run
+    from .tool import Tool
+
+Update = Mapping[str, Any] | None
+AgentFlow = AsyncGenerator[AgentRequest | RunResult[Any], RunResult[Any]]
+ModelFlow = AsyncGenerator[ModelRequest | AssistantMessage, AssistantMessage]
+ToolFlow = AsyncGenerator[ToolRequest | ToolMessage, ToolMessage]
+AgentHandler = Callable[[AgentRequest], Awaitable[RunResult[Any]]]
+ModelHandler = Callable[[ModelRequest], Awaitable[AssistantMessage]]
+ToolHandler = Callable[[ToolRequest], Awaitable[ToolMessage]]
+
+NODE_HOOKS = ("before_agent", "before_model", "after_model", "after_agent")
+WRAP_HOOKS: dict[str, tuple[type, type]] = {  # the request and the response of each
+    "wrap_agent": (AgentRequest, RunResult),
+    "wrap_model_call": (ModelRequest, AssistantMessage),
+    "wrap_model_attempt": (ModelRequest, AssistantMessage),
+    "wrap_tool_call": (ToolRequest, ToolMessage),
+    "wrap_tool_attempt": (ToolRequest, ToolMessage),
+}
+HOOKS = (*NODE_HOOKS, *WRAP_HOOKS, "transform_input", "transform_stream", "lifespan")
+
+
+class _AnyOf:
+    """A flag that is true if one of some others is, until a class or an instance sets it."""
+
+    def __init__(self, *others: str) -> None:
+        self._others = others
+
+    def __get__(self, instance: object, owner: type) -> bool:
+        return any(getattr(owner if instance is None else instance, one) for one in self._others)
+
+
+class Middleware:
+    """Subclass this and define the hooks that you need.
+
+    One instance serves any number of concurrent runs, so keep what belongs to a run in its
+    state, in `run.locals` or in a generator's own variables.
+    """
+
+    tools: Sequence[Tool | Callable[..., Any]] = ()
+    """Tools that come with this middleware."""
+
+    state_schema: type | None = None
+    """A class whose fields declare state keys, with their types, defaults and reducers."""
+
+    context_schema: type | None = None
+    """What each run's `context` must be."""
+
+    guard: bool = False
+    """Whether the hooks remove content that must never reach the stream or the store."""
+
+    approves: bool = False
+    """Whether it decides if tool calls may run, as an approval or a permission does."""
+
+    control: bool = cast(bool, _AnyOf("guard", "approves"))
+    """Whether it restricts a run, as a guard, an approval or a limit does. A run that had it
+    cannot be resumed without it, and it cannot be sampled or switched off from the environment."""
+
+    inherit: bool = cast(bool, _AnyOf("control"))
+    """Whether it also covers the runs that start inside this one, such as those of subagents."""
+
+    models: Sequence[Model] = ()
+    """The models that the hooks call, so that middleware bound to those get their `lifespan`."""
+
+    if TYPE_CHECKING:  # loose on purpose: either form of a hook must pass as an override
+        before_agent: Callable[..., Update | Awaitable[Update]]
+        before_model: Callable[..., Update | Awaitable[Update]]
+        after_model: Callable[..., Update | Awaitable[Update]]
+        after_agent: Callable[..., Update | Awaitable[Update]]
+        wrap_agent: Callable[..., AgentFlow | Awaitable[RunResult[Any]]]
+        wrap_model_call: Callable[..., ModelFlow | Awaitable[AssistantMessage]]
+        wrap_model_attempt: Callable[..., ModelFlow | Awaitable[AssistantMessage]]
+        wrap_tool_call: Callable[..., ToolFlow | Awaitable[ToolMessage]]
+        wrap_tool_attempt: Callable[..., ToolFlow | Awaitable[ToolMessage]]
+        transform_input: Callable[
+            ..., Sequence[Message] | Awaitable[Sequence[Message] | None] | None
+        ]
+        transform_stream: Callable[..., AsyncIterator[Delta]]
+        lifespan: Callable[..., AsyncIterator[Any]]
+
+    @property
+    def name(self) -> str:
+        """What errors, logs and `agent.explain()` call this middleware."""
+        return str(vars(self).get("name") or type(self).__name__)
+
+    @name.setter
+    def name(self, name: str) -> None:
+        vars(self)["name"] = name
+
+    def uses(self, hook: str) -> bool:
+        """Return False for a hook that this instance's options make idle, and it is left out."""
+        return True
+
+    def hooks(self) -> list[Hook]:
+        """The hooks to run. Override it to pass on those of another middleware."""
+        return [
+            Hook(self, name, function)
+            for name in HOOKS
+            if (function := getattr(self, name, None)) is not None and self.uses(name)
+        ]
+
+    def instrument(self, hook: Hook) -> Hook:
+        """See, and perhaps replace, each hook of the other middleware when chains are built."""
+        return hook
+
+    def check_tools(self, tools: Mapping[str, Tool]) -> None:
+        """See all of the agent's tools once they are known. Raise to refuse them.
+
+        A middleware that is inherited sees the tools of the subagents here too.
+        """
+
+    def check_agent(self, agent: Agent[Any]) -> None:
+        """See the agent, with its store and model, as it is built. Raise to refuse it."""
+
+    async def store_question(self, data: Any, run: Run) -> Any:
+        """For a guard: what to store of the payload, or the error, with which a call pauses."""
+        return data
+
+    async def store_answer(self, answer: Any, run: Run) -> Any:
+        """For a guard: what to store of an answer to a pause. `read_answer` must undo it."""
+        return answer
+
+    def read_answer(self, stored: Any, run: Run) -> Any:
+        """For a guard: the answer as it was given, from what `store_answer` made of it."""
+        return stored
+
+    def store_key(self, key: str, run: Run) -> str:
+        """For a guard: what to hash in place of a key that may be made of values it hides."""
+        return key
+
+
+class Hook(Struct, frozen=True):
+    """One hook of one middleware. `name` is its kind, such as "wrap_model_call"."""
+
+    owner: Middleware
+    name: str
+    function: Callable[..., Any]
+
+    @property
+    def label(self) -> str:
+        return f"{self.owner.name}.{self.name}"
+
+    def __str__(self) -> str:
+        return f"{self.label} ({locate(self.function)})"
+
+    def replace(self, function: Callable[..., Any]) -> Hook:
+        """The same hook with another body. A wrap hook may change its form."""
+        return Hook(self.owner, self.name, function)
+
+    def as_handler(self) -> Callable[[Any, Callable[[Any], Awaitable[Any]]], Awaitable[Any]]:
+        """A wrap hook of either form, as `async def hook(request, handler)`."""
+        from .driver import as_handler
+
+        return as_handler(self)
+
+
+def underlying(function: Any) -> Any:
+    """The function whose kind tells what calling `function` gives."""
+    while True:
+        if inspect.isasyncgenfunction(function) or inspect.iscoroutinefunction(function):
+            return function
+        if isinstance(function, partial):
+            function = function.func
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        elif callable(function) and not inspect.isroutine(function):
+            return type(function).__call__
+        else:
+            return function
+
+
+def is_flow(function: Any) -> bool:
+    return inspect.isasyncgenfunction(underlying(function))
+
+
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(underlying(function))
+
+
+def locate(function: Any) -> str:
+    code = getattr(inspect.unwrap(underlying(function)), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else "no source"

@@ -1,0 +1,167 @@
+"""Tools: functions that a model may call."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, overload
+
+from .._values import docstrings as _docstrings
+from .._values.schema import SchemaCheck
+from .arguments import Arguments
+from .middleware import Middleware, is_async, is_flow, locate, underlying
+
+if TYPE_CHECKING:
+    from ..agent import Agent
+
+logger = logging.getLogger("enfold.tools")
+
+
+class _Options(TypedDict, total=False):
+    name: str | None
+    description: str | None
+    parameters: dict[str, Any] | None
+    return_direct: bool
+    idempotent: bool
+    run_alone: bool
+    subagents: Sequence[Agent[Any]]
+
+
+class Tool:
+    """A function with the name, description and JSON Schema that a model sees.
+
+    A sync function runs in a thread. A parameter annotated `Run` gets the run. If `parameters`
+    is given, it replaces the derived schema, and arguments that fit it arrive as plain data.
+
+    `return_direct`: the result ends the run as its output. `idempotent`: a call whose outcome
+    a crash left unknown may run again. `run_alone`: no other call of the same reply overlaps it.
+    `subagents`: the agents that the function runs, so that a control may name their tools.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        parameters: dict[str, Any] | None = None,
+        return_direct: bool = False,
+        idempotent: bool = False,
+        run_alone: bool = False,
+        subagents: Sequence[Agent[Any]] = (),
+    ) -> None:
+        if not callable(function) or isinstance(function, type):
+            raise TypeError(f"{function!r} is not a function, so it cannot be a tool.")
+        if is_flow(function) or inspect.isgeneratorfunction(underlying(function)):
+            raise TypeError(
+                f"The tool at {locate(function)} yields. Return its result, and report progress "
+                "with `await run.emit(...)`."
+            )
+        source = function.func if isinstance(function, partial) else function
+        self.function = function
+        self.name = name or str(getattr(source, "__name__", type(source).__name__))
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
+            raise ValueError(
+                f"Providers refuse the tool name {self.name!r} ({locate(function)}). "
+                "Pass name= with up to 64 ASCII letters, digits, _ or -."
+            )
+        self._arguments = Arguments(function, checked=parameters is None)
+        prose, notes = _docstrings.parse(inspect.getdoc(source) or "", self._arguments.fields)
+        self.description = prose if description is None else description
+        self.parameters = self._arguments.schema(notes) if parameters is None else parameters
+        self._check = self._compile(parameters) if parameters else None
+        self.return_direct = return_direct
+        self.idempotent = idempotent
+        self.run_alone = run_alone
+        self.subagents = tuple(subagents)
+        self._is_async = is_async(function)
+        self._options = _Options(
+            name=self.name,
+            description=description,
+            parameters=parameters,
+            return_direct=return_direct,
+            idempotent=idempotent,
+            run_alone=run_alone,
+            subagents=self.subagents,
+        )
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the function itself, with no checks and no hooks."""
+        return self.function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **self._options), (self.function,)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self | Tool:
+        """`@tool` on a method gives each instance its own tool."""
+        if instance is None or "self" not in inspect.signature(self.function).parameters:
+            return self
+        return type(self)(self.function.__get__(instance), **self._options)
+
+    def replace(self, **options: Unpack[_Options]) -> Tool:
+        """The same function with some options changed."""
+        return type(self)(self.function, **(self._options | options))
+
+    def validate(self, args: dict[str, Any]) -> dict[str, Any]:
+        """A model's arguments as the function takes them. A misfit is a `ValueError`."""
+        if self._check is not None:
+            self._check(args)
+        return self._arguments.validate(args)
+
+    def _compile(self, parameters: dict[str, Any]) -> Callable[[Any], None]:
+        return SchemaCheck(parameters, f"the tool {self.name}")
+
+
+class ForeignTool(Tool):
+    """A tool whose schema the user did not write, such as one from an MCP server.
+
+    The schema is compiled at the first call. If it cannot be, the tool still works, and whatever
+    is behind it has to check the arguments.
+    """
+
+    def _compile(self, parameters: dict[str, Any]) -> Callable[[Any], None]:
+        return lambda args: self._late_check(args)
+
+    @cached_property
+    def _late_check(self) -> Callable[[Any], None]:
+        try:
+            return super()._compile(self.parameters)
+        except ValueError as error:
+            logger.warning("%s Its arguments are passed on as they are.", error)
+            return lambda args: None
+
+
+class Toolset(Middleware):
+    """Tools that exist only while something is open, such as a connection to their server.
+
+    Define `lifespan` to yield the list of them, and pass the instance among an agent's `tools`.
+    """
+
+
+@overload
+def tool(function: Callable[..., Any], /, **options: Unpack[_Options]) -> Tool: ...
+@overload
+def tool(
+    function: str | None = None, /, **options: Unpack[_Options]
+) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(function: Any = None, /, **options: Unpack[_Options]) -> Any:
+    """Make a `Tool`: use it bare, with a name, or with the options of `Tool`."""
+    if isinstance(function, str):
+        function, options["name"] = None, function
+    return partial(Tool, **options) if function is None else Tool(function, **options)
+
+
+def as_tool(item: Any) -> Tool:
+    if isinstance(item, Tool):
+        return item
+    if any(base.__module__.startswith("langchain_core.") for base in type(item).__mro__):
+        from ..langchain import from_langchain_tool
+
+        return from_langchain_tool(item)
+    return Tool(item)

@@ -1,0 +1,1 @@
+"""What lasts of a thread: the stored entries, and one holder's access to them."""

@@ -1,0 +1,257 @@
+"""The stored form of a thread: JSON entries, each with only what is new, and how they add up.
+
+Stored data must open in every later release. Add only fields with defaults; for anything that
+an older release would misread, raise `FORMAT` and keep reading the old form.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from .._values.history import NOT_RUN, OUTCOME_UNKNOWN, error_result
+from ..errors import StoreFormatError
+from ..events import Interrupt
+from ..messages import NO_USAGE, Message, ToolCall, ToolMessage, Usage
+
+FORMAT = 2
+
+Phase = Literal[
+    "start", "before_agent", "before_model", "model", "after_model", "tools", "after_agent", "done"
+]
+
+
+class Position(Struct, frozen=True, omit_defaults=True):
+    """Where a run goes on. `hook` names a paused node hook; `input` waits for `wrap_agent`.
+
+    `controls` names those that the run had, and `context` says whether it had a context.
+    `unsent` counts the newest messages, which a model refused for their size without ever
+    having accepted them.
+    """
+
+    run: str = ""
+    turn: int = 0
+    phase: Phase = "done"
+    step: int = 0
+    hook: str = ""
+    input: tuple[Message, ...] = ()
+    waiting: tuple[Interrupt, ...] = ()
+    jump: str | None = None
+    replied: bool = False
+    corrections: int = 0
+    shadowed: tuple[str, ...] = ()
+    withheld: tuple[str, ...] = ()
+    controls: tuple[str, ...] = ()
+    context: bool = False
+    unsent: int = 0
+
+
+class CallRecord(Struct, frozen=True, omit_defaults=True):
+    """What is known of one tool call of the current step."""
+
+    started: bool = False
+    repeatable: bool = False
+    result: ToolMessage | None = None
+    updates: tuple[dict[str, Any], ...] = ()
+    invalid: bool = False
+    waiting: tuple[Interrupt, ...] = ()
+    asked_by_hook: bool = False
+    children: dict[str, Raw] = {}
+
+    def outcome(self, call: ToolCall) -> ToolMessage:
+        """What to tell the model if the call goes no further."""
+        return self.result or error_result(call, OUTCOME_UNKNOWN if self.started else NOT_RUN)
+
+
+UNTOUCHED = CallRecord()
+
+
+class Kept(Struct, frozen=True, tag_field="role", tag="kept"):
+    """Stands for a slice of the history as it was."""
+
+    start: int
+    stop: int
+
+
+class Recorded(Struct, frozen=True, tag_field="role", tag="recorded"):
+    """Stands for the result in a call's record."""
+
+    call: int
+
+
+Piece = Message | Kept | Recorded
+
+
+class Entry(Struct, omit_defaults=True):
+    """`format` marks a base, which starts from nothing. `history` replaces and `add` appends.
+
+    Of the state, `set` replaces values, `extend` appends to lists and `merge` updates dicts.
+    """
+
+    format: int = 0
+    history: list[Piece] | None = None
+    add: list[Piece] = []
+    set: dict[str, Raw] = {}
+    extend: dict[str, Raw] = {}
+    merge: dict[str, dict[str, Raw]] = {}
+    at: Position | None = None
+    usage: Usage | None = None
+    calls: dict[int, CallRecord] = {}
+    answers: dict[str, Any] = {}
+
+
+class _Version(Struct):
+    format: int = 0
+
+
+encode = msgspec.json.Encoder().encode
+fields_of = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode = msgspec.json.Decoder(Entry).decode
+
+
+def decode(data: bytes, thread_id: str) -> Entry:
+    try:
+        try:
+            entry = _decode(data)
+        except msgspec.ValidationError:
+            entry = Entry(msgspec.json.decode(data, type=_Version).format)
+            if entry.format <= FORMAT:
+                raise
+    except msgspec.DecodeError as error:
+        raise StoreFormatError(
+            f"An entry of thread {thread_id!r} is damaged: {error}. Restore it from a backup, "
+            "or delete the thread."
+        ) from None
+    if entry.format > FORMAT:
+        raise StoreFormatError(
+            f"Thread {thread_id!r} has format {entry.format}, and this enfold reads up to "
+            f"{FORMAT}. Upgrade enfold."
+        )
+    return entry
+
+
+class Saved:
+    """A thread as its entries add up. State values stay JSON, so that runs never share them."""
+
+    __slots__ = ("answers", "at", "calls", "format", "messages", "size", "state", "usage")
+
+    def __init__(self) -> None:
+        self._clear()
+
+    def _clear(self) -> None:
+        self.messages: list[Message] = []
+        self.state: dict[str, bytes] = {}
+        self.at = Position()
+        self.usage = NO_USAGE
+        self.calls: dict[int, CallRecord] = {}
+        self.answers: dict[str, Any] = {}
+        self.format = FORMAT  # of the newest base
+        self.size = 0  # bytes of entries from the newest base on
+
+    def read(self, entries: Iterable[bytes], thread_id: str) -> None:
+        for data in entries:
+            self.apply(decode(data, thread_id), len(data))
+
+    def apply(self, entry: Entry, size: int) -> None:
+        if entry.format:
+            self._clear()
+            self.format = entry.format
+        self.size += size
+        if entry.history is not None:
+            self.messages = self.resolve(entry.history)
+        self.messages += self.resolve(entry.add)
+        state = self.state
+        for key, value in entry.set.items():
+            state[key] = bytes(value)
+        for key, items in entry.extend.items():
+            state[key] = b"%b,%b" % (state[key][:-1], bytes(items)[1:])
+        for key, fields in entry.merge.items():
+            state[key] = encode(fields_of(state[key]) | fields)
+        if (at := entry.at) is not None:
+            if at.run != self.at.run or at.phase == "done":
+                self.answers = {}
+            if (at.run, at.step, at.phase) != (self.at.run, self.at.step, self.at.phase):
+                self.calls = {}
+            self.at = at
+            self._ask_anew(at.waiting)
+        if entry.usage is not None:
+            self.usage = entry.usage
+        for position, record in entry.calls.items():
+            self.calls[position] = record
+            self._ask_anew(record.waiting)
+        self.answers.update(entry.answers)
+
+    def _ask_anew(self, interrupts: Iterable[Interrupt]) -> None:
+        for interrupt in interrupts:
+            self.answers.pop(interrupt.id, None)
+
+    def resolve(self, pieces: Iterable[Piece]) -> list[Message]:
+        messages: list[Message] = []
+        for piece in pieces:
+            if isinstance(piece, Kept):
+                messages += self.messages[piece.start : piece.stop]
+            elif not isinstance(piece, Recorded):
+                messages.append(piece)
+            elif result := self.calls[piece.call].result:
+                messages.append(result)
+        return messages
+
+    def interrupts(self) -> tuple[Interrupt, ...]:
+        """The questions that have no answer yet."""
+        asked = [*self.at.waiting]
+        for position in sorted(self.calls):
+            asked += self.calls[position].waiting
+        return tuple(interrupt for interrupt in asked if interrupt.id not in self.answers)
+
+    def status(self) -> Literal["done", "paused", "unfinished"]:
+        if self.at.phase == "done":
+            return "done"
+        return "paused" if self.interrupts() else "unfinished"
+
+    def base(self) -> Entry:
+        return Entry(
+            FORMAT,
+            add=[*self.messages],
+            set={key: Raw(value) for key, value in self.state.items()},
+            at=self.at,
+            usage=self.usage,
+            calls=dict(self.calls),
+            answers=dict(self.answers),
+        )
+
+    def note_history(self, entry: Entry, messages: list[Message], *, rewritten: bool) -> None:
+        """Put into `entry` what turns the saved history into `messages`."""
+        results = {id(record.result): n for n, record in self.calls.items()}
+        known = {id(old): n for n, old in enumerate(self.messages)} if rewritten else {}
+        pieces: list[Piece] = []
+        for message in messages if rewritten else messages[len(self.messages) :]:
+            if (index := known.get(id(message))) is None:
+                position = results.get(id(message))
+                pieces.append(message if position is None else Recorded(position))
+            elif pieces and isinstance(last := pieces[-1], Kept) and last.stop == index:
+                pieces[-1] = Kept(last.start, index + 1)
+            else:
+                pieces.append(Kept(index, index + 1))
+        if rewritten:
+            entry.history = pieces
+        else:
+            entry.add = pieces
+
+    def note_state(self, entry: Entry, state: dict[str, bytes]) -> None:
+        """Put into `entry` what turns the saved state into `state`."""
+        for key, new in state.items():
+            old = self.state.get(key, b"")
+            if new == old:
+                continue
+            if old[:1] == b"[" and new.startswith(old[:-1] + b","):
+                entry.extend[key] = Raw(b"[" + new[len(old) :])
+                continue
+            if old[:1] == new[:1] == b"{":
+                before, after = fields_of(old), fields_of(new)
+                if [*after][: len(before)] == [*before]:
+                    entry.merge[key] = {k: v for k, v in after.items() if before.get(k) != v}
+                    continue
+            entry.set[key] = Raw(new)

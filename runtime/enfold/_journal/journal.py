@@ -1,0 +1,248 @@
+"""One holder's access to a thread: taking its turn, and appending to it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from weakref import WeakKeyDictionary
+
+import anyio
+
+from ..errors import StateError, StoreError, StoreTimeoutError, ThreadBusyError, ThreadNotFoundError
+from ..messages import Usage
+from ..stores import Lease, Status, Store
+from .format import FORMAT, CallRecord, Entry, Saved, encode
+
+MAX_THREAD_ID = 512
+CACHED_THREADS = 256
+CACHED_BYTES = 32 * 2**20
+SMALL_THREAD = 16 * 2**10
+
+
+def check_thread_id(thread_id: str) -> None:
+    if not isinstance(thread_id, str):
+        raise TypeError(f"A thread id is a string, not {type(thread_id).__name__}: use str(...).")
+    if not 0 < len(thread_id) <= MAX_THREAD_ID or not thread_id.isprintable():
+        raise ValueError(f"A thread id has 1 to {MAX_THREAD_ID} characters, all printable.")
+
+
+def not_found(thread_id: str) -> ThreadNotFoundError:
+    return ThreadNotFoundError(
+        f"The store has no thread {thread_id!r}. Check the id, and that this is the same store."
+    )
+
+
+class _Line:
+    """The runs that want one thread, served in order."""
+
+    __slots__ = ("length", "lock", "timed_out", "timeouts")
+
+    def __init__(self) -> None:
+        self.lock = anyio.Lock(fast_acquire=True)
+        self.length = self.timeouts = 0
+        self.timed_out = ""
+
+    async def __aenter__(self) -> None:
+        before = self.timeouts
+        await self.lock.acquire()
+        if self.timeouts != before:  # Or each run in line would wait out the timeout in its turn.
+            self.lock.release()
+            raise StoreTimeoutError(
+                f"This run was not started, as the store failed the one before it. {self.timed_out}"
+            )
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.note(error)
+        self.lock.release()
+
+    def note(self, error: BaseException | None) -> None:
+        if isinstance(error, StoreTimeoutError):
+            self.timeouts, self.timed_out = self.timeouts + 1, str(error)
+
+
+class _Local(threading.local):
+    """What one event loop knows of a store: who is waiting, and the threads that it ran last."""
+
+    def __init__(self) -> None:
+        self.lines: dict[str, _Line] = {}
+        self._recent: OrderedDict[str, Journal] = OrderedDict()
+        self._size = 0
+
+    def take(self, thread_id: str) -> Journal | None:
+        journal = self._recent.pop(thread_id, None)
+        if journal is not None:
+            self._size -= journal.saved.size
+        return journal
+
+    def keep(self, journal: Journal) -> None:
+        self._recent[journal.lease.thread_id] = journal
+        self._size += journal.saved.size
+        while len(self._recent) > CACHED_THREADS or (
+            self._size > CACHED_BYTES and len(self._recent) > 1
+        ):
+            self.take(next(iter(self._recent)))
+
+
+_LOCALS: WeakKeyDictionary[Store, _Local] = WeakKeyDictionary()
+
+
+@asynccontextmanager
+async def hold(store: Store, thread_id: str, *, read: bool = True) -> AsyncIterator[Journal]:
+    """Wait for the thread, first behind this loop's other runs and then for its lease."""
+    check_thread_id(thread_id)
+    local = _LOCALS.get(store) or _LOCALS.setdefault(store, _Local())
+    line = local.lines.get(thread_id) or local.lines.setdefault(thread_id, _Line())
+    line.length += 1
+    try:
+        async with line, store:
+            journal = Journal(store, thread_id, local.take(thread_id))
+            journal.lease.to_delete = not read
+            cancelled = False
+            try:
+                entries = await journal.acquire()
+                if read:
+                    journal.saved.read(entries, thread_id)
+                yield journal
+            except anyio.get_cancelled_exc_class():
+                cancelled = True
+                raise
+            finally:
+                try:
+                    await journal.close()
+                except StoreError as error:
+                    if not cancelled:  # A failed clean-up must not swallow the cancellation.
+                        raise
+                    line.note(error)
+            if read and journal.saved.at.phase == "done" and journal.lease.seq:
+                local.keep(journal)
+    finally:
+        line.length -= 1
+        if not line.length:
+            del local.lines[thread_id]
+
+
+class Journal:
+    """A thread under lease. `saved` is always what the store has."""
+
+    def __init__(self, store: Store, thread_id: str, cached: Journal | None) -> None:
+        self.store = store
+        self.lease = Lease(thread_id)
+        self.saved = Saved()
+        self._check_size_at = SMALL_THREAD
+        if cached is not None:
+            self.lease.epoch, self.lease.seq = cached.lease.epoch, cached.lease.seq
+            self.saved, self._check_size_at = cached.saved, cached._check_size_at
+        self._records: dict[int, CallRecord] = {}
+        self._kept: dict[str, bytes] = {}
+        self._writing: anyio.Lock | None = None
+        self._failure: StoreError | None = None
+
+    async def acquire(self) -> list[bytes]:
+        """Take the lease, and return the entries that `saved` lacks."""
+        store, lease = self.store, self.lease
+        waited, delay = 0.0, 0.004
+        while (entries := await store.acquire(lease)) is None:
+            if waited >= store.lease_wait:
+                raise ThreadBusyError(
+                    f"Another process has held thread {lease.thread_id!r} for {waited:.0f} s. "
+                    "Try again later, or raise the store's lease_wait."
+                )
+            nap = delay * (0.5 + os.urandom(1)[0] / 255)
+            await anyio.sleep(nap)
+            waited, delay = waited + nap, min(delay * 2, 0.1)
+        if not lease.seq:
+            self.saved = Saved()
+        return entries
+
+    async def close(self) -> None:
+        """Record what tools finished and hooks kept as the run failed, then let the thread go."""
+        try:
+            if self._records and self._failure is None:
+                await self._append(Entry(calls=self._records), "unfinished")
+            if self._kept and self._failure is None and self.lease.held and self.lease.seq:
+                await self._append(Entry(), self.saved.status())
+        finally:
+            if self.lease.held:
+                try:
+                    await self.store.release(self.lease)
+                except StoreError:
+                    if self._failure is None:  # else the first failure is the one to report
+                        raise
+            del self.store  # the cache, which may keep this journal, must not keep the store
+
+    async def write(self, entry: Entry, status: Status, *, release: bool = False) -> None:
+        """Append an entry. If the thread is then half dead weight, follow it with a base."""
+        saved = self.saved
+        if self._records:
+            await self.flush(saved.usage)
+        if not self.lease.seq:
+            entry.format = FORMAT
+        elif entry.history is not None or saved.size >= self._check_size_at:
+            await self._append(entry, status)
+            live = len(encode(saved.base()))
+            self._check_size_at = max(2 * live, saved.size * 5 // 4, SMALL_THREAD)
+            if saved.size >= max(2 * live, SMALL_THREAD):
+                self._check_size_at = max(2 * live, SMALL_THREAD)
+                await self.write_base(status, release=release)
+            return
+        await self._append(entry, status, release=release)
+
+    async def write_base(self, status: Status, *, release: bool = False) -> None:
+        await self._append(self.saved.base(), status, release=release)
+
+    def note(self, position: int, record: CallRecord) -> None:
+        """Queue a call's record. It is written by the next `flush`, or at the latest by `close`."""
+        self._records[position] = record
+
+    def keep(self, state: dict[str, bytes]) -> None:
+        """Queue state values. They go with the next entry, or at the latest with `close`."""
+        self._kept = self._kept | state
+
+    async def flush(self, usage: Usage) -> None:
+        """Write the queued records, in one entry with those of any parallel calls."""
+        self._writing = self._writing or anyio.Lock(fast_acquire=True)
+        async with self._writing:
+            if self._failure is not None:
+                raise self._failure
+            if records := dict(self._records):
+                changed = usage if usage != self.saved.usage else None
+                await self._append(Entry(calls=records, usage=changed), "unfinished")
+
+    async def _append(self, entry: Entry, status: Status, *, release: bool = False) -> None:
+        if self._failure is not None:
+            raise self._failure
+        if self.saved.format < FORMAT and not entry.format:
+            # Only a base has a format, and an older release must not misread what follows.
+            await self.write_base(self.saved.status())
+        if kept := self._kept:
+            self.saved.note_state(entry, kept)
+        try:
+            data = encode(entry)
+        except (TypeError, ValueError) as error:
+            raise StateError(
+                f"A message cannot be stored: {error}. Keep its text valid Unicode, and the "
+                "arguments of its tool calls plain JSON."
+            ) from None
+        seq = self.lease.seq
+        try:
+            await self.store.append(
+                self.lease, data, status, base=bool(entry.format), release=release
+            )
+        except StoreError as error:
+            self._failure = error  # it is not known what the store has: write no more
+            raise
+        finally:
+            if self.lease.seq > seq:  # also when a cancellation came as the write finished
+                self.saved.apply(entry, len(data))
+                if kept:
+                    self._kept = {k: v for k, v in self._kept.items() if kept.get(k) is not v}
+                if entry.calls:
+                    written = entry.calls
+                    self._records = {
+                        n: record
+                        for n, record in self._records.items()
+                        if written.get(n) is not record
+                    }

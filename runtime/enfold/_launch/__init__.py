@@ -1,0 +1,1 @@
+"""How a run starts: its description, the runner, and what an open agent holds."""

@@ -1,0 +1,70 @@
+"""What a run returns, read from its history."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from .._api.output import ANSWER_TOOL
+from .._api.requests import RunResult
+from .._run.turn import Turn
+from ..errors import OutputError
+from ..events import Interrupt
+from ..messages import AssistantMessage, Message, StopReason, ToolMessage, UserMessage
+
+Result = RunResult[Any]
+
+
+def result_of(turn: Turn, interrupts: Sequence[Interrupt] = ()) -> Result:
+    state, messages = turn.state, [*turn.messages]
+    if interrupts:
+        return RunResult(None, messages, state, turn.usage, "paused", [*interrupts], turn.thread_id)
+    reason = stop_reason(messages)
+    if reason == "length" and turn.agent and (schema := turn.agent._output):
+        raise OutputError(
+            f"The reply was cut off at the model's length limit, so it is no whole {schema.name}. "
+            "Raise the model's max_tokens, or ask for less."
+        )
+    output = _output(turn, messages)
+    status: Literal["done", "incomplete"] = "done" if reason is None else "incomplete"
+    return RunResult(output, messages, state, turn.usage, status, [], turn.thread_id, reason)
+
+
+def stop_reason(messages: Sequence[Message]) -> StopReason | None:
+    """Why the reply to the newest user message is not a whole answer, if it is not."""
+    for message in reversed(messages):
+        if isinstance(message, AssistantMessage):
+            reason = message.finish_reason
+            return reason if reason in ("length", "limit", "moderation", "error") else None
+        if isinstance(message, UserMessage):
+            break
+    return None
+
+
+def _output(turn: Turn, messages: list[Message]) -> Any:
+    """Read from the history, so that what `after_agent` hooks wrote counts."""
+    schema = turn.agent._output if turn.agent else None
+    if schema is None and messages and type(last := messages[-1]) is AssistantMessage:
+        return last.content
+    answer: AssistantMessage | str = ""
+    accepted = False
+    for message in reversed(messages):
+        if isinstance(message, AssistantMessage):
+            answer = message
+            break
+        if isinstance(message, UserMessage) and not turn.replied:
+            break
+        if isinstance(message, ToolMessage) and not message.is_error:
+            accepted |= schema is not None and message.name == ANSWER_TOOL
+            if not accepted and (tool := turn.find_tool(message.name)) and tool.return_direct:
+                answer = message.text
+                break
+    if schema is None:
+        return answer if isinstance(answer, str) else answer.content
+    try:
+        return schema.parse(answer)
+    except ValueError as error:
+        raise OutputError(
+            f"A hook or a return_direct tool ended the run without a {schema.name}: {error}. "
+            "Have it give one as JSON, or raise an error of its own."
+        ) from None

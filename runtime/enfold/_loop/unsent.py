@@ -1,0 +1,60 @@
+"""Keeping one oversized message from wedging its thread.
+
+When a model refuses a request for its size, the thread notes which messages the model has never
+accepted. A `resume` sends them again, perhaps to a larger model. A new message does not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec import structs
+
+from .._journal.format import Entry, encode
+from .._run.turn import Turn
+from .._values.history import repaired
+from ..errors import StoreError
+from ..messages import AssistantMessage, Message, ToolMessage, UserMessage
+
+_KEPT_BYTES = 2000  # small messages beside the large one stay, such as a payment's receipt
+_TOO_LARGE = "This result was too large for the model, and is left out. The call did run."
+_INPUT_TOO_LARGE = "[A message here was too large for the model, and is left out.]"
+
+
+async def note_unsent(turn: Turn) -> None:
+    """Record how many of the newest messages came after the model's last reply."""
+    assert turn.journal is not None
+    saved = turn.journal.saved
+    # The input may itself have assistant messages, which are no sign of what a model accepted.
+    start = max(0, len(saved.messages) - (0 if turn.replied else turn.new_messages))
+    while start and not _is_reply(saved.messages[start - 1]):
+        start -= 1
+    at = structs.replace(saved.at, unsent=max(saved.at.unsent, len(saved.messages) - start))
+    with suppress(StoreError):  # the model's refusal is the failure to report
+        await turn.journal.write(Entry(at=at), "unfinished")
+
+
+def _is_reply(message: Message) -> bool:
+    notices = ("limit", "moderation", "error")
+    return isinstance(message, AssistantMessage) and message.finish_reason not in notices
+
+
+def without_unsent(messages: Sequence[Message], count: int) -> list[Message]:
+    """The history with a note in place of the large ones among its last `count` messages."""
+    start = len(messages) - count
+    sizes = {n: len(encode(messages[n])) for n in range(start, len(messages))}
+    small, room = set(), _KEPT_BYTES
+    for n in sorted(sizes, key=sizes.__getitem__):
+        if (room := room - sizes[n]) >= 0:
+            small.add(n)
+    history, noted = [*messages[:start]], False
+    for n, message in enumerate(messages[start:], start):
+        if n in small:
+            history.append(message)
+        elif isinstance(message, ToolMessage):
+            history.append(message.replace(content=_TOO_LARGE))
+        elif not noted:
+            history.append(UserMessage(_INPUT_TOO_LARGE))
+            noted = True
+    return repaired(history)

@@ -1,0 +1,41 @@
+"""The way into the asyncio back end. It is safe on trio, whose programs need not import asyncio."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Generator
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from asyncio import Task
+
+    from .asyncio_cancels import NativeCancels
+
+
+def native_task() -> Task[Any] | None:
+    """The current asyncio task. Always None on trio."""
+    asyncio = sys.modules.get("asyncio")
+    if asyncio is None or (loop := asyncio._get_running_loop()) is None:
+        return None
+    return asyncio.current_task(loop)  # type: ignore[no-any-return]
+
+
+def cancel_requests() -> int:
+    """How many native cancellations of this task are outstanding."""
+    task = native_task()
+    return 0 if task is None else task.cancelling()
+
+
+@cache
+def native_cancels() -> type[NativeCancels]:
+    from .asyncio_cancels import NativeCancels
+
+    return NativeCancels
+
+
+@types.coroutine
+def native_checkpoint() -> Generator[None, None, None]:
+    """What anyio's checkpoint comes down to on asyncio, without finding out which loop runs."""
+    yield

@@ -1,0 +1,292 @@
+"""Amazon Bedrock's Converse API: the model and its request."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+import anyio.to_thread
+
+from ...errors import BadRequestError
+from ...messages import AssistantMessage, Content, Image, Message, ToolCall, ToolMessage
+from .._common.remote import RemoteModel
+from .._common.schema import strict_schema
+from .._common.turns import (
+    Claude,
+    alternate,
+    has_budget,
+    lacks_thinking,
+    split_system,
+    turns_to_cache,
+)
+from .._common.wire import (
+    EMPTY,
+    NOTED,
+    Cutter,
+    Decoder,
+    Json,
+    cached_encoding,
+    encode,
+    merged_settings,
+    private_data,
+    wire_name,
+    with_images_moved,
+    with_mistral_ids,
+    with_unique_ids,
+)
+from .aws import EventStreamParser, Signer
+from .reply import BedrockDecoder
+
+if TYPE_CHECKING:
+    from ..._api.requests import ModelRequest
+    from ..._api.tool import Tool
+
+_INFERENCE = {
+    "max_tokens": "maxTokens",
+    "temperature": "temperature",
+    "top_p": "topP",
+    "stop": "stopSequences",
+}
+# Converse's own fields. Any other setting is the model's.
+_FIELDS = {
+    "additionalModelResponseFieldPaths",
+    "guardrailConfig",
+    "outputConfig",
+    "performanceConfig",
+    "projectIdentifier",
+    "promptVariables",
+    "requestMetadata",
+    "serviceTier",
+}
+_AWS_URL = re.compile(
+    r"https://[^/]*bedrock-runtime(?:-fips)?\.([\w-]+)\.(?:vpce\.)?amazonaws\.com(?:/|$)"
+)
+
+
+@cached_encoding
+def _tool(tool: Tool) -> Json:
+    described = {"description": tool.description} if tool.description else {}
+    return {"toolSpec": {"name": tool.name, **described, "inputSchema": {"json": tool.parameters}}}
+
+
+class Bedrock(RemoteModel):
+    """A model behind Bedrock's Converse API.
+
+    Without a Bedrock API key it signs with AWS credentials, those of `profile` if that is given,
+    which needs the extra `bedrock`. Other keywords are the options of docs/models.md, or settings.
+    """
+
+    provider = "bedrock"
+    _framing = EventStreamParser
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        region: str | None = None,
+        profile: str | None = None,
+        **options: Any,
+    ) -> None:
+        in_url = _AWS_URL.match(base_url or "")
+        self.region = (
+            region
+            or (in_url[1] if in_url else None)
+            or os.environ.get("AWS_REGION")
+            or os.environ.get("AWS_DEFAULT_REGION")
+        )
+        self._signer = Signer(profile)
+        super().__init__(name, base_url=base_url, api_key=api_key, **options)
+        self._claude = Claude(name)
+        self._is_nova = "amazon.nova" in name
+        self._is_nova_or_claude = self._is_nova or self._claude.version[0] > 0
+        # Each vendor has signatures of its own.
+        self._issuer = self._issuer_for("anthropic" if "anthropic." in name else name)
+
+    def _locate(self, base_url: str | None) -> tuple[str, tuple[str, ...]]:
+        url = base_url or os.environ.get("AWS_ENDPOINT_URL_BEDROCK_RUNTIME")
+        if not url:
+            if not re.fullmatch(r"[a-z0-9-]+", self.region or ""):
+                raise ValueError(
+                    'Bedrock needs a region, such as "us-east-1". Set AWS_REGION, or pass region=.'
+                )
+            url = f"https://bedrock-runtime.{self.region}.amazonaws.com"
+        # The key must not go to some other server, or override a profile that was asked for.
+        is_wanted = (not base_url or _AWS_URL.match(url)) and not self._signer.profile
+        return url, ("AWS_BEARER_TOKEN_BEDROCK",) if is_wanted else ()
+
+    async def _keyless_headers(self, url: str, body: bytes) -> dict[str, str]:
+        if "authorization" in self._extra_headers:
+            return {}
+        # In a thread, because botocore blocks while it finds or refreshes credentials.
+        return await anyio.to_thread.run_sync(self._signer.sign, url, body, self.region)
+
+    def _enforces(self, request: ModelRequest) -> bool:
+        # Converse refuses a schema for later Claudes, though Anthropic's own API takes one.
+        return self._claude.version <= (4, 6) and self._claude.enforces(request)
+
+    def _prepare(self, request: ModelRequest, stream: bool) -> tuple[str, Json, Decoder]:
+        settings = merged_settings(self.settings, request)
+        tools: list[Any] = [*map(_tool, request.tools), *settings.pop("tools", ())]
+        if request.tool_choice == "none":  # Converse has no such choice
+            tools = []
+        texts, messages = split_system(request)
+        messages = self._fitted(messages)
+        render = partial(self._blocks, has_tools=bool(tools))
+        turns, prefix = alternate(messages, render, (texts, tools))
+        system: list[Json] = [{"text": text} for text in texts]
+        if (hint := request.hints.get("cache")) is not None:
+            self._mark_for_cache(hint, system, turns)
+        body = _configuration(settings, turns)
+        if system:
+            body["system"] = system
+        if tools:
+            thinking = body.get("additionalModelRequestFields", {}).get("thinking")
+            body["toolConfig"] = {"tools": tools, **self._choice(request.tool_choice, thinking)}
+        if (output := request.output) is not None:
+            schema = encode(strict_schema(output.schema) or output.schema).decode()
+            structure = {"jsonSchema": {"name": wire_name(output.name), "schema": schema}}
+            text_format = {"type": "json_schema", "structure": structure}
+            body["outputConfig"] = {**body.get("outputConfig", {}), "textFormat": text_format}
+        path = f"/model/{quote(self.name, safe='')}/converse{'-stream' if stream else ''}"
+        return path, {"messages": turns, **body}, BedrockDecoder(self.id, self._issuer, prefix)
+
+    def _fitted(self, messages: list[Message]) -> list[Message]:
+        """The history within the rules of the model's vendor."""
+        if self._is_nova_or_claude:
+            return messages
+        messages = (with_mistral_ids if "mistral." in self.name else with_unique_ids)(messages)
+        if "meta." not in self.name:
+            messages = with_images_moved(messages)
+        if re.search(r"(meta|mistral|writer)\.", self.name):
+            messages = _with_tool_turns_apart(messages)
+        return messages
+
+    def _choice(self, choice: str | None, thinking: Any) -> Json:
+        choice = self._claude.tool_choice(choice, thinking)
+        if choice in (None, "auto") or not self._is_nova_or_claude:
+            return {}  # the other vendors' models refuse a choice
+        return {"toolChoice": {"any": {}} if choice == "required" else {"tool": {"name": choice}}}
+
+    def _mark_for_cache(self, hint: Json, system: list[Json], turns: list[Json]) -> None:
+        if not (self._is_nova or self._claude.version >= (3, 7)):
+            return  # a model without a cache refuses the request
+        point = {"type": "default"}
+        if hint.get("ttl") == "1h" and self._claude.version >= (4, 5):
+            point["ttl"] = "1h"
+        for blocks in (system, *(turn["content"] for turn in turns_to_cache(turns))):
+            # Nova refuses a cache point after a tool's result.
+            if blocks and not (self._is_nova and "toolResult" in blocks[-1]):
+                blocks.append({"cachePoint": point})
+
+    def _blocks(self, message: Message, prefix: int, *, has_tools: bool) -> list[Json]:
+        """Tool blocks are refused in a request without tools, so there they become text."""
+        if isinstance(message, ToolMessage):
+            return self._result(message, has_tools)
+        if not isinstance(message, AssistantMessage):
+            return _content(message.content)
+        data = private_data(message, self._issuer)
+        if data is not None and data["prefix"] == prefix:
+            blocks = _restored(message, data["blocks"])
+            return [] if all(map(_is_thinking, blocks)) else blocks
+        text = [{"text": message.content}] if message.content.strip() else []
+        return [*text, *map(_call if has_tools else _call_as_text, message.tool_calls)]
+
+    def _result(self, message: ToolMessage, has_tools: bool) -> list[Json]:
+        call_id, content = message.tool_call_id, _content(message.content)
+        if not has_tools:
+            outcome = "failed" if message.is_error else "returned"
+            return [{"text": f"[The call {call_id} {outcome}:]"}, *content]
+        result = {"toolUseId": call_id, "content": content}
+        if message.is_error and self._is_nova_or_claude:  # only these take it
+            result["status"] = "error"
+        return [{"toolResult": result}]
+
+
+def _with_tool_turns_apart(messages: list[Message]) -> list[Message]:
+    """For the models that refuse any text in a turn of calls or of results."""
+    apart: list[Message] = []
+    for message in messages:
+        previous = apart[-1].role if apart else None
+        if not isinstance(message, AssistantMessage):
+            if previous == "tool" and message.role != "tool":
+                apart.append(AssistantMessage(NOTED))
+        elif message.tool_calls:
+            message = message.replace(content="")
+        elif not message.content.strip():
+            continue
+        apart.append(message)
+    return apart
+
+
+def _configuration(settings: Json, turns: list[Json]) -> Json:
+    body = {key: settings.pop(key) for key in _FIELDS & settings.keys()}
+    if isinstance(settings.get("stop"), str):
+        settings["stop"] = [settings["stop"]]
+    inference = {name: settings.pop(key) for key, name in _INFERENCE.items() if key in settings}
+    if inference := {**settings.pop("inferenceConfig", {}), **inference}:
+        body["inferenceConfig"] = inference
+    given = settings.pop("additionalModelRequestFields", {})
+    fields = {**given, **settings}
+    if has_budget(fields.get("thinking")) and lacks_thinking(turns, "toolUse", _is_thinking):
+        del fields["thinking"]
+    if fields:
+        body["additionalModelRequestFields"] = fields
+    return body
+
+
+def _image(image: Image) -> Json:
+    source: Json
+    if inline := image.inline():
+        kind, source = inline[0].partition("/")[2], {"bytes": inline[1]}
+    elif image.url.startswith("s3://"):
+        kind, source = image.url.rpartition(".")[2], {"s3Location": {"uri": image.url}}
+    else:
+        raise BadRequestError(
+            "Bedrock cannot fetch an image from the web. Use Image.from_bytes, or an s3:// address."
+        )
+    return {"image": {"format": kind.lower().replace("jpg", "jpeg"), "source": source}}
+
+
+def _content(content: Content) -> list[Json]:
+    blocks = [
+        _image(part) if isinstance(part, Image) else {"text": part}
+        for part in ((content,) if isinstance(content, str) else content)
+        if isinstance(part, Image) or part.strip()
+    ]
+    return blocks or [{"text": EMPTY}]
+
+
+def _call(call: ToolCall) -> Json:
+    return {"toolUse": {"toolUseId": call.id, "name": wire_name(call.name), "input": call.args}}
+
+
+def _call_as_text(call: ToolCall) -> Json:
+    return {"text": f"[Call {call.id}: {call.name} {encode(call.args).decode()}]"}
+
+
+def _is_thinking(block: Json) -> bool:
+    return "reasoningContent" in block
+
+
+def _restored(message: AssistantMessage, layout: list[Json]) -> list[Json]:
+    text, reasoning = Cutter(message.content), Cutter(message.reasoning)
+    calls = iter(message.tool_calls)
+    blocks: list[Json] = []
+    for block in layout:
+        if "text" in block:
+            if (piece := text.take(block["text"])).strip():
+                blocks.append({"text": piece})
+        elif "call" in block:
+            blocks.append(_call(next(calls)))
+        elif "reasoning" in block:
+            thought = {"text": reasoning.take(block["reasoning"]), "signature": block["signature"]}
+            if block["signature"]:  # the models that do not sign their reasoning refuse it
+                blocks.append({"reasoningContent": {"reasoningText": thought}})
+        else:
+            blocks.append(block)
+    return blocks

@@ -1,0 +1,187 @@
+"""A model behind an HTTP API: its options, its key, and reading its reply as it arrives."""
+
+from __future__ import annotations
+
+import os
+import re
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from zlib import crc32
+
+import anyio
+
+from ..._api.model import Model
+from ...errors import AuthError, ModelError, TransportError
+from ...events import Emit, ReasoningDelta, TextDelta
+from ...messages import AssistantMessage
+from .._transport import Response
+from . import http as _http
+from .sse import SSEParser
+from .wire import KEEP_ALIVE, Decoder, Json, encode, writing_json
+
+if TYPE_CHECKING:
+    from ..._api.requests import ModelRequest
+
+_CUT_SHORT = "The stream was cut short."
+
+
+class Framing(Protocol):
+    def feed(self, chunk: bytes) -> Iterator[bytes]: ...
+    def close(self) -> Iterator[bytes]: ...
+
+
+class RemoteModel(Model):
+    """A model behind an HTTP API. A subclass supplies the wire format."""
+
+    _framing: ClassVar[type[Framing]] = SSEParser
+    _fixed_headers: ClassVar[tuple[tuple[str, str], ...]] = ()
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float = 600.0,
+        connect_timeout: float = 10.0,
+        context_window: int | None = None,
+        native_output: bool | None = None,
+        settings: Mapping[str, Any] | None = None,
+        **more_settings: Any,
+    ) -> None:
+        if not isinstance(name, str) or not name.strip():
+            raise ValueError(f"{type(self).__name__} needs the name of a model, not {name!r}.")
+        if not (timeout > 0 and connect_timeout > 0):
+            raise ValueError("timeout and connect_timeout are seconds, and must be above zero.")
+        self.name = name
+        self.timeout = timeout
+        self.connect_timeout = connect_timeout
+        self.context_window = context_window
+        self.settings = {**(settings or {}), **more_settings}
+        if reserved := self.settings.keys() & {"model", "messages", "input", "stream"}:
+            raise ValueError(f"{min(reserved)!r} is set for each request, so it is not a setting.")
+        if "max_retries" in self.settings:
+            raise ValueError("A model makes one attempt. For retries, add ModelRetry middleware.")
+        self._native_output = native_output
+        url, self._key_variables = self._locate(base_url)
+        base, self._query = _http.split_url(url)
+        self.base_url = base.rstrip("/")
+        self._api_key = _http.checked_key(api_key) or self._key_from_environment()
+        self._extra_headers = dict(self._fixed_headers) | _http.checked_headers(headers)
+        # A gateway serves several vendors, each with signatures of its own.
+        self._issuer = self._issuer_for(name.rpartition("/")[0])
+
+    @abstractmethod
+    def _locate(self, base_url: str | None) -> tuple[str, tuple[str, ...]]:
+        """The base URL, and the variables that may hold the key for it."""
+
+    @abstractmethod
+    def _prepare(self, request: ModelRequest, stream: bool) -> tuple[str, Json, Decoder]:
+        """The path under the base URL, the body, and the decoder for the reply."""
+
+    @abstractmethod
+    def _enforces(self, request: ModelRequest) -> bool:
+        """Whether the provider is known to enforce this request's output schema."""
+
+    def _key_headers(self, key: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"}
+
+    async def _keyless_headers(self, url: str, body: bytes) -> dict[str, str]:
+        # The providers' own servers are all on https; Ollama and other local ones need no key.
+        has_own = self._extra_headers.keys() & {"authorization", "api-key", "x-api-key"}
+        if self._key_variables and url.startswith("https:") and not has_own:
+            raise AuthError(f"No API key. Set {self._key_variables[0]}, or pass api_key=.")
+        return {}
+
+    def _issuer_for(self, vendor: str) -> str:
+        return f"{type(self).__name__}:{crc32(f'{self.base_url} {vendor}'.encode()):08x}"
+
+    def _key_from_environment(self) -> str:
+        return _http.checked_key(next(filter(None, map(os.environ.get, self._key_variables)), None))
+
+    def supports_output_schema(self, request: ModelRequest) -> bool:
+        return self._enforces(request) if self._native_output is None else self._native_output
+
+    async def generate(self, request: ModelRequest, emit: Emit | None) -> AssistantMessage:
+        headers: dict[str, str] = {}
+        try:
+            url, body, decoder = self._encode(request, emit is not None)
+            key = self._api_key or self._key_from_environment()
+            auth = self._key_headers(key) if key else await self._keyless_headers(url, body)
+            headers = {**_http.HEADERS, **auth, **self._extra_headers}
+            response = await _http.post(
+                request.run, url, headers, body, self.timeout, self.connect_timeout
+            )
+            del body  # a waiting run should not hold a second copy of its history
+            try:
+                if response.status >= 300:
+                    source = f"{self.provider} {self.base_url}"
+                    raise await _http.error_of(response, source, self.timeout)
+                return await self._read(response, decoder, emit)
+            finally:
+                await response.aclose()
+        except ModelError as error:
+            if not error.model:  # else it came through `emit`, from a hook's own call
+                _http.label(error, self.id, headers)
+            raise
+
+    def _encode(self, request: ModelRequest, stream: bool) -> tuple[str, bytes, Decoder]:
+        with writing_json():
+            path, body, decoder = self._prepare(request, stream)
+            return f"{self.base_url}{path}{self._query}", encode(body), decoder
+
+    async def _read(
+        self, response: Response, decoder: Decoder, emit: Emit | None
+    ) -> AssistantMessage:
+        # Some servers stream unasked, and some never do.
+        kind = response.headers.get("content-type", "")
+        streamed = "stream" in kind or (emit is not None and not re.search("json|html", kind))
+        if streamed:
+            await _read_stream(response, self._framing(), decoder, emit, self.timeout)
+        else:
+            data = await _http.read_all(response, self.timeout)
+        try:
+            if not streamed:
+                decoder.feed_whole(data)
+            message = decoder.message()
+        except _http.MALFORMED as error:
+            raise _http.unreadable(error) from None
+        if emit is not None and not streamed:
+            if message.reasoning:
+                await emit(ReasoningDelta(message.reasoning))
+            if message.content:
+                await emit(TextDelta(message.content))
+        return message
+
+
+async def _read_stream(
+    response: Response, framing: Framing, decoder: Decoder, emit: Emit | None, timeout: float
+) -> None:
+    body, chunk = _http.Body(response, timeout), b"."
+    while chunk and not decoder.done:
+        chunk = await body.receive()
+        for event in framing.feed(chunk) if chunk else framing.close():
+            try:
+                deltas = decoder.feed(event)
+            except _http.MALFORMED as error:
+                raise (_http.unreadable(error) if chunk else TransportError(_CUT_SHORT)) from None
+            if deltas is not KEEP_ALIVE:
+                body.progressed()
+            if emit is not None:
+                for delta in deltas:
+                    await emit(delta)
+    if not decoder.is_complete():
+        raise TransportError(_CUT_SHORT)
+    if emit is not None:
+        for delta in decoder.flush():
+            await emit(delta)
+    # The connection can be used again only once its body has ended, which is not worth much of
+    # a wait, and whose failure takes nothing from the reply.
+    with anyio.move_on_after(0.25):
+        try:
+            while chunk:
+                chunk = await response.receive()
+        except TransportError:
+            return

@@ -1,0 +1,285 @@
+"""What the wire formats have in common. Nothing here knows about HTTP."""
+
+from __future__ import annotations
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+from zlib import crc32
+
+import msgspec
+
+from ...errors import (
+    BadReplyError,
+    BadRequestError,
+    ContextOverflowError,
+    RefusalError,
+    ServerError,
+)
+from ...events import Delta, TextDelta
+from ...messages import (
+    AssistantMessage,
+    FinishReason,
+    Image,
+    Message,
+    ProviderData,
+    ToolCall,
+    ToolMessage,
+    Usage,
+    UserMessage,
+)
+
+if TYPE_CHECKING:
+    from ..._api.requests import ModelRequest
+    from ..._api.tool import Tool
+
+Json = dict[str, Any]
+
+encode = msgspec.json.Encoder().encode
+decode_object = msgspec.json.Decoder(Json).decode
+
+SIGN_OF_LIFE: Sequence[Delta] = (TextDelta(""),)
+KEEP_ALIVE: Sequence[Delta] = []  # no deltas, like (), but from an event that adds nothing
+
+# Fillers for the turns that a provider insists on. They never enter the history.
+GO_ON = "Continue."
+NOTED = "OK."
+EMPTY = "(empty)"
+
+_STOPS = {"", "stop", "end_turn", "stop_sequence", "eos", "tool_calls", "tool_use", "function_call"}
+_CUT_OFF = re.compile(r"length|max_\w*tokens|token_limit|incomplete")
+_WINDOW_FULL = re.compile(r"context_\w*exceeded")
+_ABNORMAL = re.compile(r"error|malformed|failed|abort|cancelled")
+_REFUSED = re.compile(r"refusal|content_filter|guardrail|safety|sensitive|prohibited|recitation")
+_PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}").fullmatch
+
+
+class Decoder(ABC):
+    """Builds one reply, from the events of a stream or from a whole body.
+
+    `issuer` names the API and server that may see the reply's private data again. `prefix` is
+    the checksum of the request, for data that is valid only after that very request.
+    """
+
+    def __init__(self, model: str, issuer: str, prefix: int = 0) -> None:
+        self.model = model
+        self.issuer = issuer
+        self.prefix = prefix
+        self.done = False  # the stream's last event has come
+
+    @abstractmethod
+    def feed(self, data: bytes) -> Sequence[Delta]:
+        """Take one event of a stream. For a ping, or an empty event, return `KEEP_ALIVE`."""
+
+    @abstractmethod
+    def feed_whole(self, data: bytes) -> None:
+        """Take a reply that was not streamed."""
+
+    @abstractmethod
+    def message(self) -> AssistantMessage: ...
+
+    def flush(self) -> Sequence[Delta]:
+        """What was held back until the end of the stream."""
+        return ()
+
+    def is_complete(self) -> bool:
+        """Whether a stream that ends here has lost nothing."""
+        return self.done
+
+    def _build(
+        self,
+        text: str,
+        reasoning: str,
+        calls: list[ToolCall],
+        usage: Usage,
+        reason: str | None,
+        private: Json | None,
+    ) -> AssistantMessage:
+        data = {**private, "prefix": self.prefix} if private else None
+        return build_reply(self.model, self.issuer, text, reasoning, calls, usage, reason, data)
+
+
+def build_reply(
+    model: str,
+    issuer: str,
+    text: str,
+    reasoning: str,
+    calls: list[ToolCall],
+    usage: Usage,
+    reason: str | None,
+    private: Json | None,
+) -> AssistantMessage:
+    """The reply, or the error that its stop reason stands for. See `private_data`."""
+    finish = _finish_reason((reason or "").lower(), bool(text), bool(calls))
+    message = AssistantMessage(text, tuple(calls), usage, reasoning, finish, model)
+    if private is None:
+        return message
+    data = {**private, "checksum": _checksum(message)}
+    return message.replace(private=ProviderData(issuer, data))
+
+
+def is_cut_off(reason: str | None) -> bool:
+    """Whether a provider's stop reason says that the reply ran out of room."""
+    reason = (reason or "").lower()
+    return bool(_CUT_OFF.search(reason) or _WINDOW_FULL.search(reason))
+
+
+def _finish_reason(reason: str, has_text: bool, has_calls: bool) -> FinishReason:
+    if reason in ("pause_turn", "compaction"):
+        return "paused"
+    if reason not in _STOPS:
+        if _WINDOW_FULL.search(reason) and not (has_text or has_calls):
+            raise ContextOverflowError("The context window has no room left for a reply.")
+        if is_cut_off(reason):
+            return "length"
+        if reason == "insufficient_system_resource":
+            raise ServerError("The provider ran out of capacity during the reply.")
+        if _REFUSED.search(reason):
+            raise RefusalError(f"The provider declined to answer ({reason}).")
+        if _ABNORMAL.search(reason) or not (has_text or has_calls):
+            raise BadReplyError(f"The generation ended abnormally ({reason}).")
+    return "tool_calls" if has_calls else "stop"
+
+
+def _checksum(message: AssistantMessage) -> int:
+    calls = [(call.name, call.args) for call in message.tool_calls]  # the loop may change ids
+    return crc32(msgspec.json.encode((message.content, message.reasoning, calls), order="sorted"))
+
+
+def private_data(message: AssistantMessage, issuer: str) -> Json | None:
+    """A reply's private data, if `issuer` made it and no hook has changed the reply since.
+
+    It has lengths in place of the reply's text and reasoning, which `Cutter` puts back. So what
+    a hook takes out of a message cannot live on in here, or go back to the provider.
+    """
+    private = message.private
+    if private is None or private.provider != issuer:
+        return None
+    data: Json = private.data
+    return data if data["checksum"] == _checksum(message) else None
+
+
+class Cutter:
+    """Hands out a text in consecutive pieces."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._at = 0
+
+    def take(self, length: int) -> str:
+        self._at += length
+        return self._text[self._at - length : self._at]
+
+
+@contextmanager
+def writing_json() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, UnicodeEncodeError) as error:
+        raise BadRequestError(f"The request cannot be written as JSON: {error}") from None
+
+
+def tool_call(call_id: str | None, name: str | None, arguments: Any) -> ToolCall:
+    """A call from what a server sent: arguments as an object or as text, and perhaps no id."""
+    call_id = call_id or f"call_{os.urandom(12).hex()}"
+    args = arguments
+    if isinstance(arguments, str):
+        try:
+            args = msgspec.json.decode(arguments) if arguments.strip() else None
+        except (ValueError, RecursionError):
+            args = arguments
+    if args is None or isinstance(args, dict):
+        return ToolCall(call_id, name or "", args or {})
+    text = arguments if isinstance(arguments, str) else encode(arguments).decode()
+    return ToolCall(call_id, name or "", {}, text)
+
+
+@lru_cache(maxsize=1024)
+def wire_name(name: str) -> str:
+    """A name that providers accept. One that a model invented would fail every later request."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name[:64]) or "_"
+
+
+def with_unique_ids(
+    messages: list[Message], accepts: Callable[[str], object] = _PLAIN_ID, length: int = 32
+) -> list[Message]:
+    """A valid history, with a new id for each call whose own is repeated or not accepted.
+
+    A new id depends only on what precedes it, so a growing history keeps its prefix.
+    """
+    ids = [call.id for m in messages if isinstance(m, AssistantMessage) for call in m.tool_calls]
+    if len(set(ids)) == len(ids) and all(map(accepts, ids)):
+        return messages
+    renamed = list(messages)
+    seen: set[str] = set()
+    for at, message in enumerate(messages):
+        if not isinstance(message, AssistantMessage):
+            continue
+        calls = list(message.tool_calls)
+        for n, call in enumerate(message.tool_calls):
+            call_id = call.id
+            while call_id in seen or not accepts(call_id):
+                call_id = sha256(f"{len(seen)} {call_id}".encode()).hexdigest()[:length]
+            seen.add(call_id)
+            if call_id != call.id:
+                calls[n] = call.replace(id=call_id)
+                renamed[at] = message.replace(tool_calls=calls)
+                renamed[at + 1 + n] = messages[at + 1 + n].replace(tool_call_id=call_id)
+    return renamed
+
+
+def with_mistral_ids(messages: list[Message]) -> list[Message]:
+    return with_unique_ids(messages, _MISTRAL_ID, 9)
+
+
+def with_images_moved(messages: list[Message], *, only_errors: bool = False) -> list[Message]:
+    """Where a tool's result can hold only text, its images follow the batch, as the user's."""
+    if all(isinstance(message.content, str) for message in messages):
+        return messages
+    ordered: list[Message] = []
+    images: list[str | Image] = []
+    for message in messages:
+        if isinstance(message, ToolMessage):
+            parts = () if isinstance(message.content, str) else message.content
+            found = [part for part in parts if isinstance(part, Image)]
+            if found and (message.is_error or not only_errors):
+                images += [f"Images from the call {message.tool_call_id}:", *found]
+                message = message.replace(content=message.text)
+        elif images:
+            ordered.append(UserMessage(images))
+            images = []
+        ordered.append(message)
+    return [*ordered, UserMessage(images)] if images else ordered
+
+
+def cached_encoding(describe: Callable[[Tool], Json]) -> Callable[[Tool], msgspec.Raw]:
+    """Encode each tool once, for as long as it lives."""
+    known: WeakKeyDictionary[Tool, msgspec.Raw] = WeakKeyDictionary()
+
+    def encoded(tool: Tool) -> msgspec.Raw:
+        raw = known.get(tool)
+        if raw is None:
+            raw = known[tool] = msgspec.Raw(encode(describe(tool)))
+        return raw
+
+    return encoded
+
+
+def merged_settings(own: Mapping[str, Any], request: ModelRequest) -> Json:
+    """The model's settings under the request's. None takes a setting away."""
+    return {key: value for key, value in {**own, **request.settings}.items() if value is not None}
+
+
+def deferred_tools(request: ModelRequest) -> set[str]:
+    """The tools to leave to a hosted search. One that the model must call cannot wait for it."""
+    wanted = request.hints.get("deferred_tools")
+    if not wanted:
+        return set()
+    return {tool.name for tool in request.tools if tool.name in wanted} - {request.tool_choice}

@@ -1,0 +1,1 @@
+"""OpenAI's Chat Completions and Responses, and the servers that speak them."""

@@ -1,0 +1,150 @@
+"""The request of the Responses API."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ...messages import AssistantMessage, Content, ToolCall, ToolMessage
+from .._common.wire import (
+    Cutter,
+    Json,
+    cached_encoding,
+    deferred_tools,
+    encode,
+    merged_settings,
+    private_data,
+    wire_name,
+    with_unique_ids,
+)
+from .chat_request import BREAKPOINT, Dialect, cache_options, json_mode
+
+if TYPE_CHECKING:
+    from ..._api.requests import ModelRequest
+    from ..._api.tool import Tool
+
+
+def _describe(tool: Tool) -> Json:
+    return {
+        "type": "function",
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.parameters,
+        "strict": False,  # the default would make optional arguments required
+    }
+
+
+_tool = cached_encoding(_describe)
+_deferred_tool = cached_encoding(lambda tool: _describe(tool) | {"defer_loading": True})
+
+
+def responses_request(
+    request: ModelRequest, dialect: Dialect, settings: Mapping[str, Any], *, stream: bool
+) -> Json:
+    body = {"store": False, **merged_settings(settings, request)}
+    if "max_tokens" in body:
+        body["max_output_tokens"] = body.pop("max_tokens")
+    if "reasoning_effort" in body:
+        body["reasoning"] = {**body.get("reasoning", {}), "effort": body.pop("reasoning_effort")}
+    if not dialect.name.startswith(("gpt-3", "gpt-4")):  # these do not reason, and refuse it
+        body["include"] = [
+            *dict.fromkeys([*body.get("include", ()), "reasoning.encrypted_content"])
+        ]
+    deferred = deferred_tools(request) if dialect.gpt >= (5, 4) else set()
+    tools: list[Any] = [(_deferred_tool if t.name in deferred else _tool)(t) for t in request.tools]
+    tools += body.pop("tools", ())
+    if deferred:
+        tools.append({"type": "tool_search"})
+    if tools:
+        body["tools"] = tools
+        if choice := request.tool_choice:
+            named = {"type": "function", "name": choice}
+            body["tool_choice"] = choice if choice in ("auto", "none", "required") else named
+    if request.output is not None:
+        output = {"type": "json_schema", **json_mode(request.output)}
+        body["text"] = {**body.get("text", {}), "format": output}
+    if stream:
+        body["stream"] = True
+    items: list[Json] = []
+    has_breakpoints = cache_options(body, request, dialect)
+    if has_breakpoints and request.hints["cache"].get("ttl") == "1h":
+        body.setdefault("prompt_cache_options", {"ttl": "12h"})  # the only one over 30 minutes
+    if has_breakpoints and request.system_prompt:
+        part = {"type": "input_text", "text": request.system_prompt, **BREAKPOINT}
+        items.append({"role": "developer", "content": [part]})
+    elif request.system_prompt:
+        body["instructions"] = request.system_prompt
+    for message in with_unique_ids(request.messages):
+        if isinstance(message, AssistantMessage):
+            data = private_data(message, dialect.issuer)
+            items += _restored(message, data["items"], deferred) if data else _plain(message)
+        elif isinstance(message, ToolMessage):
+            call_id, content = message.tool_call_id, _content(message.content)
+            items.append({"type": "function_call_output", "call_id": call_id, "output": content})
+        else:
+            items.append({"role": message.role, "content": _content(message.content)})
+    return {"model": dialect.name, "input": items, **body}
+
+
+def _content(content: Content) -> str | list[Json]:
+    if isinstance(content, str):
+        return content
+    return [
+        {"type": "input_text", "text": part}
+        if isinstance(part, str)
+        else {"type": "input_image", "image_url": part.url, "detail": "auto"}
+        for part in content
+    ]
+
+
+def _call(call: ToolCall) -> Json:
+    return {
+        "type": "function_call",
+        "call_id": call.id,
+        "name": wire_name(call.name),
+        "arguments": encode(call.args).decode(),
+    }
+
+
+def _plain(message: AssistantMessage) -> Iterator[Json]:
+    if message.content:
+        yield {"type": "message", "role": "assistant", "content": message.content}
+    yield from map(_call, message.tool_calls)
+
+
+def _restored(message: AssistantMessage, layout: list[Json], deferred: set[str]) -> list[Json]:
+    """The items as the provider sent them, less those that it would now refuse."""
+    text, reasoning = Cutter(message.content), Cutter(message.reasoning)
+    calls = iter(message.tool_calls)
+    found = {
+        tool.get("name")
+        for item in layout
+        if item["type"] == "tool_search_output"
+        for tool in item.get("tools", ())
+    }
+    if any(item["type"].startswith("tool_search") for item in layout) and not (
+        deferred and found <= deferred
+    ):
+        return [*_plain(message)]  # the search would load tools that are no longer on offer
+    items = []
+    for item in layout:
+        if item["type"] == "function_call":
+            item = item | _call(next(calls))
+        elif item["type"] == "message":
+            part = {"type": "output_text", "text": text.take(item["content"]), "annotations": []}
+            item = item | {"content": [part]}
+        elif item["type"] == "reasoning":
+            item = item | {
+                key: [part | {"text": reasoning.take(part["text"])} for part in item[key]]
+                for key in ("summary", "content")
+                if key in item
+            }
+            if not (item.get("encrypted_content") or item.get("content")):
+                continue  # by its id alone it cannot be found, since nothing is stored
+        items.append(item)
+    while items and items[-1]["type"] == "reasoning":  # it needs the item that followed it
+        items.pop()
+    # DeepSeek allows nothing between a call and its output.
+    if not any(item.get("encrypted_content") for item in items):
+        items.sort(key=lambda item: item["type"] == "function_call")
+    return items
