@@ -39,6 +39,18 @@ class ReasoningDelta(_Event, frozen=True, tag="reasoning"):
     text: str
 
 
+class ToolCallDelta(_Event, frozen=True, tag="tool_call"):
+    """The next piece of the JSON of a call's arguments. `index` is the call's place in its reply.
+
+    `id` is empty if the provider has not given one. The `Reply` has the call as it will run.
+    """
+
+    index: int
+    id: str
+    name: str
+    text: str
+
+
 class Withdrawn(_Event, frozen=True, tag="withdrawn"):
     """Discard every delta since the last `Reply`: that attempt failed or was replaced."""
 
@@ -74,6 +86,27 @@ class Paused(_Event, frozen=True, tag="paused"):
     interrupts: tuple[Interrupt, ...]
 
 
+class SubagentEvent(_Event, frozen=True, tag="subagent"):
+    """An event of a subagent, at any depth. It is never another `SubagentEvent`.
+
+    `path` leads from the run's own child down to that subagent. Each step is "NAME:ID": the name
+    of an agent, and the id of the tool call that started it.
+    """
+
+    path: tuple[str, ...]
+    event: Delta | ToolCallDelta | Withdrawn | Reply | ToolStart | ToolEnd | Progress
+
+
 Delta = TextDelta | ReasoningDelta
-Event = Delta | Withdrawn | Reply | ToolStart | ToolEnd | Progress | Paused
-Emit = Callable[[Delta], Awaitable[None]]
+Event = (
+    Delta
+    | ToolCallDelta
+    | Withdrawn
+    | Reply
+    | ToolStart
+    | ToolEnd
+    | Progress
+    | Paused
+    | SubagentEvent
+)
+Emit = Callable[[Delta | ToolCallDelta], Awaitable[None]]
