@@ -87,6 +87,7 @@ from .events import (
 )
 from .messages import (
     AssistantMessage,
+    File,
     Image,
     Message,
     SystemMessage,
@@ -113,6 +114,7 @@ __all__ = [
     "EnfoldError",
     "Event",
     "EventStream",
+    "File",
     "Hook",
     "Image",
     "Input",

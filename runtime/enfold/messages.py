@@ -7,6 +7,7 @@ A subclass that holds more, or has a `__dict__`, says `gc=True`.
 from __future__ import annotations
 
 import base64
+import re
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
 
@@ -16,6 +17,8 @@ StopReason = Literal["length", "limit", "moderation", "error"]
 """Why a reply is no whole answer: it was cut off, or is a notice in the model's place."""
 
 FinishReason = Literal["stop", "tool_calls", "paused", StopReason]
+
+_MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+( *;[ -~]*)?", re.ASCII)
 
 
 class _Value(Struct, frozen=True, omit_defaults=True):
@@ -50,7 +53,7 @@ class Usage(_Value, frozen=True, gc=False):
 NO_USAGE = Usage()
 
 
-class Image(_Value, frozen=True, gc=False):
+class Image(_Value, frozen=True, tag="image", gc=False):
     """An image in a message, as a web address or a `data:` URL."""
 
     url: str
@@ -67,7 +70,48 @@ class Image(_Value, frozen=True, gc=False):
         return header.removeprefix("data:").partition(";")[0], data
 
 
-Content = str | Sequence[str | Image]
+class File(_Value, frozen=True, tag="file", gc=False):
+    """A document in a message, such as a PDF. In JSON, `data` is base64 text."""
+
+    data: bytes
+    media_type: str
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, bytes):
+            raise TypeError(
+                f"The data of a File is bytes, not {type(self.data).__name__}. Use "
+                "path.read_bytes() for a file, and text.encode() for text."
+            )
+        if not isinstance(self.media_type, str) or not _MEDIA_TYPE.fullmatch(self.media_type):
+            raise ValueError(
+                f"{self.media_type!r:.80} is not a media type. Give one such as 'application/pdf'."
+            )
+        if not isinstance(self.name, str):
+            raise TypeError(f"The name of a File is a string, not {type(self.name).__name__}.")
+        structs.force_setattr(self, "media_type", self.media_type.lower())
+        # A file name that is not UTF-8 has lone surrogates, which cannot be sent or stored.
+        structs.force_setattr(self, "name", self.name.encode(errors="replace").decode())
+
+    @classmethod
+    def from_bytes(
+        cls, data: bytes | bytearray | memoryview, media_type: str, name: str | None = None
+    ) -> File:
+        if isinstance(data, bytearray | memoryview):
+            data = bytes(data)
+        return cls(data, media_type, name or "")
+
+    @property
+    def base64(self) -> str:
+        """The data as base64 text, which is made at each use."""
+        return base64.b64encode(self.data).decode()
+
+    def __repr__(self) -> str:
+        return f"File(<{len(self.data)} bytes>, {self.media_type!r}, name={self.name!r})"
+
+
+Part = str | Image | File
+Content = str | Sequence[Part]
 
 
 class ToolCall(_Value, frozen=True):
@@ -93,7 +137,7 @@ class ProviderData(_Value, frozen=True):
 class _Message(_Value, frozen=True, tag_field="role"):
     @property
     def text(self) -> str:
-        """The content without its images."""
+        """The content without its images and files."""
         content: Content = self.content  # type: ignore[attr-defined]
         if isinstance(content, str):
             return content
@@ -108,11 +152,12 @@ class _MixedMessage(_Message, frozen=True):
         if isinstance(content, str):
             return
         if not isinstance(content, list | tuple) or not all(
-            isinstance(part, str | Image) for part in content
+            isinstance(part, Part) for part in content
         ):
             raise TypeError(
-                f"The content of a {type(self).__name__} is a string, or a list of strings and "
-                f"Images; this {type(content).__name__} is neither. Turn it into text first."
+                f"The content of a {type(self).__name__} is a string, or a list of strings, "
+                f"Images and Files; this {type(content).__name__} is neither. Turn it into text "
+                "first."
             )
         structs.force_setattr(self, "content", tuple(content))
 

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from enfold import AssistantMessage, MiddlewareError, ModelRequest, Run, Tool, ToolRequest
+from enfold import Message, MiddlewareError, ModelRequest, Run, Tool, ToolRequest
 from enfold.models import Model
 
-from .._cache_hits import FREE
 from ..budgets._ledger import Limit
 from ._fingerprints import Fingerprints, joined, plain_function, token, very_function
 
@@ -32,8 +31,7 @@ def model_key(request: ModelRequest, scope: Any) -> Key:
         getattr(model, "base_url", None),
         dict(getattr(model, "settings", {})) | dict(request.settings),
         request.system_prompt,
-        # A reply that came from the cache differs from its original in its usage alone.
-        [m.replace(usage=FREE) if type(m) is AssistantMessage else m for m in request.messages],
+        [*map(_as_sent, request.messages)],
         [(tool.name, tool.description, tool.parameters) for tool in request.tools],
         request.tool_choice,
         request.output and request.output.schema,
@@ -49,6 +47,20 @@ def model_key(request: ModelRequest, scope: Any) -> Key:
     if (inner := _inside(model)) is None:
         return Key(sha256(data).digest())
     return Key(joined(data, inner.digest), inner.portable)
+
+
+def _as_sent(message: Message) -> dict[str, Any]:
+    """What the model gets of a message, spelled as the keys in existing cache files have it."""
+    fields: dict[str, Any] = msgspec.to_builtins(message, enc_hook=_plain, order="sorted")
+    if message.role == "assistant":
+        fields["usage"] = {}  # A reply from the cache differs from its original in its usage.
+    for name in ("id", "created_at", "metadata"):
+        fields.pop(name, None)
+    if not isinstance(message.content, str):
+        for part in fields["content"]:
+            if isinstance(part, dict):
+                del part["type"]
+    return fields
 
 
 def _inside(model: Model) -> Key | None:

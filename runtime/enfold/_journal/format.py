@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from .._values.history import NOT_RUN, OUTCOME_UNKNOWN, error_result
+from .._values.untagged import tag_images
 from ..errors import StoreFormatError
 from ..events import Interrupt
 from ..messages import NO_USAGE, Message, ToolCall, ToolMessage, Usage
@@ -119,7 +120,7 @@ def decode(data: bytes, thread_id: str) -> Entry:
         except msgspec.ValidationError:
             entry = Entry(msgspec.json.decode(data, type=_Version).format)
             if entry.format <= FORMAT:
-                raise
+                entry = _decode(encode(tag_images(msgspec.json.decode(data), Entry)))
     except msgspec.DecodeError as error:
         raise StoreFormatError(
             f"An entry of thread {thread_id!r} is damaged: {error}. Restore it from a backup, "

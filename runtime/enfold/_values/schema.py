@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from .untagged import tag_images
+
 
 def is_pydantic(kind: Any) -> bool:
     pydantic = sys.modules.get("pydantic")  # whoever has a model has imported it
@@ -45,7 +47,12 @@ def plain(value: Any) -> Any:
 
 def convert(value: Any, kind: Any) -> Any:
     """Plain JSON data as a `kind`. A misfit is a `ValueError`."""
-    return msgspec.convert(value, kind, dec_hook=decode_other, str_keys=True)
+    try:
+        return msgspec.convert(value, kind, dec_hook=decode_other, str_keys=True)
+    except msgspec.ValidationError as error:
+        if "missing required field `type`" not in str(error):
+            raise
+    return msgspec.convert(tag_images(value, kind), kind, dec_hook=decode_other, str_keys=True)
 
 
 def json_schema(kind: Any) -> dict[str, Any]:
