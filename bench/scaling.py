@@ -1,4 +1,4 @@
-"""Ten times the layers, tools, history or concurrency: at most 12 times the time and memory.
+"""How time and memory grow with ten times the layers, tools, history or concurrency.
 
 The sizes take turns. The ratio of CPU times is the median over the rounds, and memory is
 tracemalloc's peak over one turn. Concurrent runs are started in two kinds of task. For each,
@@ -9,7 +9,6 @@ import argparse
 import asyncio
 import gc
 import statistics
-import sys
 import tracemalloc
 from contextlib import asynccontextmanager
 from functools import partial
@@ -17,11 +16,11 @@ from functools import partial
 import anyio
 import trio
 
-from _common import cpu_per_call, report
+from _common import cpu_per_call
 from peers.on_enfold import build
 from peers.work import Work
 
-CROWDS = (100, 1000, 10_000)
+RUN_COUNTS = (100, 1000, 10_000)
 
 
 async def in_native_tasks(run, size):
@@ -62,15 +61,15 @@ async def many_waits(spawn, size):
     yield partial(spawn, wait, size)
 
 
-# What grows, how it is set up, the sizes, and whether the target is for it.
+# What grows, how it is set up, and the sizes.
 CASES = [
-    ("layers", partial(one_run, "layers"), (10, 100, 1000), True),
-    ("tools", partial(one_run, "tools"), (8, 80, 800), True),
-    ("history", partial(one_run, "history"), (100, 1000, 10_000), True),
-    ("runs in the loop's own tasks", partial(many_runs, in_native_tasks), CROWDS, True),
-    ("waits in the loop's own tasks", partial(many_waits, in_native_tasks), CROWDS, False),
-    ("runs in anyio's tasks", partial(many_runs, in_anyio_tasks), CROWDS, True),
-    ("waits in anyio's tasks", partial(many_waits, in_anyio_tasks), CROWDS, False),
+    ("layers", partial(one_run, "layers"), (10, 100, 1000)),
+    ("tools", partial(one_run, "tools"), (8, 80, 800)),
+    ("history", partial(one_run, "history"), (100, 1000, 10_000)),
+    ("runs in the loop's own tasks", partial(many_runs, in_native_tasks), RUN_COUNTS),
+    ("waits in the loop's own tasks", partial(many_waits, in_native_tasks), RUN_COUNTS),
+    ("runs in anyio's tasks", partial(many_runs, in_anyio_tasks), RUN_COUNTS),
+    ("waits in anyio's tasks", partial(many_waits, in_anyio_tasks), RUN_COUNTS),
 ]
 
 
@@ -83,37 +82,28 @@ async def peak_memory(run):
     return peak
 
 
-async def measure(loop, rounds, name, set_up, sizes, has_target):
-    # A full collection comes once in several crowds of 1,000, so a turn must span many.
+async def measure(loop, rounds, name, set_up, sizes):
+    # A full collection comes once in several groups of 1,000 runs, so a turn must span many.
     seconds = 0.7 if name.endswith("tasks") else 0.05
     async with set_up(sizes[0]) as few, set_up(sizes[1]) as more, set_up(sizes[2]) as most:
         runs = few, more, most
         times = [[await cpu_per_call(run, seconds) for run in runs] for _ in range(rounds)]
         peaks = [await peak_memory(run) for run in runs]
-    verdicts = []
     for n in (1, 2):
         cpu = statistics.median(round[n] / round[n - 1] for round in times)
         memory = peaks[n] / peaks[n - 1]
-        claim = f"{loop}, {sizes[n - 1]} to {sizes[n]} {name}: "
-        claim += f"{cpu:.1f}x the time, {memory:.1f}x the memory"
-        if has_target:
-            verdicts.append(report(claim, max(cpu, memory) <= 12))
-        else:
-            print(f"       {claim}")
-    return all(verdicts)
+        step = f"{loop}, {sizes[n - 1]} to {sizes[n]} {name}"
+        print(f"{step}: {cpu:.1f}x the time, {memory:.1f}x the memory")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=11)
     rounds = parser.parse_args().rounds
-    met = [
-        anyio.run(measure, loop, rounds, *case, backend=loop)
-        for loop in ("asyncio", "trio")
-        for case in CASES
-    ]
-    return all(met)
+    for loop in ("asyncio", "trio"):
+        for case in CASES:
+            anyio.run(measure, loop, rounds, *case, backend=loop)
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    main()

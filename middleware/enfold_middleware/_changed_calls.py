@@ -7,7 +7,7 @@ from functools import partial
 
 from enfold import Hook, Tool, ToolHandler, ToolMessage, ToolRequest
 
-from ._calling import rehook
+from ._calling import replace_function
 
 
 def tool_of(request: ToolRequest) -> Tool | None:
@@ -32,4 +32,4 @@ def on_change(
         result: ToolMessage = await around(request, partial(inner, request, handler))
         return result
 
-    return rehook(hook, watched)
+    return replace_function(hook, watched)

@@ -1,4 +1,4 @@
-"""Time: a clock that outlasts a loop, and the waits that errors advise."""
+"""A clock whose readings stay valid across event loops, and the waits that errors advise."""
 
 from __future__ import annotations
 

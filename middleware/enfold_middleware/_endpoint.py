@@ -15,7 +15,7 @@ def innermost(model: Model) -> Model:
 
 
 class _Itself:
-    """Compares by identity, whatever the model does, and keeps that identity from being reused."""
+    """A key that compares a model by identity. It holds the model, so its id is not reused."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -28,7 +28,10 @@ class _Itself:
 
 
 def endpoint(model: Model) -> Hashable:
-    """The same for all that call one model at one address. Any other model stands for itself."""
+    """A key that is equal for model objects with the same id and address.
+
+    A model with no address is equal only to itself.
+    """
     model = innermost(model)
     url = getattr(model, "base_url", None)
     return (model.id, url) if url else _Itself(model)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enfold import ModelRequest
 
 
-def instructed(request: ModelRequest, text: str | None) -> ModelRequest:
+def with_instructions(request: ModelRequest, text: str | None) -> ModelRequest:
     """The request with a paragraph added to its system prompt."""
     if not text:
         return request

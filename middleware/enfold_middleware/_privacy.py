@@ -1,4 +1,7 @@
-"""Which content may be recorded. Observers sit inside the guards, so they see it too early."""
+"""Deciding which content an observer may record.
+
+Observers run inside the guards' hooks, so they see content that a guard may still remove.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ def input_is_guarded(run: Run | None) -> bool:
 
 
 def may_record_request(request: ModelRequest) -> bool:
-    # A side call may be a guard's own question, and a child's history is its parent's output.
+    # A side call may come from a guard that is checking content which it has not yet removed.
     if request.purpose != "reply":
         return not input_is_guarded(request.run)
     return not _may_yet_be_removed(request.run, "wrap_model_attempt", "after_agent", "wrap_agent")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from enfold import Message, UserMessage
 
-# In the text, since that alone survives a client that sends the whole conversation back.
+# The mark is in the text, because only the text survives when a client sends the whole conversation
+# back.
 _HEADING = "[Summary of the conversation so far, in place of older messages]\n"
 
 
@@ -13,5 +14,5 @@ def as_summary(text: str) -> UserMessage:
 
 
 def is_summary(message: Message) -> bool:
-    """A model wrote it, partly from tool results, so it carries none of the user's authority."""
+    """Whether a message is a summary. A model wrote it, so it has none of the user's authority."""
     return isinstance(message, UserMessage) and message.text.startswith(_HEADING)

@@ -227,4 +227,4 @@ async def test_cancelling_at_random_moments_leaves_nothing_behind(is_open):
             for _ in range(300):
                 group.start_soon(one, str(rng.randrange(20)))
         await anyio.wait_all_tasks_blocked()
-        assert (task_ids() - before, cache._flights, wrong) == (set(), {}, [])
+        assert (task_ids() - before, cache._in_flight, wrong) == (set(), {}, [])

@@ -3,9 +3,9 @@
 import pytest
 
 from enfold_cli._errors import UsageError
+from enfold_cli.batch._pending import PendingRows
 from enfold_cli.batch._rows import Source
 from enfold_cli.batch._template import Template
-from enfold_cli.batch._todo import Todo
 
 CSV = 'id,input\na,"Grüße, Köln"\nb,"two\n  ""lines"""\n'
 ROWS = [("a", "Grüße, Köln"), ("b", 'two\n  "lines"')]
@@ -17,12 +17,14 @@ def read(tmp_path):
     def rows(name, content, *, encoding="utf-8", prompt=None, limit=200):
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        todo = Todo()
+        pending = PendingRows()
         try:
-            todo.fill(Source(str(path), None, encoding, prompt and Template(prompt), limit), None)
-            return [(row.id, row.input) for row in todo.next_page()]
+            pending.fill(
+                Source(str(path), None, encoding, prompt and Template(prompt), limit), None
+            )
+            return [(row.id, row.input) for row in pending.next_page()]
         finally:
-            todo.close()
+            pending.close()
 
     return rows
 

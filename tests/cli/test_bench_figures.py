@@ -14,7 +14,7 @@ from enfold import OutputSchema
 from enfold_cli._errors import UsageError
 from enfold_cli.bench._baseline import caveats, read_baseline, regressions
 from enfold_cli.bench._examples import example
-from enfold_cli.bench._job import Batch, Samples, Workload
+from enfold_cli.bench._protocol import Batch, Samples, Workload
 from enfold_cli.bench._report import Report, summed_up
 
 

@@ -124,7 +124,7 @@ async def test_each_key_has_its_own_limit_and_idle_keys_are_dropped():
     await run_all(agent, ["a", *map(str, range(200)), "a"], gap=0.1)
     assert model.starts[-2:] == near([20, 60])
     await run_all(agent, [f"new {n}" for n in range(600)], gap=10)
-    assert len(limit._lanes) < 300
+    assert len(limit._queues) < 300
 
 
 async def test_a_429_holds_back_all_callers_of_that_model_and_no_other():

@@ -10,15 +10,15 @@ from enfold.batch import BatchStoppedError
 from .._loops import run_on
 from .._terminal import one_line, tell
 from ._agent import batch_options, build_agent
-from ._cap import Cap
-from ._job import Job
+from ._cap import SpendingCap
 from ._options import add_arguments
 from ._output import open_output
+from ._pending import PendingRows
 from ._progress import Progress
-from ._results import Result, Tally
+from ._results import Result, Totals
 from ._rows import Source
+from ._runner import RowRunner
 from ._template import Template
-from ._todo import Todo
 
 __all__ = ["add_arguments", "main"]
 
@@ -36,38 +36,38 @@ def main(args: argparse.Namespace) -> int:
     threads = (durable or may_pause) and not args.no_threads
 
     def again(result: Result) -> bool:
-        """Asking a stored thread costs nothing, and it may have been answered meanwhile."""
+        """Whether to run a row again. A paused thread may have been answered since the last run."""
         if result.status == "paused" and durable:
             return True
         return result.status != "done" and bool(args.retry_failed)
 
-    tally = Tally()
-    with closing(Todo()) as todo:
+    totals = Totals()
+    with closing(PendingRows()) as pending:
         source = Source(args.input, args.format, args.encoding, template, args.max_row_size)
-        todo.fill(source, settings=[args.system, args.context])
+        pending.fill(source, settings=[args.system, args.context])
         with (
-            open_output(args.output, todo, tally, again) as output,
-            closing(Progress(tally, todo.count)) as progress,
+            open_output(args.output, pending, totals, again) as output,
+            closing(Progress(totals, pending.count)) as progress,
         ):
             capped = args.max_cost or args.token_budget
-            cap = Cap(tally, args.max_cost, args.token_budget) if capped else None
-            job = Job(todo, output, tally, progress, cap, args.context, threads)
+            cap = SpendingCap(totals, args.max_cost, args.token_budget) if capped else None
+            runner = RowRunner(pending, output, totals, progress, cap, args.context, threads)
             try:
-                with job.catching_signals():
-                    if tally.rows < todo.count:
-                        run_on(args.loop, job.run, agent, options)
+                with runner.catching_signals():
+                    if totals.rows < pending.count:
+                        run_on(args.loop, runner.run, agent, options)
             except BatchStoppedError as error:
-                job.stopped = f"{one_line(str(error), 400)} (--keep-going runs the rest anyway)"
+                runner.stopped = f"{one_line(str(error), 400)} (--keep-going runs the rest anyway)"
     progress.summarize()
-    return _conclude(job, durable)
+    return _exit_code(runner, durable)
 
 
-def _conclude(job: Job, durable: bool) -> int:
+def _exit_code(runner: RowRunner, durable: bool) -> int:
     """Say what to do next, and return the exit code."""
-    statuses, resumable = job.tally.statuses, job.output.resumable
-    unfinished = job.tally.rows < job.todo.count
-    if job.stopped:
-        tell(job.stopped)
+    statuses, resumable = runner.totals.statuses, runner.output.resumable
+    unfinished = runner.totals.rows < runner.pending.count
+    if runner.stopped:
+        tell(runner.stopped)
     if statuses["failed"] and resumable:
         tell("To run the failed rows again, add --retry-failed.")
     if statuses["paused"] and not durable:
@@ -78,9 +78,9 @@ def _conclude(job: Job, durable: bool) -> int:
         tell(
             "Answer the paused threads, as in `enfold chat`, then run this again for their output."
         )
-    if job.signal and unfinished:
+    if runner.signal and unfinished:
         tell("Interrupted. Run the same command to resume." if resumable else "Interrupted.")
-        return 128 + job.signal
+        return 128 + runner.signal
     if statuses["failed"]:
         return FAILED
     return UNFINISHED if unfinished or statuses["paused"] else 0

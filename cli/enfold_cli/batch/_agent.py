@@ -70,7 +70,8 @@ def batch_options(args: argparse.Namespace, agent: Agent[Any]) -> BatchOptions:
     prices = args.price and {agent.model.id: args.price}
     price = partial(_price, prices)
     with suppress(*() if args.max_cost else (MissingExtraError,)):
-        if price(agent.model, Usage()) is not None:  # which also loads the list, off the loop
+        # This call also loads the price list, before the event loop starts.
+        if price(agent.model, Usage()) is not None:
             options["price"] = price
     if args.max_cost and "price" not in options:
         raise UsageError(

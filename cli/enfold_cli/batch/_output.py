@@ -19,14 +19,17 @@ import msgspec
 from msgspec import Struct
 
 from .._errors import CommandError, UsageError
-from ._results import Result, Tally, decode_result
-from ._todo import Todo
+from ._pending import PendingRows
+from ._results import Result, Totals, decode_result
 
 _SYNC_EVERY = 1.0  # seconds
 
 
-class _Job(Struct):
-    """`tokens` and `cost` are those of the lines that were removed to try their rows again."""
+class _Manifest(Struct):
+    """The content of `NAME.job`.
+
+    `tokens` and `cost` were spent on rows whose lines have been removed, to be run again.
+    """
 
     name: str
     fingerprint: str
@@ -36,10 +39,10 @@ class _Job(Struct):
 
 
 class Output:
-    """Where result lines go. `job` is a name that stays the same when the job is resumed."""
+    """Where result lines go. `job_name` stays the same when the job is resumed."""
 
-    def __init__(self, file: BinaryIO, job: str, path: Path | None = None) -> None:
-        self.job = job
+    def __init__(self, file: BinaryIO, job_name: str, path: Path | None = None) -> None:
+        self.job_name = job_name
         self.resumable = path is not None
         self._file = file
         self._path = path
@@ -58,9 +61,9 @@ class Output:
 
 @contextmanager
 def open_output(
-    name: str, todo: Todo, tally: Tally, again: Callable[[Result], bool]
+    name: str, pending: PendingRows, totals: Totals, again: Callable[[Result], bool]
 ) -> Iterator[Output]:
-    """Take up where the output ends. The lines that `again` chooses are removed, to be redone."""
+    """Open the output for appending. The lines that `again` chooses are removed, to be redone."""
     if name == "-":
         yield Output(sys.stdout.buffer, _new_name())
         return
@@ -72,8 +75,10 @@ def open_output(
             else:
                 path = path.resolve()
                 stack.enter_context(_lock(path))
-                job = _resume(path, todo, tally, again)
-                output = Output(stack.enter_context(path.open("ab", buffering=0)), job.name, path)
+                manifest = _resume(path, pending, totals, again)
+                output = Output(
+                    stack.enter_context(path.open("ab", buffering=0)), manifest.name, path
+                )
         yield output
         output.write(b"", sync=True)
 
@@ -108,31 +113,37 @@ def _lock(path: Path) -> AbstractContextManager[object]:
         ) from None
 
 
-def _resume(path: Path, todo: Todo, tally: Tally, again: Callable[[Result], bool]) -> _Job:
-    job = _read_job(path) if path.exists() else None
+def _resume(
+    path: Path, pending: PendingRows, totals: Totals, again: Callable[[Result], bool]
+) -> _Manifest:
+    manifest = _read_manifest(path) if path.exists() else None
     if not path.exists() or not path.stat().st_size:
-        if job is None or job.fingerprint != todo.fingerprint:
-            job = _Job(_new_name(), todo.fingerprint)
-            _write_job(path, job)
-    elif job is None:
+        if manifest is None or manifest.fingerprint != pending.fingerprint:
+            manifest = _Manifest(_new_name(), pending.fingerprint)
+            _write_manifest(path, manifest)
+    elif manifest is None:
         raise UsageError(
             f"{path} exists, and there is no {path.name}.job beside it to say which input it "
             "belongs to. Put that back, or choose another output."
         )
-    elif job.fingerprint != todo.fingerprint:
+    elif manifest.fingerprint != pending.fingerprint:
         raise UsageError(
             f"The input has changed since {path} was begun, or --prompt, --system or --context "
             "has. Undo the change to resume, or choose another output."
         )
     else:
-        _read_results(path, job, todo, tally, again)
-    tally.tokens += job.tokens
-    tally.cost += job.cost
-    return job
+        _read_results(path, manifest, pending, totals, again)
+    totals.tokens += manifest.tokens
+    totals.cost += manifest.cost
+    return manifest
 
 
 def _read_results(
-    path: Path, job: _Job, todo: Todo, tally: Tally, again: Callable[[Result], bool]
+    path: Path,
+    manifest: _Manifest,
+    pending: PendingRows,
+    totals: Totals,
+    again: Callable[[Result], bool],
 ) -> None:
     """Nothing is changed until every line has been checked."""
     redone, end, unended = 0, 0, False
@@ -140,15 +151,17 @@ def _read_results(
         for number, line, result in _lines(file):
             if result is not None and again(result):
                 redone += 1
-                job.tokens += result.tokens if result.error else 0  # a pause brings its own back
-                job.cost += result.cost or 0
+                # A paused row reports its tokens again when it is resumed, so only a failed one's
+                # are kept.
+                manifest.tokens += result.tokens if result.error else 0
+                manifest.cost += result.cost or 0
             elif result is not None:
-                if not todo.tick_off(result.id):
+                if not pending.mark_done(result.id):
                     raise UsageError(
                         f"{path}, line {number}: the id {result.id!r} is on an earlier line too, "
                         "or is not in the input. Remove the line."
                     )
-                tally.add(result)
+                totals.add(result)
             end, unended = end + len(line), not line.endswith(b"\n")
     os.truncate(path, end)  # past it, there is at most a torn line
     if unended:
@@ -158,7 +171,7 @@ def _read_results(
         with _replacing(path) as new, path.open("rb") as old:
             new.writelines(line for _, line, result in _lines(old) if result and not again(result))
             shutil.copymode(path, new.name)
-        _write_job(path, job)
+        _write_manifest(path, manifest)
 
 
 def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes, Result | None]]:
@@ -175,19 +188,19 @@ def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes, Result | None]]:
                 ) from None
 
 
-def _read_job(path: Path) -> _Job | None:
+def _read_manifest(path: Path) -> _Manifest | None:
     try:
-        job = msgspec.json.decode(_beside(path, "job").read_bytes(), type=_Job)
+        manifest = msgspec.json.decode(_beside(path, "job").read_bytes(), type=_Manifest)
     except (FileNotFoundError, ValueError):
         return None
-    if job.format != 1:
+    if manifest.format != 1:
         raise UsageError(f"{path} was begun by a newer enfold. Upgrade to resume it.")
-    return job
+    return manifest
 
 
-def _write_job(path: Path, job: _Job) -> None:
+def _write_manifest(path: Path, manifest: _Manifest) -> None:
     with _replacing(_beside(path, "job")) as file:
-        file.write(msgspec.json.encode(job) + b"\n")
+        file.write(msgspec.json.encode(manifest) + b"\n")
 
 
 @contextmanager

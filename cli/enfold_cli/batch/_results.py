@@ -65,7 +65,7 @@ _encode = msgspec.json.Encoder(enc_hook=_plain).encode
 decode_result = msgspec.json.Decoder(Result).decode
 
 
-class Tally:
+class Totals:
     """Totals for the whole output, those of earlier runs of the command included."""
 
     def __init__(self) -> None:

@@ -13,24 +13,25 @@ import msgspec
 from .._errors import CommandError, UsageError
 from .._terminal import one_line
 from ._baseline import caveats, read_baseline, regressions
-from ._job import Crash, Job, Samples, in_process
-from ._options import add_arguments, job_from
+from ._options import add_arguments, config_from
+from ._protocol import Config, Crash, Samples, measure_in_subprocess
 from ._report import FORMAT, Report, summed_up, table
 
 __all__ = ["add_arguments", "main"]
 
-CONFIRMATIONS = 2  # a rise must show in this many more measurements; a slow spell passes
+# A regression must show in this many more measurements, which rules out a briefly busy machine.
+CONFIRMATIONS = 2
 
 
 def main(args: argparse.Namespace) -> int:
-    job = job_from(args)
+    config = config_from(args)
     notes: list[str] = []
     loops = [args.loop] if args.loop else ["asyncio", "trio"]
     if not args.loop and find_spec("trio") is None:
         loops, notes = ["asyncio"], ['For trio as well, in a checkout: pip install ".[trio]"']
-    baseline = args.compare and read_baseline(args.compare, job.workload, loops)
+    baseline = args.compare and read_baseline(args.compare, config.workload, loops)
     required = [*baseline.loops] if baseline else []
-    measure = partial(_measure, job, loops, required, args.processes, notes)
+    measure = partial(_measure, config, loops, required, args.processes, notes)
     report = measure()
     if baseline:
         risen = regressions(baseline, report, args.tolerance / 100)
@@ -42,18 +43,21 @@ def main(args: argparse.Namespace) -> int:
         report = msgspec.structs.replace(
             report, notes=report.notes + caveats(baseline, report), regressions=[*risen.values()]
         )
-    return _deliver(report, args)
+    return _print_report(report, args)
 
 
 def _measure(
-    job: Job, loops: list[str], required: list[str], processes: int, notes: list[str]
+    config: Config, loops: list[str], required: list[str], processes: int, notes: list[str]
 ) -> Report:
     found: dict[str, list[Samples]] = {loop: [] for loop in loops}
     failures: dict[str, CommandError] = {}
-    for _ in range(processes):  # the loops take turns, so that a slow spell falls on both
+    # Alternate between the loops, so that a busy period affects both alike.
+    for _ in range(processes):
         for loop in [*found]:
             try:
-                found[loop].append(in_process(msgspec.structs.replace(job, loop=loop)))
+                found[loop].append(
+                    measure_in_subprocess(msgspec.structs.replace(config, loop=loop))
+                )
             except CommandError as error:
                 if loop in required or isinstance(error, UsageError | Crash):
                     raise
@@ -67,16 +71,16 @@ def _measure(
     notes = [f"The model calls {calls}.", *(n for one in samples for n in one.notes), *notes]
     return Report(
         format=FORMAT,
-        agent=job.target,
+        agent=config.target,
         enfold=version("enfold"),
         python=platform.python_version(),
-        workload=job.workload,
+        workload=config.workload,
         loops={loop: summed_up(group) for loop, group in found.items()},
         notes=[*dict.fromkeys(notes)],
     )
 
 
-def _deliver(report: Report, args: argparse.Namespace) -> int:
+def _print_report(report: Report, args: argparse.Namespace) -> int:
     risen = report.regressions
     data = msgspec.json.format(msgspec.json.encode(report))
     print(data.decode() if args.json else table(report))

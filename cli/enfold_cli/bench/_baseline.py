@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from .._errors import UsageError
-from ._job import Workload
+from ._protocol import Workload
 from ._report import FORMAT, Cost, LoopReport, Report
 
 FLOOR = 0.02  # of the run without middleware: a smaller rise is not worth a failed build
@@ -63,10 +63,10 @@ def _risen(was: LoopReport, now: LoopReport, tolerance: float) -> Iterator[tuple
     """A cost has risen if even its low quartile is well past the baseline's high one."""
     floor = FLOOR * now.bare.yardsticks.median
     # A busy machine empties the CPU's caches, which slows a run more than it does the yardstick.
-    crowding = max(1.0, now.bare.yardsticks.median / was.bare.yardsticks.median)
+    slowdown = max(1.0, now.bare.yardsticks.median / was.bare.yardsticks.median)
 
     def check(name: str, old: Cost, new: Cost, floor: float) -> Iterator[tuple[str, str]]:
-        if new.yardsticks.low > old.yardsticks.high * crowding * (1 + tolerance) + floor:
+        if new.yardsticks.low > old.yardsticks.high * slowdown * (1 + tolerance) + floor:
             before, after = (one.yardsticks.median * now.yardstick_us for one in (old, new))
             yield name, f"rose from {before:.1f} to {after:.1f} us, at this machine's speed"
 

@@ -18,7 +18,9 @@ _DEEPEST = 8
 
 
 def example(schema: Any, text: str = "sample") -> Any:
-    """The first choice at each turn, with required fields only. Patterns are not met."""
+    """A value with the required fields only, from the first of any alternatives. It ignores
+    `pattern`.
+    """
 
     def make(node: Any, depth: int) -> Any:
         if not isinstance(node, dict) or depth > 2 * _DEEPEST:

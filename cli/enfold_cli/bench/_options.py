@@ -1,4 +1,4 @@
-"""The options of `enfold bench`, and the job that they describe."""
+"""The options of `enfold bench`, and the `Config` that they describe."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from .._arguments import json_of
 from .._errors import UsageError
 from .._loading import TARGET_HELP
-from ._job import Job, Workload
+from ._protocol import Config, Workload
 
 PRODUCTION = f"{__package__}._production:agent"
 
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--answer", type=json_of(Any), metavar="JSON", help="to each pause but an approval")
 
 
-def job_from(args: argparse.Namespace) -> Job:
+def config_from(args: argparse.Namespace) -> Config:
     if not (0 < args.seconds <= 3600 and 1 <= args.processes <= 100):
         raise UsageError("--seconds is above 0 and up to 3600, and --processes from 1 to 100.")
     if not (0 <= args.history <= 100_000 and 0 <= args.tolerance < math.inf):
@@ -60,7 +60,7 @@ def job_from(args: argparse.Namespace) -> Job:
     if args.save and (args.save.is_dir() or not args.save.parent.is_dir()):
         raise UsageError(f"--save needs a file in a folder that exists, not {args.save}.")
     tools = [] if args.no_tools else args.tool
-    return Job(
+    return Config(
         target=PRODUCTION if args.agent is None else args.agent,
         loop="",
         seconds=args.seconds / args.processes,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from .._terminal import one_line
-from ._job import Batch, Samples, Workload
+from ._protocol import Batch, Samples, Workload
 
 FORMAT = 1
 

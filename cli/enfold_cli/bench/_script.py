@@ -13,6 +13,8 @@ from enfold import (
     EventStream,
     Interrupt,
     Message,
+    Middleware,
+    ModelFlow,
     ModelRequest,
     OutputSchema,
     RunResult,
@@ -24,38 +26,54 @@ from enfold import (
 from .._errors import CommandError, UsageError
 from .._loading import load_object
 from ._examples import example
-from ._job import Job
+from ._protocol import Config
 
 REPLY = "It is sunny in Oslo today, with a light wind from the west and no rain in sight. " * 3
 MAX_PAUSES = 20
 _USAGE = Usage(input_tokens=200, output_tokens=50)
 
 
-class Script:
-    def __init__(self, job: Job, agent: Agent[Any], tools: list[str]) -> None:
-        self._job, self._workload, self._tools = job, job.workload, tools
-        self._context = _context(job.context, agent)
+class Script(Middleware):
+    """Acts as the user and the model. It must be the last middleware of the agent that it runs."""
+
+    def __init__(self, config: Config, agent: Agent[Any], tools: list[str]) -> None:
+        self._config, self._workload, self._tools = config, config.workload, tools
+        self._context = _context(config.context, agent)
         self._numbers = count(1)
         self._mark = ""
         self._history: list[Message] = [
-            AssistantMessage(REPLY) if n % 2 else UserMessage(f"{job.workload.prompt} ({n})")
-            for n in range(job.workload.history)
+            AssistantMessage(REPLY) if n % 2 else UserMessage(f"{config.workload.prompt} ({n})")
+            for n in range(config.workload.history)
         ]
         self.thread_id = ""
         self.answered = False
         self.pauses = 0
 
+    async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
+        """Offer the scripted tools even if a hook has hidden them, so that the tool hooks run."""
+        if self._calls_tools(request):
+            offered = {tool.name for tool in request.tools}
+            if hidden := [request.run.tools[name] for name in self._tools if name not in offered]:
+                request = request.replace(tools=[*request.tools, *dict.fromkeys(hidden)])
+        yield request
+
+    def _is_own(self, request: ModelRequest) -> bool:
+        """Whether the scripted run asks for a reply, as opposed to a hook or a subagent."""
+        run = request.run
+        return request.purpose == "reply" and run.thread_id == self.thread_id and not run.depth
+
+    def _calls_tools(self, request: ModelRequest) -> bool:
+        return bool(self._tools) and request.run.step == 1 and self._is_own(request)
+
     def reply(self, request: ModelRequest) -> AssistantMessage:
         """What every model says."""
         run, wanted = request.run, self._workload.reply
-        own = request.purpose == "reply" and run.thread_id == self.thread_id and not run.depth
-        if own and run.step == 1 and self._tools:
+        own = self._is_own(request)
+        if self._calls_tools(request):
             calls = [
                 ToolCall(f"call_{n}", name, example(run.tools[name].parameters, self._mark))
                 for n, name in enumerate(self._tools)
             ]
-            # A real model would find a hidden tool first. Here the tool hooks must be measured.
-            run._turn.offered = [*request.tools, *(run.tools[name] for name in self._tools)]
             return AssistantMessage("", calls, usage=_USAGE)
         if request.purpose == "tool_selection":  # a tool that is not selected would not run
             picked = msgspec.json.encode({"tools": self._tools}).decode()
@@ -72,7 +90,7 @@ class Script:
             return AssistantMessage("", [call], usage=_USAGE)
         return AssistantMessage(given or REPLY, usage=_USAGE)
 
-    async def play(self, agent: Agent[Any]) -> None:
+    async def run(self, agent: Agent[Any]) -> None:
         """One run. Its thread and its text are new, so that no limit adds up and no cache hits."""
         number = next(self._numbers)
         self.thread_id, self._mark = f"bench-{number}", f"sample {number}"
@@ -81,7 +99,7 @@ class Script:
         input = [*self._history, UserMessage(f"{self._workload.prompt} (run {number})")]
         start = agent.stream if stream else agent.run
         result = await _ended(
-            start(input, thread_id=thread, context=context, state=self._job.state)
+            start(input, thread_id=thread, context=context, state=self._config.state)
         )
         while result.status == "paused":
             self.pauses += 1
@@ -100,8 +118,8 @@ class Script:
             allowed = asked.get("allowed_decisions", ())
             if "approve" in allowed:
                 return {"type": "approve"}
-        elif self._job.answer is not None:
-            return self._job.answer
+        elif self._config.answer is not None:
+            return self._config.answer
         return True if interrupt.schema is None else example(interrupt.schema)
 
 

@@ -22,7 +22,7 @@ from enfold import Hook, Middleware
 _LONG_STEP = 10**18 if sys.platform == "win32" else 20_000
 
 
-class Account:
+class HookTimer:
     """The nanoseconds of one hook, and the counts from which the cost of timing it follows."""
 
     __slots__ = ("awaits", "calls", "inner_awaits", "inner_steps", "label", "steps", "time")
@@ -39,12 +39,12 @@ class Stopwatch(Middleware):
     """Listed first, it times each hook as it was written, before others have wrapped it."""
 
     def __init__(self) -> None:
-        self.accounts: dict[tuple[int, str], Account] = {}
-        self.raised: list[tuple[Exception, Account]] = []
+        self.timers: dict[tuple[int, str], HookTimer] = {}
+        self.raised: list[tuple[Exception, HookTimer]] = []
         self.untimed: set[int] = set()
         self._names: dict[int, str] = {}
         self._named = Counter[str]()
-        self._rest = self._current = Account()
+        self._rest = self._current = HookTimer()
         self._since = perf_counter_ns()
         self._idle = self._since - thread_time_ns()
         self._per_step = self._per_await = self._per_inner_step = self._per_inner_await = 0.0
@@ -58,24 +58,24 @@ class Stopwatch(Middleware):
             nth = self._named[owner.name]
             self._names[id(owner)] = owner.name if nth == 1 else f"{owner.name}#{nth}"
         label = f"{self._names[id(owner)]}.{hook.name}"
-        account = self.accounts.setdefault((id(owner), hook.name), Account(label))
-        return hook.replace(self._timed(account, hook.function, hook.name))
+        timer = self.timers.setdefault((id(owner), hook.name), HookTimer(label))
+        return hook.replace(self._timed(timer, hook.function, hook.name))
 
     def take(self) -> dict[str, float]:
         """Each hook's nanoseconds since the last call, less the cost of timing them."""
-        taken = {account.label: self._net(account) for account in self.accounts.values()}
-        for account in self.accounts.values():
-            account.clear()
+        taken = {timer.label: self._net(timer) for timer in self.timers.values()}
+        for timer in self.timers.values():
+            timer.clear()
         self.raised.clear()
         return taken
 
-    def _net(self, account: Account) -> float:
+    def _net(self, timer: HookTimer) -> float:
         return (
-            account.time
-            - account.steps * self._per_step
-            - account.awaits * self._per_await
-            - account.inner_steps * self._per_inner_step
-            - account.inner_awaits * self._per_inner_await
+            timer.time
+            - timer.steps * self._per_step
+            - timer.awaits * self._per_await
+            - timer.inner_steps * self._per_inner_step
+            - timer.inner_awaits * self._per_inner_await
         )
 
     async def calibrate(self) -> None:
@@ -85,86 +85,86 @@ class Stopwatch(Middleware):
         async def nothing() -> None:
             pass
 
-        async def stepping(inner: Account) -> None:
+        async def stepping(inner: HookTimer) -> None:
             for _ in range(count):
                 self._step(inner, int)
 
-        async def awaiting(inner: Account) -> None:
+        async def awaiting(inner: HookTimer) -> None:
             for _ in range(count):
                 await self._charging(inner, nothing)()
 
-        outer, inner = Account(), Account()
+        outer, inner = HookTimer(), HookTimer()
         await self._steps(outer, stepping(inner))
         self._per_step, self._per_inner_step = inner.time / count, outer.time / count
-        outer, inner = Account(), Account()
+        outer, inner = HookTimer(), HookTimer()
         await self._steps(outer, awaiting(inner))
         self._per_await = inner.time / count - self._per_step
         self._per_inner_await = outer.time / count - self._per_inner_step
 
-    def _switch(self, account: Account) -> Account:
+    def _switch(self, timer: HookTimer) -> HookTimer:
         now, left = perf_counter_ns(), self._current
         spent = now - self._since
         if spent > _LONG_STEP:
             idle = now - thread_time_ns()
             spent, self._idle = min(spent, max(0, spent - (idle - self._idle))), idle
         left.time += spent
-        self._current, self._since = account, perf_counter_ns()
+        self._current, self._since = timer, perf_counter_ns()
         return left
 
-    def _step(self, account: Account, function: Callable[..., Any], *args: Any) -> Any:
-        account.steps += 1
+    def _step(self, timer: HookTimer, function: Callable[..., Any], *args: Any) -> Any:
+        timer.steps += 1
         self._current.inner_steps += 1
-        outer = self._switch(account)
+        outer = self._switch(timer)
         try:
             return function(*args)
         finally:
             self._switch(outer)
 
     @types.coroutine
-    def _steps(self, account: Account, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
-        account.awaits += 1
+    def _steps(self, timer: HookTimer, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
+        timer.awaits += 1
         self._current.inner_awaits += 1
         steps = awaitable if isinstance(awaitable, Generator) else awaitable.__await__()
         advance: Callable[[Any], Any] = steps.send
         given = None
         while True:
             try:
-                waits_for = self._step(account, advance, given)
+                waits_for = self._step(timer, advance, given)
             except StopIteration as stop:
                 return stop.value
             except StopAsyncIteration:
                 raise
             except Exception as error:
-                self.raised.append((error, account))
+                self.raised.append((error, timer))
                 raise
             try:
                 advance, given = steps.send, (yield waits_for)
             except BaseException as error:
                 advance, given = steps.throw, error
 
-    def _charging(self, account: Account, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _charging(self, timer: HookTimer, function: Callable[..., Any]) -> Callable[..., Any]:
         async def call(*args: Any) -> Any:
-            return await self._steps(account, function(*args))
+            return await self._steps(timer, function(*args))
 
         return call
 
-    def _timed(self, account: Account, function: Callable[..., Any], kind: str) -> Any:
+    def _timed(self, timer: HookTimer, function: Callable[..., Any], kind: str) -> Any:
         """A function that starts the hook as `function` does, and returns the same, timed."""
 
         def timed(*args: Any) -> Any:
-            account.calls += 1
+            timer.calls += 1
             if kind == "transform_stream":
                 args = _Flow(self, self._rest, args[0]), args[1]
             elif kind.startswith("wrap_") and len(args) == 2:
                 args = args[0], self._charging(self._rest, args[1])
             try:
-                started = self._step(account, function, *args)
+                started = self._step(timer, function, *args)
             except Exception as error:
-                self.raised.append((error, account))
+                self.raised.append((error, timer))
                 raise
             if inspect.isawaitable(started):
-                return self._steps(account, started)
-            return _Flow(self, account, started) if hasattr(started, "asend") else started
+                return self._steps(timer, started)
+            return _Flow(self, timer, started) if hasattr(started, "asend") else started
 
         vars(timed)["__wrapped__"] = function  # by this, enfold knows the hook's form and source
         return timed
@@ -181,22 +181,22 @@ class Timed(Middleware):
 
 
 class _Flow:
-    """An async generator whose steps are charged to an account."""
+    """An async generator whose steps are charged to a timer."""
 
-    def __init__(self, watch: Stopwatch, account: Account, flow: Any) -> None:
-        self._steps, self._account, self._flow = watch._steps, account, flow
+    def __init__(self, watch: Stopwatch, timer: HookTimer, flow: Any) -> None:
+        self._steps, self._timer, self._flow = watch._steps, timer, flow
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return self
 
     async def __anext__(self) -> Any:
-        return await self._steps(self._account, self._flow.__anext__())
+        return await self._steps(self._timer, self._flow.__anext__())
 
     def asend(self, value: Any) -> Awaitable[Any]:
-        return self._steps(self._account, self._flow.asend(value))
+        return self._steps(self._timer, self._flow.asend(value))
 
     def athrow(self, error: BaseException) -> Awaitable[Any]:
-        return self._steps(self._account, self._flow.athrow(error))
+        return self._steps(self._timer, self._flow.athrow(error))
 
     def aclose(self) -> Awaitable[Any]:
-        return self._steps(self._account, self._flow.aclose())
+        return self._steps(self._timer, self._flow.aclose())

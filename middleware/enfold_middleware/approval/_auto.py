@@ -1,4 +1,4 @@
-"""Letting a model wave through the calls that are plainly safe."""
+"""Letting a model approve the calls that are plainly safe."""
 
 from __future__ import annotations
 
@@ -59,16 +59,20 @@ class AutoApprove(HumanInTheLoop):
         self._output = OutputSchema(Rating)
 
     async def _decide(self, request: ToolRequest, question: dict[str, Any], rule: Rule) -> Decision:
-        if "approve" not in rule.allowed:  # what a person may not do, a model may not either
+        # If the rule does not let a person approve this call, a model may not approve it either.
+        if "approve" not in rule.allowed:
             return ask(request, question, rule)
         # On resuming, the person's answer stands: a second rating must not overrule it.
         answers: list[Decision] = []
         try:
             return ask(request, question, rule, answers.append)
-        except BaseException:  # the pause; nothing is awaited, so it cannot be a cancellation
+        except BaseException:
+            # This is the pause. Nothing was awaited, so it cannot be a cancellation. If the
+            # question has no answer yet, drop the pause and rate the call first.
             if answers:
                 raise
-        approved = request.run.locals.setdefault(self, {})  # so that a retry is not rated again
+        # Remember the approved calls, so that a retry is not rated again.
+        approved = request.run.locals.setdefault(self, {})
         if approved.get(request.run.idempotency_key) == request.tool_call:
             return Approve()
         rating = await self._rate(request)
@@ -106,9 +110,10 @@ class AutoApprove(HumanInTheLoop):
 
 
 def _said_by_user(run: Run) -> list[str]:
-    """Injected text arrives by tool results, and so by all that a model wrote after them.
+    """The messages that the user wrote, without any that a model wrote.
 
-    That includes a summary and a child's task, although both have the user's role.
+    A tool result can inject instructions into whatever a model writes after it. That includes a
+    summary and a subagent's task, although both have the user's role.
     """
     top, outer = run, run.parent
     while outer is not None:

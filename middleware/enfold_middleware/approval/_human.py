@@ -24,7 +24,7 @@ from enfold import (
     Update,
 )
 
-from .._calling import settled
+from .._calling import maybe_await
 from .._changed_calls import on_change, tool_of
 from .._edits import note_edit, with_edit_notice
 from .._options import check_count
@@ -78,7 +78,7 @@ class HumanInTheLoop(Middleware):
         return self._rules.get(tool_name, self._rules.get("*")) is not None
 
     def instrument(self, hook: Hook) -> Hook:
-        """Hold the hooks further in to the call that was approved."""
+        """Refuse a call that an inner hook changes after it has been approved."""
         if hook.name != "wrap_tool_attempt" or hook.owner.approves:
             return hook
 
@@ -108,7 +108,8 @@ class HumanInTheLoop(Middleware):
             yield request
             return
 
-        # The mark is stored, so it is made of placeholders. enfold 0.1 made it of the values.
+        # The fingerprint is stored, so it is made from placeholders and not from hidden values.
+        # Threads of enfold 0.1 have fingerprints of the values, so look for both.
         mark = _fingerprint(call.replace(args=concealed(call.args, hidden_values(run))))
         declined, marks = run.state.get("declined_calls", ()), (mark, _fingerprint(call))
         if any(id == run.id and seen in marks for id, _, seen in declined):
@@ -141,9 +142,10 @@ class HumanInTheLoop(Middleware):
         if (rule is None and not run.answered) or _cannot_run(request):
             return None
         asked = [one.payload for one in run.answered if _is_approval(one.payload)]
-        if rule is not None and (rule.when is None or await settled(rule.when(request))):
+        if rule is not None and (rule.when is None or await maybe_await(rule.when(request))):
             return rule
-        # The rules changed while a person was deciding. The last review honours the decision.
+        # The call has an answer but no rule, so the rules changed while a person was deciding. The
+        # innermost approval middleware applies the decision.
         reviews = [h.owner for h in run.hooks["wrap_tool_attempt"]]
         if asked and [one for one in reviews if isinstance(one, HumanInTheLoop)][-1] is self:
             return Rule(asked[0]["allowed_decisions"])
@@ -152,7 +154,7 @@ class HumanInTheLoop(Middleware):
     async def _question(self, request: ToolRequest, rule: Rule) -> dict[str, Any]:
         call, tool, text = request.tool_call, tool_of(request), rule.description
         if not isinstance(text, str):
-            text = await settled(text(request))
+            text = await maybe_await(text(request))
         hidden = hidden_values(request.run)
         return {
             "type": "approval",

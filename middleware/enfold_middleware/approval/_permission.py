@@ -18,9 +18,9 @@ from enfold import (
     ToolRequest,
 )
 
-from .._calling import settled
+from .._calling import maybe_await
 from .._changed_calls import on_change
-from .._lineage import home_of
+from .._lineage import owning_run
 from .._tool_names import Named, names_of, refuse_unknown
 
 Names = Iterable[Named] | Callable[[Run], Iterable[Named] | Awaitable[Iterable[Named]]]
@@ -80,16 +80,16 @@ class ToolPermission(Middleware):
         return on_change(hook, judge)
 
     async def _permits(self, run: Run) -> Callable[[str], bool]:
-        run = home_of(self, run)  # a child may do no more than the run that it works for
+        run = owning_run(self, run)  # a child may do no more than the run that it works for
         allow, deny = [
-            names if isinstance(names, frozenset) else names_of(await settled(names(run)))
+            names if isinstance(names, frozenset) else names_of(await maybe_await(names(run)))
             for names in (self._allow, self._deny)
         ]
         return lambda name: (name in allow or "*" in allow) and not (name in deny or "*" in deny)
 
     async def _refusal(self, request: ToolRequest) -> ToolMessage | None:
         name, permits = request.tool_call.name, await self._permits(request.run)
-        if permits(name) and (self._check is None or await settled(self._check(request))):
+        if permits(name) and (self._check is None or await maybe_await(self._check(request))):
             return None
         return ToolMessage(
             f"This call is not permitted, so {name} was not run. Do not repeat it.", is_error=True

@@ -70,7 +70,7 @@ class Budget(ModelLimit):
             price_list()
 
     def transform_input(self, messages: list[Message], run: Run) -> None:
-        """An earlier message that is larger than the whole budget would refuse every later turn."""
+        """Drop unanswered messages that exceed the whole budget, as they would block every turn."""
         history = run.state["messages"]
         if not history or _is_reply(history[-1]) or run.agent is None:
             return
@@ -90,7 +90,8 @@ class Budget(ModelLimit):
         size = estimate_tokens(request.messages) + estimate_tokens(request.system_prompt or "")
         expected = self._amounts(Usage(size), request.model)
         self._refuse(request, self._exhausted(ledger) or self._too_large(ledger, expected))
-        _reserve(ledger, expected, 1)  # or parallel children would all fit in the same room
+        # Reserve the input, or parallel subagents would each count on the same remaining budget.
+        _reserve(ledger, expected, 1)
         run = request.run
         usage_before, streamed_before = run.usage, run.streamed_tokens
         try:
@@ -149,7 +150,7 @@ def _is_reply(message: Message) -> bool:
 
 
 def _was_cut(failure: BaseException) -> bool:
-    """Whether the request was left while under way, as opposed to refused or never sent."""
+    """Whether the request was abandoned midway, as opposed to refused or never sent."""
     return isinstance(failure, anyio.get_cancelled_exc_class() | TimeoutError | BadReplyError)
 
 

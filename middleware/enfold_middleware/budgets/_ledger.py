@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from enfold import AssistantMessage, Middleware, RejectedError, Run
 
-from .._lineage import home_of
+from .._lineage import owning_run
 
 Per = Literal["run", "thread"]
 
@@ -52,7 +52,7 @@ class Limit(Middleware):
     def _ledger(self, run: Run) -> Ledger:
         ledger: Ledger | None = run.locals.get(self)
         if ledger is None:
-            home = home_of(self, run)
+            home = owning_run(self, run)
             ledger = Ledger(run, self._key) if home is run else self._ledger(home)
             run.locals[self] = ledger
         return ledger
@@ -61,7 +61,7 @@ class Limit(Middleware):
         return LimitError(f"{self.name}: {problem}. Raise the limit, or ask less.", limit=self.name)
 
 
-def can_end_in_words(run: Run) -> bool:
+def can_end_with_notice(run: Run) -> bool:
     """Whether a notice can be this run's answer. It cannot stand in for a typed one."""
     return run.agent is not None and run.agent.output_type is None
 

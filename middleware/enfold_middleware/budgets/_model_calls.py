@@ -7,7 +7,7 @@ from typing import Literal
 from enfold import ModelFlow, ModelRequest, Run, State, ToolFlow, ToolMessage, ToolRequest, Update
 
 from .._options import one_of
-from ._ledger import Ledger, Limit, LimitError, call_limits, can_end_in_words, notice
+from ._ledger import Ledger, Limit, LimitError, call_limits, can_end_with_notice, notice
 
 
 class ModelLimitError(LimitError):
@@ -26,20 +26,23 @@ class ModelLimit(Limit):
         raise NotImplementedError
 
     def before_model(self, state: State, run: Run) -> Update:
-        if (problem := self._exhausted(self._ledger(run))) and self._ends_in_words(run):
+        if (problem := self._exhausted(self._ledger(run))) and self._ends_with_notice(run):
             return {"append": [notice(problem)], "jump_to": "end"}
-        return None  # an error is raised at the attempt, when the count has been stored
+        # With exit_behavior="error", the attempt hook raises, after the count has been stored.
+        return None
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
         run = request.run
-        calls = run.locals.setdefault((self, "calls"), [])  # several at once, under a hedge
+        # Count the calls in progress, since `Hedge` makes several at once.
+        calls = run.locals.setdefault((self, "calls"), [])
         calls.append(None)
         try:
             yield request
         except ModelLimitError as refusal:
-            # A notice must not win a race against a real reply.
+            # If another call is still in progress, raise, so that the notice does not replace that
+            # call's reply.
             mine = refusal.owner_id == id(self) and len(calls) == 1
-            if not mine or refusal.__cause__ or not self._ends_in_words(run):
+            if not mine or refusal.__cause__ or not self._ends_with_notice(run):
                 raise
             run.update(jump_to="end")
             yield notice(refusal.problem)
@@ -54,10 +57,11 @@ class ModelLimit(Limit):
                 raise
             yield ToolMessage(f"The tool was stopped, because {refusal.problem}.", is_error=True)
 
-    def _ends_in_words(self, run: Run) -> bool:
-        # A child ends quietly, so that the top run stores what it used before stopping.
+    def _ends_with_notice(self, run: Run) -> bool:
+        # A subagent always ends with a notice, so that the root run can store its usage before it
+        # stops.
         is_child = self._ledger(run).run.id != run.id
-        return (self.exit_behavior == "end" or is_child) and can_end_in_words(run)
+        return (self.exit_behavior == "end" or is_child) and can_end_with_notice(run)
 
     def _refuse(self, request: ModelRequest, problem: str | None) -> None:
         run = request.run

@@ -19,7 +19,7 @@ from enfold import (
 
 from .._options import check_count, one_of
 from .._tool_names import Named, name_of, refuse_unknown
-from ._ledger import Limit, call_limits, can_end_in_words, notice
+from ._ledger import Limit, call_limits, can_end_with_notice, notice
 
 
 class _Round(TypedDict):
@@ -71,13 +71,14 @@ class ToolCallLimit(Limit):
         latest: _Round | None = self._ledger(run).notes.get(run.id)
         if latest is None or latest["refusals"] < self._max_refusals:
             return None
-        if self.exit_behavior == "error" or not can_end_in_words(run):
+        if self.exit_behavior == "error" or not can_end_with_notice(run):
             raise self._error(latest["problem"])
         return {"append": [notice(latest["problem"])], "jump_to": "end"}
 
     def after_agent(self, state: State, run: Run) -> None:
         ledger = self._ledger(run)
-        if ledger.run.id != run.id:  # or each child would add to what the parent stores
+        # Remove a subagent's notes, or the parent's stored state would grow with each one.
+        if ledger.run.id != run.id:
             ledger.notes.pop(run.id, None)
 
     async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
@@ -85,7 +86,8 @@ class ToolCallLimit(Limit):
         if run.agent is None:  # a wrapped function, which no model asked for
             yield request
             return
-        # The first call to get here decides for all of its reply, whichever task is first.
+        # The first call to arrive decides for all calls of its reply, so the outcome does not
+        # depend on which task runs first.
         is_first = run.locals.get((self, "step")) != run.step
         run.locals[self, "step"] = run.step
         latest = self._admit(run, [*_open_calls(run), call] if is_first else [call])

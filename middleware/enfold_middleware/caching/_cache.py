@@ -27,14 +27,14 @@ from enfold import (
     task_group,
 )
 
-from .._calling import settled
+from .._calling import maybe_await
 from .._options import check_count, check_numbers
 from .._privacy import output_is_guarded
 from .._tool_names import Tools, names_of, refuse_unknown
+from ._backends import MemoryBackend, SQLiteBackend
 from ._entries import Answer, is_whole, pack, unpack
-from ._flights import Fetch, Flight
 from ._keys import Key, model_key, tool_key
-from ._shelves import MemoryShelf, SQLiteShelf
+from ._single_flight import Fetch, SharedCall
 
 logger = logging.getLogger("enfold.cache")
 
@@ -69,8 +69,8 @@ class Cache(Middleware):
         check_numbers(ttl=ttl)
         if scope is not None and not callable(scope):
             raise TypeError("scope is a function of the run, as in lambda run: run.context.user.")
-        self._path = None if path is None or path == ":memory:" else os.path.abspath(path)
-        if self._path and not os.path.isdir(folder := os.path.dirname(self._path)):
+        self.path = None if path is None or path == ":memory:" else os.path.abspath(path)
+        if self.path and not os.path.isdir(folder := os.path.dirname(self.path)):
             raise FileNotFoundError(f"The cache's folder {folder} does not exist. Create it.")
         self._ttl = math.inf if ttl is None else ttl
         self._max_entries = max_entries
@@ -78,15 +78,15 @@ class Cache(Middleware):
         self._tools = None if tools is None else frozenset(names_of(tools))
         self._model_calls = model_calls
         self._check_names = check_names
-        self._memory = MemoryShelf(max_entries, self._ttl, max_bytes)
-        self._flights: dict[Hashable, Flight] = {}
+        self._memory = MemoryBackend(max_entries, self._ttl, max_bytes)
+        self._in_flight: dict[Hashable, SharedCall] = {}
 
     async def clear(self) -> None:
         """Forget every entry."""
         await self._memory.clear()
-        if self._path is not None:
-            async with aclosing(SQLiteShelf(self._path, self._max_entries, self._ttl)) as shelf:
-                await shelf.clear()
+        if self.path is not None:
+            async with aclosing(SQLiteBackend(self.path, self._max_entries, self._ttl)) as backend:
+                await backend.clear()
 
     def uses(self, hook: str) -> bool:
         return self._model_calls or hook == "wrap_tool_attempt"
@@ -96,10 +96,12 @@ class Cache(Middleware):
             refuse_unknown(self.name, self._tools, tools)
 
     async def lifespan(self) -> AsyncIterator[anyio.abc.TaskGroup]:
-        async with task_group() as tasks:  # where a request can outlast the run that started it
+        # Shared requests run in this task group, so one can outlast the run that started it.
+        async with task_group() as tasks:
             yield tasks
 
-    # Attempt hooks see a call as it is sent, and guards and permissions are outside them.
+    # The cache uses attempt hooks: they see a call as it is sent, and a hit still passes the guards
+    # and permissions in the call hooks.
     async def wrap_model_attempt(self, request: ModelRequest, handler: ModelHandler) -> Any:
         key = model_key(request, await self._scope_of(request.run, "wrap_model_attempt"))
         return await self._answer(key, request, handler)
@@ -115,8 +117,9 @@ class Cache(Middleware):
         return tool_key(request, request.tool, scope, scoped=self._scope is not None)
 
     async def _scope_of(self, run: Run, kind: str) -> Any:
-        scope = None if self._scope is None else await settled(self._scope(run))
-        # A guard that restores values when the run ends has placeholders of this thread's own.
+        scope = None if self._scope is None else await maybe_await(self._scope(run))
+        # A reversible guard further in puts this thread's own placeholders into the answer, so no
+        # other thread may share the entry.
         restoring = [hook.owner for hook in run.hooks["wrap_agent"] if hook.owner.guard]
         if restoring and any(owner in restoring for owner in self._inside(run, kind)):
             return scope, run.thread_id or run.id
@@ -131,7 +134,8 @@ class Cache(Middleware):
             return request.run.agent is None
         if self._tools.isdisjoint(("*", request.tool_call.name)):
             return False
-        # In front of an approval, a hit would skip it and a reviewer's words would be kept.
+        # If an approval comes after the cache, a hit would skip it, and a reviewer's response would
+        # be cached as the tool's result.
         for owner in self._inside(request.run, "wrap_tool_attempt"):
             reviews = getattr(owner, "reviews", None)
             if reviews is not None and reviews(request.tool_call.name):
@@ -142,13 +146,13 @@ class Cache(Middleware):
         run = request.run
         if isinstance(request, ModelRequest) and request.purpose != "reply":
             return await self._shared(key, request, handler)
-        # A hook that repeats a call that has not failed, to hedge or because it disliked the
-        # answer, wants a new one.
+        # A hook that repeats a call which has not failed wants a new answer: it is hedging, or it
+        # rejected the first one.
         asked = run.locals.setdefault(self, set())
         if (mark := (run.idempotency_key, key)) in asked:
             answer, data = await self._fetch(key, request, handler)
-            if data is not None and (flight := self._flights.get(_on_this_loop(key))):
-                flight.settle(data)
+            if data is not None and (shared := self._in_flight.get(_on_this_loop(key))):
+                shared.share(data)
             return answer
         asked.add(mark)
         try:
@@ -161,28 +165,33 @@ class Cache(Middleware):
         async def look_or_fetch() -> tuple[Answer, bytes | None]:
             return await self._get(key, request.run) or await self._fetch(key, request, handler)
 
-        if self._path is None and (found := await self._get(key, request.run)) is not None:
-            await anyio.lowlevel.checkpoint()  # a run of hits must still let the loop turn
+        if self.path is None and (found := await self._get(key, request.run)) is not None:
+            # Yield to the event loop, or a long series of hits would block it.
+            await anyio.lowlevel.checkpoint()
             return found[0]
-        while (flight := self._flights.get(_on_this_loop(key))) is not None:
-            await flight.follow()
-            if flight.data is not None:
-                return unpack(flight.data)
-            if flight.answer is not None or flight.error is not None:  # not one to share
+        while (shared := self._in_flight.get(_on_this_loop(key))) is not None:
+            await shared.follow()
+            if shared.data is not None:
+                return unpack(shared.data)
+            # The leader's outcome cannot be shared, so make a request of our own.
+            if shared.answer is not None or shared.error is not None:
                 return (await self._fetch(key, request, handler))[0]
         return await self._lead(key, request, look_or_fetch)
 
     async def _lead(self, key: Key, request: Request, fetch: Fetch) -> Answer:
-        run, start = request.run, partial(Flight, self._flights, _on_this_loop(key))
-        if run.streaming:  # it feeds this caller's stream, so it cannot go on without the caller
+        run, start = request.run, partial(SharedCall, self._in_flight, _on_this_loop(key))
+        # A streamed request writes to this caller's stream, so it must end if the caller does.
+        if run.streaming:
             return await start().lead_in_place(fetch)
         tasks = None
         if isinstance(request, ModelRequest):
-            with suppress(MiddlewareError):  # bound to a model that no open agent knows of
+            # The lifespan has not run if the cache is bound to a model that no open agent lists.
+            with suppress(MiddlewareError):
                 tasks = run.resource(self)
         if tasks is not None:
             return await start().lead(fetch, tasks)
-        async with task_group() as tasks:  # a tool needs its run, so the run waits for it
+        # A tool call uses its run, so the run stays until the call has ended.
+        async with task_group() as tasks:
             return await start().lead(fetch, tasks)
 
     async def _fetch(
@@ -198,9 +207,9 @@ class Cache(Middleware):
                 return answer, None
         if len(data := pack(answer)) <= MAX_ENTRY_BYTES:
             try:
-                await self._shelf(key, request.run).put(key.digest, data, time())
+                await self._backend(key, request.run).put(key.digest, data, time())
             except (sqlite3.Error, OSError) as error:
-                logger.warning("%s cannot write to %s: %s", self.name, self._path, error)
+                logger.warning("%s cannot write to %s: %s", self.name, self.path, error)
         return answer, data
 
     async def _still_has(self, key: Key, request: ToolRequest) -> bool:
@@ -211,18 +220,18 @@ class Cache(Middleware):
 
     async def _get(self, key: Key, run: Run) -> tuple[Answer, bytes] | None:
         try:
-            data = await self._shelf(key, run).get(key.digest, time())
+            data = await self._backend(key, run).get(key.digest, time())
         except (sqlite3.Error, OSError) as error:
-            logger.warning("%s cannot read %s: %s", self.name, self._path, error)
+            logger.warning("%s cannot read %s: %s", self.name, self.path, error)
             return None
         # An older file may hold replies that were cut off.
         return (answer, data) if data is not None and is_whole(answer := unpack(data)) else None
 
-    def _shelf(self, key: Key, run: Run) -> MemoryShelf | SQLiteShelf:
+    def _backend(self, key: Key, run: Run) -> MemoryBackend | SQLiteBackend:
         # An answer that a guard has yet to see stays off the disk.
-        if self._path is None or not key.portable or output_is_guarded(run):
+        if self.path is None or not key.portable or output_is_guarded(run):
             return self._memory
-        return run.connection(self, partial(SQLiteShelf, self._path, self._max_entries, self._ttl))
+        return run.connection(self, partial(SQLiteBackend, self.path, self._max_entries, self._ttl))
 
 
 def _on_this_loop(key: Key) -> Hashable:

@@ -106,27 +106,27 @@ def joined(*parts: bytes) -> bytes:
 
 
 def token(owner: object) -> bytes:
-    """Stands for one object. Unlike its id, it never passes to another one."""
+    """Random bytes that identify one object. Unlike its id, they are never reused for another."""
     if id(owner) not in _TOKENS:
         weakref.finalize(owner, _TOKENS.pop, id(owner), None)
     return _TOKENS.setdefault(id(owner), os.urandom(16))
 
 
 def plain_function(function: object) -> bytes | None:
-    """The digest of a function that is all in its module, as another process would make it."""
+    """The digest of a module-level function with no closure. It is the same in every process."""
     if not isinstance(function, FunctionType) or function.__closure__:
         return None
     code, module = function.__code__, sys.modules.get(function.__module__)
     if "<locals>" in code.co_qualname or getattr(module, "__dict__", 0) is not function.__globals__:
         return None
     name = function.__module__, function.__qualname__
-    prints = Fingerprints()
-    digest = prints.of([name, code, function.__defaults__, function.__kwdefaults__])
-    return digest if prints.comparable and prints.portable else None
+    fingerprints = Fingerprints()
+    digest = fingerprints.of([name, code, function.__defaults__, function.__kwdefaults__])
+    return digest if fingerprints.comparable and fingerprints.portable else None
 
 
-def very_function(function: object, holder: object) -> bytes:
-    """Stands for one closure, partial or object's method. `holder` does if it cannot be tracked."""
+def function_identity(function: object, holder: object) -> bytes:
+    """Identify one closure, partial or bound method, or else its `holder`, within this process."""
     with suppress(TypeError):  # raised for an object that takes no weak reference
         if isinstance(function, MethodType):  # each look-up of a method makes a new object
             return token(function.__self__) + token(function.__func__)
@@ -150,7 +150,7 @@ def _of_scalar(value: Any) -> bytes | None:
 
 
 def _flat_text(value: Any) -> bytes | None:
-    """The quick way for a list or a dict of plain scalars, whose reprs hide nothing."""
+    """A fast path for a list or dict of plain scalars, whose repr shows their whole value."""
     with suppress(ValueError):  # raised for an integer too long to print
         if type(value) in (list, tuple) and _PLAIN.issuperset(map(type, value)):
             return repr(value).encode()

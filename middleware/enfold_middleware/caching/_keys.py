@@ -13,7 +13,7 @@ from enfold import Message, MiddlewareError, ModelRequest, Run, Tool, ToolReques
 from enfold.models import Model
 
 from ..budgets._ledger import Limit
-from ._fingerprints import Fingerprints, joined, plain_function, token, very_function
+from ._fingerprints import Fingerprints, function_identity, joined, plain_function, token
 
 # A context is read for each call, on the loop. One with more parts counts as not comparable.
 _MOST_CONTEXT_PARTS = 5_000
@@ -73,10 +73,10 @@ def _inside(model: Model) -> Key | None:
 
 
 def _of_settings(settings: Any, model: Model) -> Key:
-    prints = Fingerprints(most=_MOST_CONTEXT_PARTS)
-    digest = prints.of(settings)
-    if prints.comparable:
-        return Key(digest, prints.portable)
+    fingerprints = Fingerprints(most=_MOST_CONTEXT_PARTS)
+    digest = fingerprints.of(settings)
+    if fingerprints.comparable:
+        return Key(digest, fingerprints.portable)
     return Key(joined(digest, token(model)), portable=False)
 
 
@@ -90,7 +90,7 @@ def _langchain_settings(chat_model: Any) -> Any:
 
 
 def tool_key(request: ToolRequest, tool: Tool, scope: Any, *, scoped: bool) -> Key:
-    """Unless the cache is `scoped`, the key is the caller's and the context's own."""
+    """The key of a tool call. Unless the cache is `scoped`, it covers the caller and context."""
     run, call = request.run, request.tool_call
     given = Fingerprints(records=True)
     asked = given.of([call.name, tool.description, tool.parameters, call.args, scope])
@@ -102,11 +102,11 @@ def tool_key(request: ToolRequest, tool: Tool, scope: Any, *, scoped: bool) -> K
         )
     parts = [Key(asked, given.portable), _function(run, tool)]
     if not scoped:
-        contexts = [one.context for one in _lineage(run) if one.context is not None]
+        contexts = [one.context for one in _with_ancestors(run) if one.context is not None]
         distinct = [*{id(context): context for context in contexts}.values()]
         parts.append(_read_from(run, [run.caller, distinct], _MOST_CONTEXT_PARTS))
     if run.agent is not None and _takes_the_run(tool):
-        parts.append(_read_from(run, [*map(_own_state, _lineage(run))], float("inf")))
+        parts.append(_read_from(run, [*map(_own_state, _with_ancestors(run))], float("inf")))
     return Key(joined(*(part.digest for part in parts)), all(part.portable for part in parts))
 
 
@@ -116,21 +116,21 @@ def _function(run: Run, tool: Tool) -> Key:
         function = getattr(function, "original", function)
     if (digest := plain_function(function)) is not None:
         return Key(digest)
-    return Key(very_function(function, tool), portable=False)
+    return Key(function_identity(function, tool), portable=False)
 
 
 def _read_from(run: Run, value: Any, most: float) -> Key:
     """The key of something that a tool can read from its run."""
-    prints = Fingerprints(most=most)
-    digest = prints.of(value)
-    if prints.comparable:
-        return Key(digest, prints.portable)
+    fingerprints = Fingerprints(most=most)
+    digest = fingerprints.of(value)
+    if fingerprints.comparable:
+        return Key(digest, fingerprints.portable)
     return Key(joined(digest, _thread(run)), portable=False)
 
 
 def _thread(run: Run) -> bytes:
     """The thread, or else the run, that the call is a part of. A subagent has none of its own."""
-    runs = _lineage(run)
+    runs = _with_ancestors(run)
     ids = [one.thread_id for one in runs if one.thread_id is not None]
     outermost = next((one for one in reversed(runs) if one.thread_id is not None), None)
     if outermost is None or outermost.agent is None:
@@ -139,7 +139,7 @@ def _thread(run: Run) -> bytes:
     return token(outermost.agent.store) + Fingerprints().of([*dict.fromkeys(ids)])
 
 
-def _lineage(run: Run) -> list[Run]:
+def _with_ancestors(run: Run) -> list[Run]:
     runs = [run]
     while (parent := runs[-1].parent) is not None:
         runs.append(parent)

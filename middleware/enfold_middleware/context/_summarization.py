@@ -19,7 +19,7 @@ from enfold import (
 )
 from enfold.models import resolve_model
 
-from .._calling import settled
+from .._calling import maybe_await
 from .._options import check_count
 from .._summaries import as_summary, is_summary
 from ._sizes import Size, TokenCounter, Unit, absolute, checked_size, group_start, preamble
@@ -186,7 +186,7 @@ class Summarization(Middleware):
 
     async def _write(self, messages: list[Message], main: Model) -> str:
         if self._function is not None:
-            if not (text := (await settled(self._function(messages))).strip()):
+            if not (text := (await maybe_await(self._function(messages))).strip()):
                 raise ValueError("The summary is empty.")
             return text
         model = self.model or main

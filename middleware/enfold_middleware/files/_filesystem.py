@@ -23,7 +23,7 @@ from enfold import (
     Update,
 )
 
-from .._instructions import instructed
+from .._instructions import with_instructions
 from .._options import check_count, check_numbers
 from .._tool_names import names_of
 from ..context import estimate_tokens
@@ -95,7 +95,7 @@ class Filesystem(Middleware):
         return bool(self.system_prompt)
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
-        yield instructed(request, self.system_prompt)
+        yield with_instructions(request, self.system_prompt)
 
     # Not in `wrap_tool_call`: a guard outside that hook would see a result only once it is filed.
     def before_model(self, state: State, run: Run) -> Update:

@@ -13,7 +13,7 @@ from anyio import to_thread
 
 from enfold import AssistantMessage, Message, MiddlewareError, Run, State, ToolMessage, Update
 
-from .._calling import settled
+from .._calling import maybe_await
 from .._options import check_numbers, one_of
 from ._guard import BlockedError, Guard, M, Source
 from ._json_text import unescaped
@@ -141,8 +141,8 @@ def _as_answer(notice: str) -> AssistantMessage:
 
 async def _classify(classifier: Classifier, text: str) -> Verdict:
     if any(map(inspect.iscoroutinefunction, (classifier, type(classifier).__call__))):
-        return await settled(classifier(text))
-    return await settled(await to_thread.run_sync(classifier, text, abandon_on_cancel=True))
+        return await maybe_await(classifier(text))
+    return await maybe_await(await to_thread.run_sync(classifier, text, abandon_on_cancel=True))
 
 
 async def _text_of(message: Message) -> str:

@@ -23,7 +23,7 @@ from enfold import (
     UserMessage,
 )
 
-from .._calling import settled
+from .._calling import maybe_await
 from .._options import check_count
 
 Validate = Callable[[Any], Awaitable[bool | str | None] | bool | str | None]
@@ -127,7 +127,7 @@ class OutputValidator(Middleware):
 
     async def _verdict(self, answer: Any) -> str | None:
         try:
-            verdict = await settled(self.validate(answer))
+            verdict = await maybe_await(self.validate(answer))
         except ValueError as error:
             verdict = str(error) or False
         if not isinstance(verdict, bool | str | None):

@@ -12,37 +12,37 @@ import msgspec
 
 from enfold import AgentRequest, Hook, Message, Middleware, Run
 
-from .._calling import rehook, settled
-from .._lineage import top_of
+from .._calling import maybe_await, replace_function
+from .._lineage import root_run
 
 MAX_TEXT = 10_000
 
 
 class Observer(Middleware):
-    """One that writes to a destination, such as a logger, which another may share."""
+    """Middleware that record runs to a destination, such as a logger, which several may share."""
 
     inherit = True
 
     def instrument(self, hook: Hook) -> Hook:
-        """Input is screened before `wrap_agent`, which must still see a run that fails there."""
+        """Record a run that fails in `transform_input`, which comes before `wrap_agent`."""
         if hook.name != "transform_input":
             return hook
 
         async def watched(messages: list[Message], run: Run) -> Any:
             try:
-                return await settled(hook.function(messages, run))
+                return await maybe_await(hook.function(messages, run))
             except Exception as error:
                 if run.step:  # a message that was steered into a run, inside `wrap_agent`
                     raise
                 record = Hook(self, "wrap_agent", self.wrap_agent).as_handler()
                 return await record(AgentRequest(run, []), partial(_fail, error))
 
-        return rehook(hook, watched)
+        return replace_function(hook, watched)
 
     def _destination(self) -> Hashable:
         raise NotImplementedError
 
-    def _gives_way(self, run: Run) -> bool:
+    def _is_duplicate(self, run: Run) -> bool:
         """A child with its own observer for the same destination is not recorded twice."""
         if run.parent is not None:
             for hook in reversed(run.hooks["wrap_agent"]):
@@ -63,10 +63,10 @@ def checked_rate(rate: float) -> float:
 
 
 def is_sampled(run: Run, rate: float) -> bool:
-    """By the top run's id: the same for its children, after a pause, and in any process."""
+    """Sample by the root run's id, so that subagents, resumes and other processes agree."""
     if rate == 1:
         return True
-    return int.from_bytes(sha256(top_of(run).id.encode()).digest()[:6]) < rate * 2**48
+    return int.from_bytes(sha256(root_run(run).id.encode()).digest()[:6]) < rate * 2**48
 
 
 def as_text(value: object) -> str:

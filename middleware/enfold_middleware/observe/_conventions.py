@@ -38,7 +38,7 @@ def provider_name(model: Model) -> str:
 
 
 def of_model(model: Model) -> Attributes:
-    """Those that have few values, as a metric's must."""
+    """The model's attributes. All have low cardinality, so metrics can use them too."""
     found: Attributes = {
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": provider_name(model),

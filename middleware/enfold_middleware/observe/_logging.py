@@ -97,7 +97,7 @@ class Logging(Observer):
             level = max(level, logging.ERROR if event == "run" else logging.WARNING)
         if not self._logger.isEnabledFor(level) or not is_sampled(run, self._sample_rate):
             return
-        if self._gives_way(run):
+        if self._is_duplicate(run):
             return
         agent, parent = run.agent, run.parent
         fields = {

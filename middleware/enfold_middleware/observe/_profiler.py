@@ -23,8 +23,8 @@ from enfold import (
     ToolRequest,
 )
 
-from .._calling import rehook, settled
-from .._lineage import home_of
+from .._calling import maybe_await, replace_function
+from .._lineage import owning_run
 from ._base import status_of
 
 MAX_SPANS = 5_000
@@ -64,7 +64,7 @@ class _Recording:
 
 
 class _Span:
-    """A stopwatch that stands still while anything inside it is under way."""
+    """One timed call. Its own time stops while any span inside it is open."""
 
     duration = own = 0.0
     status = "ok"
@@ -78,12 +78,12 @@ class _Span:
             recording.spans.append(self)
         self.start = self._since = perf_counter()
 
-    def hold(self) -> None:
+    def suspend(self) -> None:
         if not self._inner:
             self.own += perf_counter() - self._since
         self._inner += 1
 
-    def go_on(self) -> None:
+    def resume(self) -> None:
         self._inner -= 1
         self._since = perf_counter()
 
@@ -138,42 +138,43 @@ class Profiler(Middleware):
         ]
         return "\n".join(lines)
 
-    # Its own three hooks make sure that the loop, a model and a tool always have a hook around.
+    # A callee is timed from the innermost hook around it. These three hooks make sure that there is
+    # one, even if the agent has no other middleware.
     async def wrap_agent(self, request: AgentRequest, handler: AgentHandler) -> Any:
-        return await self._reporting(request, self._timing_the_core(self, "wrap_agent", handler))
+        return await self._reporting(request, self._timing_the_callee(self, "wrap_agent", handler))
 
     async def wrap_model_attempt(self, request: ModelRequest, handler: ModelHandler) -> Any:
-        return await self._timing_the_core(self, "wrap_model_attempt", handler)(request)
+        return await self._timing_the_callee(self, "wrap_model_attempt", handler)(request)
 
     async def wrap_tool_attempt(self, request: ToolRequest, handler: ToolHandler) -> Any:
-        return await self._timing_the_core(self, "wrap_tool_attempt", handler)(request)
+        return await self._timing_the_callee(self, "wrap_tool_attempt", handler)(request)
 
     def instrument(self, hook: Hook) -> Hook:
         if hook.name == "lifespan":
             return hook
         if hook.name == "transform_stream":
-            return rehook(hook, self._timed_stream(hook))
+            return replace_function(hook, self._timed_stream(hook))
         if hook.name.startswith("wrap_"):
-            return rehook(hook, self._timed_wrap(hook))
+            return replace_function(hook, self._timed_wrap(hook))
 
         async def timed(given: Any, run: Run) -> Any:
             with self._span(run, "hook", hook.label):
-                return await settled(hook.function(given, run))
+                return await maybe_await(hook.function(given, run))
 
-        return rehook(hook, timed)
+        return replace_function(hook, timed)
 
     def _timed_wrap(self, hook: Hook) -> Callable[..., Any]:
         around = hook.as_handler()
 
         async def timed(request: Any, handler: Handler) -> Any:
-            handler = self._timing_the_core(hook.owner, hook.name, handler)
+            handler = self._timing_the_callee(hook.owner, hook.name, handler)
 
             async def inner(passed: Any) -> Any:
-                span.hold()
+                span.suspend()
                 try:
                     return await handler(passed)
                 finally:
-                    span.go_on()
+                    span.resume()
 
             with self._span(request.run, "hook", hook.label) as span:
                 return await around(request, inner)
@@ -187,28 +188,29 @@ class Profiler(Middleware):
         async def timed(deltas: AsyncIterator[Any], run: Run) -> AsyncIterator[Any]:
             async def source() -> Any:
                 while True:
-                    span.hold()
+                    span.suspend()
                     try:
                         delta = await anext(deltas, None)
                     finally:
-                        span.go_on()
+                        span.resume()
                     if delta is None:
                         return
                     yield delta
 
-            # It works beside the model, so it does not stop the model's watch.
+            # A stream hook runs while the model is generating, so it does not suspend the model's
+            # span.
             span = _Span(self._recording(run), _OPEN.get({}).get(self), "hook", hook.label)
             with self._closing(span):
                 async with aclosing(source()) as given, aclosing(hook.function(given, run)) as out:
                     async for delta in out:
-                        span.hold()
+                        span.suspend()
                         yield delta
-                        span.go_on()
+                        span.resume()
 
         return timed
 
-    def _timing_the_core(self, owner: object, kind: str, handler: Handler) -> Handler:
-        """What the innermost hook of its kind calls is the loop, a model or a tool."""
+    def _timing_the_callee(self, owner: object, kind: str, handler: Handler) -> Handler:
+        """Time what the innermost hook of a kind calls: the agent's loop, a model or a tool."""
         if kind in ("wrap_model_call", "wrap_tool_call"):
             return handler
 
@@ -216,7 +218,7 @@ class Profiler(Middleware):
             run = request.run
             if (hooks := run.hooks[kind]) and hooks[-1].owner is not owner:
                 return await handler(request)
-            with self._span(run, *_core_of(request)) as span:
+            with self._span(run, *_callee_of(request)) as span:
                 answer = await handler(request)
                 if getattr(answer, "is_error", False):
                     span.status = "error"
@@ -243,12 +245,13 @@ class Profiler(Middleware):
             recording.agent_hooks -= 1
             if not recording.agent_hooks:
                 self.last = recording.data()
-                if ended:  # else it was cancelled, and nobody is listening
+                # A cancelled run has no consumer left to send the event to.
+                if ended:
                     await run.emit(self.last)
 
     def _recording(self, run: Run) -> _Recording:
         if self not in run.locals:
-            home = home_of(self, run)
+            home = owning_run(self, run)
             run.locals[self] = _Recording(run) if home is run else self._recording(home)
         recording: _Recording = run.locals[self]
         return recording
@@ -258,7 +261,7 @@ class Profiler(Middleware):
         spans = _OPEN.get({})
         parent = spans.get(self)
         if parent is not None:
-            parent.hold()
+            parent.suspend()
         span = _Span(self._recording(run), parent, kind, name)
         token = _OPEN.set(spans | {self: span})
         try:
@@ -267,7 +270,7 @@ class Profiler(Middleware):
         finally:
             _OPEN.reset(token)
             if parent is not None:
-                parent.go_on()
+                parent.resume()
 
     @contextmanager
     def _closing(self, span: _Span) -> Iterator[None]:
@@ -277,7 +280,7 @@ class Profiler(Middleware):
             span.status = status_of(error)
             raise
         finally:
-            span.hold()
+            span.suspend()
             span.duration = perf_counter() - span.start
             key = span.kind, span.name
             with _lock:
@@ -285,7 +288,7 @@ class Profiler(Middleware):
                 self._sums[key] = calls + 1, own + span.own, total + span.duration
 
 
-def _core_of(request: AgentRequest | ModelRequest | ToolRequest) -> tuple[str, str]:
+def _callee_of(request: AgentRequest | ModelRequest | ToolRequest) -> tuple[str, str]:
     if isinstance(request, ModelRequest):
         return "model", request.model.id
     if isinstance(request, ToolRequest):  # a model can invent any number of names

@@ -26,8 +26,8 @@ from enfold import (
     middleware_scope,
 )
 
-from .._calling import rehook, settled
-from .._lineage import home_of
+from .._calling import maybe_await, replace_function
+from .._lineage import owning_run
 from .._tool_names import name_of
 from ._base import checked_rate, is_sampled
 
@@ -87,12 +87,12 @@ class When(Middleware):
 
     async def _is_on(self, run: Run) -> bool:
         if self not in run.locals:
-            run.locals[self] = not await self._is_there_already(run) and await self._decide(run)
+            run.locals[self] = not await self._is_duplicate(run) and await self._decide(run)
         on: bool = run.locals[self]
         return on
 
-    async def _is_there_already(self, run: Run) -> bool:
-        """A child may have the same instance twice: from its parent, and from its own list."""
+    async def _is_duplicate(self, run: Run) -> bool:
+        """Whether the middleware is already on. A subagent may both inherit it and list it."""
         switches = [one for one in run.middleware if isinstance(one, When)]
         for earlier in takewhile(lambda one: one is not self, switches if self in switches else ()):
             if earlier.middleware is self.middleware and await earlier._is_on(run):
@@ -100,15 +100,15 @@ class When(Middleware):
         return any(one is self.middleware for one in run.middleware)
 
     async def _decide(self, run: Run) -> bool:
-        if (home := home_of(self, run)) is not run:
+        if (home := owning_run(self, run)) is not run:
             return await self._is_on(home)
         if not self.control or run.thread_id is None:
-            return bool(await settled(self._predicate(run)))
-        namesakes = [one for one in run.middleware if one.name == self.name]
-        label = f"{self.name}#{len([*takewhile(lambda one: one is not self, namesakes)])}"
+            return bool(await maybe_await(self._predicate(run)))
+        same_name = [one for one in run.middleware if one.name == self.name]
+        label = f"{self.name}#{len([*takewhile(lambda one: one is not self, same_name)])}"
         if label in _switched_on(run):
             return True
-        if on := bool(await settled(self._predicate(run))):
+        if on := bool(await maybe_await(self._predicate(run))):
             run.keep(switched_on={run.id: [*_switched_on(run), label]})
         return on
 
@@ -124,11 +124,11 @@ class When(Middleware):
                 chosen = around if await self._is_on(request.run) else otherwise
                 return await (chosen(request, handler) if chosen else handler(request))
 
-            return rehook(on, wrap)
+            return replace_function(on, wrap)
 
         async def node(given: Any, run: Run) -> Any:
             chosen = on if await self._is_on(run) else off
-            return chosen and await settled(chosen.function(given, run))
+            return chosen and await maybe_await(chosen.function(given, run))
 
         async def stream(deltas: Any, run: Run) -> AsyncIterator[Any]:
             chosen = on if await self._is_on(run) else off
@@ -136,11 +136,11 @@ class When(Middleware):
                 async for delta in out:
                     yield delta
 
-        return rehook(on, stream if on.name == "transform_stream" else node)
+        return replace_function(on, stream if on.name == "transform_stream" else node)
 
 
 def _parts(middleware: Middleware) -> list[Middleware]:
-    """It may be a bundle that passes on the hooks of others."""
+    """The middleware, and any others whose hooks it passes on."""
     return [middleware, *(hook.owner for hook in middleware.hooks())]
 
 

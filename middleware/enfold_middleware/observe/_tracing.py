@@ -23,7 +23,7 @@ from enfold import (
 )
 
 from .._cache_hits import from_cache
-from .._lineage import top_of
+from .._lineage import root_run
 from .._privacy import (
     input_is_guarded,
     may_record_reply,
@@ -107,7 +107,7 @@ class Tracing(Observer):
 
     async def wrap_agent(self, request: AgentRequest) -> AgentFlow:
         run, agent = request.run, request.run.agent
-        if agent is None or self._gives_way(run):
+        if agent is None or self._is_duplicate(run):
             yield request
             return
         labels = {
@@ -126,7 +126,7 @@ class Tracing(Observer):
                     _set(span, conventions.of_output(AssistantMessage(as_text(result.output))))
 
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
-        if self._gives_way(request.run):
+        if self._is_duplicate(request.run):
             yield request
             return
         labels = conventions.of_model(request.model)
@@ -148,7 +148,7 @@ class Tracing(Observer):
 
     async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
         run, call, tool = request.run, request.tool_call, request.tool
-        if self._gives_way(run):
+        if self._is_duplicate(run):
             yield request
             return
         name = tool.name if tool else "(unknown)"  # a model can invent any number of names
@@ -177,7 +177,7 @@ class Tracing(Observer):
             record_exception=False,  # its text may hold content
             set_status_on_exception=False,
         ) as span:
-            _set(span, {"enfold.run.id": run.id, "gen_ai.conversation.id": top_of(run).thread_id})
+            _set(span, {"enfold.run.id": run.id, "gen_ai.conversation.id": root_run(run).thread_id})
             try:
                 yield span
             except Exception as error:

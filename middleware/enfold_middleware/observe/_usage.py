@@ -18,8 +18,8 @@ from enfold import (
 )
 
 from .._cache_hits import from_cache
-from .._calling import settled
-from .._lineage import home_of
+from .._calling import maybe_await
+from .._lineage import owning_run
 from .._prices import Prices, checked_prices, cost_of, price_list
 
 Tags = str | Iterable[str] | None
@@ -96,10 +96,10 @@ class UsageTracker(Middleware):
     async def _tags(self, run: Run) -> Iterable[str]:
         if self._tag is None:
             return ()
-        run = home_of(self, run)
+        run = owning_run(self, run)
         tags: set[str] | None = run.locals.get(self)
         if tags is None:
-            given: Any = await settled(self._tag(run))
+            given: Any = await maybe_await(self._tag(run))
             several = isinstance(given, Iterable) and not isinstance(given, str)
             listed = given if several else [given]
             tags = run.locals[self] = {str(tag) for tag in listed if tag is not None}

@@ -7,7 +7,7 @@ from typing import Literal
 
 from enfold import Middleware, ModelFlow, ModelRequest
 
-from .._calling import settled
+from .._calling import maybe_await
 from .._options import check_count, one_of
 
 
@@ -37,6 +37,9 @@ class PromptCaching(Middleware):
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
         if len(request.messages) >= self.min_messages_to_cache:
             key = self.prompt_cache_key
-            hint = {"ttl": self.ttl, "key": await settled(key(request)) if callable(key) else key}
+            hint = {
+                "ttl": self.ttl,
+                "key": await maybe_await(key(request)) if callable(key) else key,
+            }
             request = request.replace(hints={**request.hints, "cache": hint})
         yield request

@@ -70,10 +70,11 @@ class LocalMeter:
     async def take(self, permit: Permit) -> None:
         if self._tokens:
             await self._tokens.wait_for(permit.tokens)
-        await self._pace()  # last, since aiolimiter cannot give back what it has granted
+        # Take the request last, since aiolimiter cannot give back what it has granted.
+        await self._pace()
         if self._tokens:
             self._tokens.add(-permit.tokens)
-        permit.paid_to = self
+        permit.charged_to = self
 
     async def _pace(self) -> None:
         if self._given is not None:
@@ -83,7 +84,8 @@ class LocalMeter:
                 )
             await self._given.acquire()
         elif self._requests:
-            # An AsyncLimiter is tied to one loop. The bucket keeps count beside it for the next.
+            # An AsyncLimiter is tied to one loop. The bucket counts the same requests, so it can
+            # take over if the limit is later used on another loop.
             if self._own is not None and self._loop is _asyncio_loop():
                 await self._own.acquire()
             else:
@@ -123,7 +125,7 @@ class LocalMeter:
         elif self._tokens:
             self._tokens.drain(tokens)
 
-    def is_rested(self) -> bool:
+    def is_full(self) -> bool:
         return all(bucket.is_full() for bucket in (self._requests, self._tokens) if bucket)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 import anyio
 
 if TYPE_CHECKING:
-    from ._lane import Lane
+    from ._queue import PermitQueue
 
 
 @dataclass(frozen=True)
@@ -28,28 +28,31 @@ class Limits:
 class Permit:
     """One call, from joining the queue to its end."""
 
-    lane: Lane
+    queue: PermitQueue
     target: Hashable  # the model or the tool, which a 429 holds back
     target_name: str  # the same in every process
     tokens: float
-    parent: Permit | None  # the call of this lane inside which this one is made
-    holding: frozenset[Lane] = frozenset()  # other lanes, of whose slots this call holds one
-    ancestors: tuple[Permit, ...] = ()  # the running calls around it, which hold those slots
+    # The call of the same queue inside which this one is made.
+    parent: Permit | None
+    # The other queues in which this call holds a slot.
+    holding: frozenset[PermitQueue] = frozenset()
+    # The enclosing calls that hold those slots.
+    ancestors: tuple[Permit, ...] = ()
     run: object = None  # A tool call has a `Run` of its own, which tells it from those around it.
-    ticket: int = 0
+    sequence: int = 0
     woken: anyio.Event | None = None
-    has_alarm: bool = False
+    has_timer: bool = False
     slot: list[Permit] = field(default_factory=list)  # its owner, then those who borrow it
-    paid_to: Meter | None = None
+    charged_to: Meter | None = None
     lease: str = ""  # the slot's name at a shared back end
     started: float = 0.0
 
 
 class Meter(Protocol):
-    """Counts one key's requests and tokens. Its lane lets one caller at a time `take`."""
+    """Counts one key's requests and tokens. Its queue lets one caller at a time `take`."""
 
     async def take(self, permit: Permit) -> None:
-        """Wait until the request and its tokens fit, take them, and set `paid_to`.
+        """Wait until the request and its tokens fit, take them, and set `charged_to`.
 
         If cancelled, take nothing. To have the permit stand aside, set a hold and return.
         """

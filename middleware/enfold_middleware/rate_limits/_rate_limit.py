@@ -1,4 +1,4 @@
-"""`RateLimit`: wait for a permit, `yield`, and settle up."""
+"""`RateLimit`: wait for a permit, `yield`, and report what the call used."""
 
 from __future__ import annotations
 
@@ -30,30 +30,33 @@ from .._clock import LONGEST_ADVICE, Request, advised_delay
 from .._endpoint import endpoint, innermost
 from .._options import check_count, check_numbers
 from .._tool_names import ForTools, Tools
+from ._adaptive import AdaptiveLimit
 from ._errors import RateLimitWaitError, TenantRateLimitError
 from ._holds import Holds
-from ._home import Home
-from ._lane import Lane
 from ._local import LocalMeter
-from ._member import Member
+from ._membership import Membership
+from ._owner_loop import OwnerLoop
 from ._permit import Limits, Meter, Permit
+from ._queue import PermitQueue
 from ._redis import RedisBackend, connect
 from ._shared import SharedMeter
-from ._tokens import Surplus, input_tokens, output_limit
-from ._window import Window
+from ._tokens import OutputEstimate, input_tokens, output_limit
 
 if TYPE_CHECKING:
     from aiolimiter import AsyncLimiter
 
-_BURST_SECONDS = 0.25  # under a provider's own, so that requests may bunch up on their way
+# This is less than providers allow, because requests can bunch up in the network.
+_BURST_SECONDS = 0.25
 _UNADVISED_HOLD = 1.0
 _UNKNOWN_WAIT = 1.0  # Nobody can tell when a call in flight will free its slot.
-_INSIDE: ContextVar[tuple[Permit, ...]] = ContextVar("enfold.permits", default=())
-_HOMES: ContextVar[Mapping[int, Home] | None] = ContextVar("enfold.limit_homes", default=None)
+_HELD_PERMITS: ContextVar[tuple[Permit, ...]] = ContextVar("enfold.permits", default=())
+_OWNER_LOOPS: ContextVar[Mapping[int, OwnerLoop] | None] = ContextVar(
+    "enfold.owner_loops", default=None
+)
 
 
 @dataclass
-class _Bill:
+class _CallReport:
     tokens: float  # A call that breaks off is taken to have used all that it reserved.
     permit: Permit | None = None
     succeeded: bool = False
@@ -111,15 +114,20 @@ class RateLimit(ForTools):
             raise TypeError("key is a plain function, as in key=lambda r: r.run.context.tenant.")
         self._for_tools, self._adaptive, self._key = tools is not None, adaptive, key
         self._max_wait, self._limiter, self._backend = max_wait, limiter, backend
-        self._lanes: dict[Hashable, Lane] = {}
+        self._queues: dict[Hashable, PermitQueue] = {}
         self._sweep_at = 64
         self._holds = Holds()
-        self._surplus = Surplus()
-        self._member = Member()
+        self._output_estimate = OutputEstimate()
+        self._member = Membership()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the limits, and none of the counts."""
-        fresh = {"_lanes": {}, "_holds": Holds(), "_surplus": Surplus(), "_member": Member()}
+        fresh = {
+            "_queues": {},
+            "_holds": Holds(),
+            "_output_estimate": OutputEstimate(),
+            "_member": Membership(),
+        }
         return vars(self) | fresh
 
     def divided(self, parts: int) -> Self:
@@ -159,16 +167,16 @@ class RateLimit(ForTools):
         name = f"{model.id} {getattr(model, 'base_url', '')}"
         estimate = input_tokens(request) if self._limits.token_rate else 0
         tokens = self._reservation(request, estimate) if self._limits.token_rate else 0
-        async with self._permit(request, endpoint(model), name, tokens) as bill:
+        async with self._permit(request, endpoint(model), name, tokens) as report:
             reply = yield request
             if used := reply.usage.total_tokens:
-                bill.tokens = used
-                self._surplus.learn(used - estimate)
+                report.tokens = used
+                self._output_estimate.learn(used - estimate)
 
     async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
         name = request.tool_call.name
         # The tool may run a subagent on another thread, whose calls must queue on this loop.
-        outer = _HOMES.set({id(self): Home(request.run), **(_HOMES.get() or {})})
+        outer = _OWNER_LOOPS.set({id(self): OwnerLoop(request.run), **(_OWNER_LOOPS.get() or {})})
         try:
             if self._for_tools and request.tool is not None and self._covers(name):
                 async with self._permit(request, name, name, 0):
@@ -176,7 +184,7 @@ class RateLimit(ForTools):
             else:
                 yield request
         finally:
-            _HOMES.reset(outer)
+            _OWNER_LOOPS.reset(outer)
 
     def _reservation(self, request: ModelRequest, estimate: int) -> float:
         most, output = self._limits.largest_request, output_limit(request)
@@ -187,76 +195,78 @@ class RateLimit(ForTools):
                 "max_tokens, or raise tokens_per_minute or token_burst.",
                 model=request.model.id,
             )
-        return min(self._limits.token_burst, estimate + (output or self._surplus.tokens))
+        return min(self._limits.token_burst, estimate + (output or self._output_estimate.tokens))
 
     @asynccontextmanager
     async def _permit(
         self, request: Request, target: Hashable, name: str, tokens: float
-    ) -> AsyncIterator[_Bill]:
+    ) -> AsyncIterator[_CallReport]:
         key = None if self._key is None else self._key(request)
-        home = (_HOMES.get() or {}).get(id(self))
-        if home is not None and not (home.is_elsewhere() and request.run.parent):
-            home = None
-        bill, outer, inside = _Bill(tokens), _INSIDE.get(), None
-        enter = partial(self._enter, bill, request.run, home, key, target, name, outer)
+        owner_loop = (_OWNER_LOOPS.get() or {}).get(id(self))
+        if owner_loop is not None and not (
+            owner_loop.is_on_another_thread() and request.run.parent
+        ):
+            owner_loop = None
+        report, outer, inside = _CallReport(tokens), _HELD_PERMITS.get(), None
+        enter = partial(self._enter, report, request.run, owner_loop, key, target, name, outer)
         try:
             with Countdown.stopped(request):
-                await (enter() if home is None else home.call(enter))
-            assert bill.permit is not None
-            inside = _INSIDE.set((*outer, bill.permit))
-            yield bill
-            bill.succeeded = True
+                await (enter() if owner_loop is None else owner_loop.call(enter))
+            assert report.permit is not None
+            inside = _HELD_PERMITS.set((*outer, report.permit))
+            yield report
+            report.succeeded = True
         except ModelError as error:
             if isinstance(error, RateLimitError) or 400 <= (error.status or 0) < 500:
-                bill.tokens = 0
+                report.tokens = 0
             if isinstance(error, RateLimitError) and not isinstance(error, RateLimitWaitError):
-                bill.hold = _UNADVISED_HOLD if error.retry_after is None else advised_delay(error)
+                report.hold = _UNADVISED_HOLD if error.retry_after is None else advised_delay(error)
             raise
         finally:
             if inside is not None:
-                _INSIDE.reset(inside)
-            if bill.permit is not None:
-                leave = partial(_leave, bill.permit, bill)
-                await (leave() if home is None else home.call(leave))
+                _HELD_PERMITS.reset(inside)
+            if report.permit is not None:
+                leave = partial(_leave, report.permit, report)
+                await (leave() if owner_loop is None else owner_loop.call(leave))
 
     async def _enter(
         self,
-        bill: _Bill,
+        report: _CallReport,
         run: Run,
-        home: Home | None,
+        owner_loop: OwnerLoop | None,
         key: Hashable,
         target: Hashable,
         name: str,
         outer: tuple[Permit, ...],
     ) -> None:
-        """Wait for a permit, and put it on the bill."""
-        lane = self._lane(key)
-        meter: Meter = lane.meter
+        """Wait for a permit, and put it in the report."""
+        queue = self._queue_for(key)
+        meter: Meter = queue.meter
         if self._backend is not None:
-            connection = (run if home is None else home.run).resource(self)
+            connection = (run if owner_loop is None else owner_loop.run).resource(self)
             meter = SharedMeter(connection, self._limits, key, self._holds)
-        parent = next((one for one in reversed(outer) if one.lane is lane and one.slot), None)
-        permit = Permit(lane, target, name, bill.tokens, parent, run=run)
+        parent = next((one for one in reversed(outer) if one.queue is queue and one.slot), None)
+        permit = Permit(queue, target, name, report.tokens, parent, run=run)
         if self._for_tools and (self._limits.max_concurrent or self._adaptive):
-            others = [one for one in outer if one.lane is not lane and one.lane.is_local()]
-            permit.holding = frozenset(one.lane for one in others)
+            others = [one for one in outer if one.queue is not queue and one.queue.is_local()]
+            permit.holding = frozenset(one.queue for one in others)
             permit.ancestors = tuple(one for one in others if one.run is not run)
         if self._max_wait is None:
-            await lane.enter(permit, meter, LONGEST_ADVICE)
+            await queue.enter(permit, meter, LONGEST_ADVICE)
         else:
             with anyio.move_on_after(self._max_wait) as waiting:
-                await lane.enter(permit, meter, self._max_wait)
+                await queue.enter(permit, meter, self._max_wait)
             if waiting.cancelled_caught:
-                raise self._no_room(permit, meter, key, self._max_wait)
-        bill.permit = permit
+                raise self._wait_error(permit, meter, key, self._max_wait)
+        report.permit = permit
 
-    def _no_room(
+    def _wait_error(
         self, permit: Permit, meter: Meter, key: Hashable, max_wait: float
     ) -> RateLimitWaitError:
         # Of those still waiting, only so many can go before their own max_wait is over.
         ahead = 0
         if meter.delay(permit, 0) <= max_wait:
-            ahead = min(permit.lane.waiting, int(1 + max_wait * self._limits.request_rate))
+            ahead = min(permit.queue.waiting, int(1 + max_wait * self._limits.request_rate))
         hold = self._holds.left(permit.target)
         wait = max(hold, meter.delay(permit, ahead))
         # A provider's 429, and a limit that all callers share, are not this caller's doing.
@@ -266,28 +276,29 @@ class RateLimit(ForTools):
             retry_after=wait or _UNKNOWN_WAIT,
         )
 
-    def _lane(self, key: Hashable) -> Lane:
-        if (lane := self._lanes.get(key)) is None:
-            if len(self._lanes) >= self._sweep_at:  # keys come and go, and must not pile up
-                self._lanes = {
-                    other: lane
-                    for other, lane in self._lanes.items()
-                    if not (lane.is_idle() and lane.meter.is_rested())
+    def _queue_for(self, key: Hashable) -> PermitQueue:
+        if (queue := self._queues.get(key)) is None:
+            # Drop idle queues now and then, so that memory does not grow with every key seen.
+            if len(self._queues) >= self._sweep_at:
+                self._queues = {
+                    other: queue
+                    for other, queue in self._queues.items()
+                    if not (queue.is_idle() and queue.meter.is_full())
                 }
-                self._sweep_at = max(64, 2 * len(self._lanes))
+                self._sweep_at = max(64, 2 * len(self._queues))
             cap = self._limits.max_concurrent or math.inf
-            window = Window(cap) if self._adaptive else None
+            adaptive = AdaptiveLimit(cap) if self._adaptive else None
             meter = LocalMeter(self._limits, self._limiter)
-            lane = self._lanes[key] = Lane(meter, self._holds, cap, window)
-        return lane
+            queue = self._queues[key] = PermitQueue(meter, self._holds, cap, adaptive)
+        return queue
 
 
-async def _leave(permit: Permit, bill: _Bill) -> None:
-    if bill.succeeded:
-        permit.lane.succeeded(permit)
-    elif bill.hold is not None:
-        permit.lane.throttled(permit, bill.hold)
-    await permit.lane.leave(permit, bill.tokens, bill.hold or 0.0)
+async def _leave(permit: Permit, report: _CallReport) -> None:
+    if report.succeeded:
+        permit.queue.succeeded(permit)
+    elif report.hold is not None:
+        permit.queue.throttled(permit, report.hold)
+    await permit.queue.leave(permit, report.tokens, report.hold or 0.0)
 
 
 def _read_limits(

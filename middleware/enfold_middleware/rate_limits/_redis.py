@@ -18,7 +18,7 @@ from .._clock import now
 from .._options import check_numbers, one_of
 from . import _scripts
 from ._errors import LimiterUnavailableError
-from ._member import Member
+from ._membership import Membership
 
 if TYPE_CHECKING:
     from coredis import Redis
@@ -60,14 +60,16 @@ class RedisBackend:
         self._address = parts.netloc.rpartition("@")[2] or parts.path  # without the password
 
 
-class Refused(LimiterUnavailableError):
+class CredentialsError(LimiterUnavailableError):
     """The credentials are wrong. That will not pass, so it is never treated as an outage."""
 
 
 class Connection:
     """One socket, opened on first use and again after a failure. It keeps its leases alive."""
 
-    def __init__(self, backend: RedisBackend, member: Member, tasks: anyio.abc.TaskGroup) -> None:
+    def __init__(
+        self, backend: RedisBackend, member: Membership, tasks: anyio.abc.TaskGroup
+    ) -> None:
         self.backend, self.member = backend, member
         self.prefix = f"enfold:limit:{backend.name}"
         self.leases: dict[str, str] = {}  # those in use, and the key of each
@@ -80,12 +82,12 @@ class Connection:
 
     async def run(self, script: str, keys: Sequence[str], **arguments: Any) -> Any:
         """Run a script once: a second try might charge twice."""
-        self._check_up()
+        self._raise_if_down()
         return await self._send(script, keys, **arguments)
 
     async def ask(self, script: str, keys: Sequence[str], **arguments: Any) -> list[Any]:
         """Run a script that also reports on the members, and return the rest of its answer."""
-        self._check_up()
+        self._raise_if_down()
         await self._renew()
         offset = self.member.clock_offset
         deadline = 0 if offset is None else now() + offset + self.backend.timeout
@@ -95,7 +97,7 @@ class Connection:
         """The server may count this lease, and cannot be told just now that it is over."""
         self.member.give_back_later(lease, key, 2 * self.backend.lease)
 
-    def _check_up(self) -> None:
+    def _raise_if_down(self) -> None:
         down_until = self.member.down_until
         if down_until and (self._probing or now() < down_until):
             raise LimiterUnavailableError(f"Redis at {self.backend._address} is down.")
@@ -115,7 +117,7 @@ class Connection:
             with anyio.fail_after(backend.timeout):
                 reply = await client.eval(script, [*keys], [msgspec.json.encode(arguments)])
         except (AuthenticationError, AuthorizationError) as error:
-            raise Refused(
+            raise CredentialsError(
                 f"Redis at {backend._address} refused this user ({type(error).__name__}). Check "
                 "the credentials in the URL, and that they allow EVAL on the keys enfold:*."
             ) from None
@@ -157,7 +159,7 @@ class Connection:
             task_status.started()
             await broken.wait()
 
-    async def keep_in_touch(self) -> None:
+    async def send_heartbeats(self) -> None:
         """Stay a member, renew the leases, and in an outage look for the server's return."""
         pause = _HEARTBEAT if self.member.members or self.member.down_until else 0.0
         while True:
@@ -185,14 +187,15 @@ class Connection:
             self._renew_at = 0.0
             raise
         finally:
-            for lease in live.keys() - self.leases.keys():  # Its end may have overtaken this.
+            # A lease that ended during the renewal may have been added again, so end it once more.
+            for lease in live.keys() - self.leases.keys():
                 self.end_later(lease, live[lease])
         for lease in ended:
             self.member.ended.pop(lease, None)
 
 
 @asynccontextmanager
-async def connect(backend: RedisBackend, member: Member) -> AsyncIterator[Connection]:
+async def connect(backend: RedisBackend, member: Membership) -> AsyncIterator[Connection]:
     # Shields the socket from a cancelled run, whose calls still have slots to give back.
     keep_open = anyio.CancelScope(shield=True)
     made: list[Connection] = []
@@ -203,7 +206,7 @@ async def connect(backend: RedisBackend, member: Member) -> AsyncIterator[Connec
             async with task_group() as tasks:
                 made.append(Connection(backend, member, tasks))
                 ready.set()
-                await made[0].keep_in_touch()
+                await made[0].send_heartbeats()
 
     async with task_group() as group:
         try:

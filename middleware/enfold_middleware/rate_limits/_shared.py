@@ -18,11 +18,11 @@ from . import _scripts
 from ._errors import LimiterUnavailableError
 from ._holds import Holds
 from ._permit import Limits, Permit
-from ._redis import Connection, Refused
+from ._redis import Connection, CredentialsError
 
 _SLOT_POLL = 0.01, 0.03  # seconds between looks for a free slot
 _LONGEST_SLEEP = 0.25  # another process may refund tokens at any time
-_PATIENCE = 1.0  # how long the server keeps the place of a waiter that does not ask again
+_WAITER_TTL = 1.0  # how long the server keeps the place of a waiter that does not ask again
 
 
 class SharedMeter:
@@ -33,27 +33,27 @@ class SharedMeter:
 
     async def take(self, permit: Permit) -> None:
         while (seconds := await self._try(permit)) > 0:
-            permit.lane.ready_at = now() + seconds
+            permit.queue.ready_at = now() + seconds
             await anyio.sleep(min(seconds, _LONGEST_SLEEP))
 
     async def settle(self, permit: Permit, tokens: float, hold: float) -> None:
         # The local bucket keeps count all along, or an outage would grant a minute's tokens anew.
         owed = tokens - permit.tokens if self._in_outage else tokens
-        permit.lane.meter.charge(owed * self._members(), allow_debt=self._in_outage)
+        permit.queue.meter.charge(owed * self._members(), allow_debt=self._in_outage)
         await self._adjust(permit, 0, tokens - permit.tokens, hold)
 
     def delay(self, permit: Permit, ahead: int) -> float:
         rate = self._limits.request_rate
-        return permit.lane.ready_at - now() + (ahead / rate if rate else 0)
+        return permit.queue.ready_at - now() + (ahead / rate if rate else 0)
 
     async def _try(self, permit: Permit) -> float:
         try:
-            # To the end, or a cancelled caller would not know what it has to give back.
+            # Finish the request even if cancelled, or we would not know what to give back.
             seconds = await run_to_end(self._ask, permit)
             await checkpoint_if_cancelled()
         except BaseException:
-            if permit.paid_to is self:
-                permit.paid_to = None
+            if permit.charged_to is self:
+                permit.charged_to = None
                 await self._adjust(permit, -1, -permit.tokens, 0)
             raise
         return seconds
@@ -70,14 +70,14 @@ class SharedMeter:
                 **vars(self._limits),
                 tokens=permit.tokens,
                 lease=lease,
-                waiter=f"{connection.member.identity}:{id(permit.lane)}",
-                patience=_PATIENCE,
+                waiter=f"{connection.member.identity}:{id(permit.queue)}",
+                patience=_WAITER_TTL,
             )
             self._in_outage = False
         except LimiterUnavailableError as error:
             if lease and error.__cause__ is not None:  # It was sent, and may have been granted.
                 connection.end_later(lease, keys[1])
-            if connection.backend.on_outage == "error" or isinstance(error, Refused):
+            if connection.backend.on_outage == "error" or isinstance(error, CredentialsError):
                 raise
             lease = lease and os.urandom(8).hex()
             needs, microseconds = self._ask_locally(permit, bool(lease))
@@ -89,9 +89,9 @@ class SharedMeter:
         if needs == "hold":
             self._holds.extend(permit.target, microseconds / 1e6)
         elif needs == "slot":
-            self._holds.extend(permit.lane, random.uniform(*_SLOT_POLL))
+            self._holds.extend(permit.queue, random.uniform(*_SLOT_POLL))
         else:
-            permit.paid_to, permit.lease = self, lease
+            permit.charged_to, permit.lease = self, lease
             if lease:
                 connection.leases[lease] = keys[1]
         return 0.0
@@ -99,9 +99,9 @@ class SharedMeter:
     def _ask_locally(self, permit: Permit, needs_slot: bool) -> tuple[str, float]:
         """Answer as the server would, from this process's share of the limits."""
         members = self._members()
-        if needs_slot and permit.lane.busy_slots > max(1, self._limits.max_concurrent // members):
+        if needs_slot and permit.queue.busy_slots > max(1, self._limits.max_concurrent // members):
             return "slot", 0
-        seconds = permit.lane.meter.take_share(permit, members)
+        seconds = permit.queue.meter.take_share(permit, members)
         return "rate" if seconds else "", seconds * 1e6
 
     def _members(self) -> int:

@@ -29,8 +29,8 @@ def output_limit(request: ModelRequest) -> int:
     return 0
 
 
-class Surplus:
-    """By how much calls have lately exceeded their estimated input: the reply, and any error."""
+class OutputEstimate:
+    """A moving average of the tokens that calls use beyond their estimated input."""
 
     def __init__(self) -> None:
         self.tokens = 256.0

@@ -72,5 +72,8 @@ def read_retry_on(given: Matcher | None) -> Callable[[Exception], bool]:
 
 
 def _is_named(types: tuple[type[Exception], ...], error: Exception) -> bool:
-    """To name ModelError is not to ask for retries of a wrong key; to name AuthError is."""
+    """Whether `retry_on` covers the error. One that is not retryable must be named exactly.
+
+    So naming ModelError does not retry a wrong key, but naming AuthError does.
+    """
     return is_one_of(types, error) and (type(error) in types or getattr(error, "retryable", True))

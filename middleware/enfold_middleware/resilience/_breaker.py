@@ -65,7 +65,8 @@ class CircuitBreaker(Middleware):
                 trial.open_until = now()  # it proved nothing, so the next call may try
             raise
         circuit = self._circuits.get(key)
-        if circuit and (circuit.open_until is None or circuit is trial):  # not a late straggler
+        # A call that started before the circuit opened does not close it. Only the trial does.
+        if circuit and (circuit.open_until is None or circuit is trial):
             del self._circuits[key]
 
     def _admit(self, key: Hashable, model: str) -> _Circuit | None:
@@ -80,12 +81,13 @@ class CircuitBreaker(Middleware):
                 model=model,
                 retry_after=left,
             )
-        circuit.open_until = now() + self._reset_after  # so a trial that hangs is not the last
+        # Schedule the next trial now, in case this one never ends.
+        circuit.open_until = now() + self._reset_after
         return circuit
 
     def _counts(self, error: BaseException, request: ModelRequest) -> bool:
         if isinstance(error, anyio.get_cancelled_exc_class()):
-            # This is how the attempt's `Timeout` looks from inside, if that is listed earlier.
+            # A `Timeout` that is listed before the breaker arrives here as a cancellation.
             limits = (one for one in Countdown.of(request) if one.is_limit)
             timed_out = any(one.scope.cancel_called for one in limits)
             return timed_out and self._trip_on(ModelTimeoutError(model=request.model.id))

@@ -28,17 +28,17 @@ class RetryBudget:
 
     def deposit(self) -> None:
         """Count a call that is not a retry."""
-        self._fade()
+        self._decay()
         self._balance += self._ratio
 
     def withdraw(self) -> bool:
         """Count a retry, if the budget has room for one."""
-        self._fade()
+        self._decay()
         allowed = self._minimum + self._balance >= 1 - 1e-9
         self._balance -= allowed
         return allowed
 
-    def _fade(self) -> None:
+    def _decay(self) -> None:
         elapsed = max(0.0, now() - self._updated)
         self._balance *= math.exp(-elapsed / self._window)
         self._updated += elapsed

@@ -29,16 +29,16 @@ class ModelFallback(Middleware):
         failures: list[Exception] = []
         for model in (None, *self.models):
             try:
-                yield request if model is None else addressed(request, model)
+                yield request if model is None else for_model(request, model)
                 return
             except Exception as error:
                 if not self._fallback_on(error):
                     raise
                 failures.append(error)
-        raise most_hopeful(failures)
+        raise error_to_raise(failures)
 
 
-def addressed(request: ModelRequest, model: Model) -> ModelRequest:
+def for_model(request: ModelRequest, model: Model) -> ModelRequest:
     """The request for another model, without settings that only the first may understand.
 
     Signatures in the history and hints need no care: an adapter renders only what is its own.
@@ -54,8 +54,8 @@ def _api(model: Model) -> tuple[object, ...]:
     return type(model), model.provider, getattr(model, "base_url", None)
 
 
-def most_hopeful(failures: list[Exception]) -> Exception:
-    """The last error that may pass, else the last: so a retry outside sees what it can mend."""
+def error_to_raise(failures: list[Exception]) -> Exception:
+    """The last transient error, or else the last one, so that an outer retry can act on it."""
     transient = [error for error in failures if is_transient(error)]
     chosen = (transient or failures)[-1]
     if isinstance(chosen, ModelError) and (delay := max(map(advised_delay, transient), default=0)):

@@ -18,7 +18,7 @@ from enfold.models import resolve_model
 from .._options import check_numbers
 from ..budgets import LimitError
 from ._budget import RetryBudget, check_budget
-from ._fallback import addressed, most_hopeful
+from ._fallback import error_to_raise, for_model
 from ._matching import stops_the_run
 
 
@@ -52,7 +52,7 @@ class Hedge(Middleware):
             try:
                 replies.append(await handler(request))
             except Exception as error:
-                stops = stops_the_run(error) and not (is_extra and _is_lack_of_room(error))
+                stops = stops_the_run(error) and not (is_extra and _is_over_limit(error))
                 (rejections if stops else failures).append(error)
             racing -= 1
             if replies or rejections or not racing:
@@ -64,7 +64,7 @@ class Hedge(Middleware):
             if replies or rejections or not racing:
                 return
             if self._budget is None or self._budget.withdraw():
-                extra = addressed(request, self.models[0]) if self.models else request
+                extra = for_model(request, self.models[0]) if self.models else request
                 await attempt(extra, is_extra=True)
 
         if self._budget is not None:
@@ -77,9 +77,9 @@ class Hedge(Middleware):
             raise rejections[0]
         if replies:
             return replies[0]
-        raise most_hopeful(failures)
+        raise error_to_raise(failures)
 
 
-def _is_lack_of_room(error: Exception) -> bool:
-    """A limit that has no room for the extra call has no objection to the first."""
+def _is_over_limit(error: Exception) -> bool:
+    """Whether a limit refused the call. If it refuses the hedge, the first call still goes on."""
     return isinstance(error, LimitError) or getattr(error, "status", None) == 429

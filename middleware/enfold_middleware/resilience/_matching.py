@@ -55,7 +55,7 @@ def matcher(option: str, given: Any) -> Callable[[Exception], bool]:
 
 
 def is_one_of(types: tuple[type[Exception], ...], error: Exception) -> bool:
-    """A wide class such as Exception does not cover a rejection. Only a rejection's class does."""
+    """Whether the error is of one of the types. A rejection matches only a rejection's class."""
     if stops_the_run(error):
         types = tuple(one for one in types if issubclass(one, RejectedError))
     return isinstance(error, types)

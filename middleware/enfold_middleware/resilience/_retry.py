@@ -17,7 +17,7 @@ from enfold import (
     ToolRequest,
 )
 
-from .._calling import settled
+from .._calling import maybe_await
 from .._clock import LONGEST_ADVICE
 from .._edits import failure_result
 from .._tool_names import ForTools, Tools
@@ -74,7 +74,8 @@ class ModelRetry(Middleware):
                 if not self._retry_on(error):
                     raise
                 if (delay := self._backoff.delay(attempts, error)) is None:
-                    # A stand-in reply is for the user; it must not become, say, a summary.
+                    # The text of `on_failure` is for the user. A side call must fail, or the text
+                    # could become a summary.
                     if not callable(self._on_failure) or request.purpose != "reply":
                         raise
                     text = await _text(self._on_failure, error)
@@ -146,7 +147,7 @@ class ToolRetry(ForTools):
 
 
 async def _text(on_failure: ToText, error: Exception) -> str:
-    text = await settled(on_failure(error))
+    text = await maybe_await(on_failure(error))
     if not isinstance(text, str):
         raise TypeError(f"on_failure returned {type(text).__name__}. Return text, or raise.")
     return text

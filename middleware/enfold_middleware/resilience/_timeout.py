@@ -70,7 +70,7 @@ class Timeout(ForTools):
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
         model = request.model
         if self._idle and request.run.streaming and request.purpose == "reply":
-            request = request.replace(model=Watched(model, self._idle))
+            request = request.replace(model=_IdleTimeoutModel(model, self._idle))
         countdown = Countdown(request, self._model or math.inf)
         with countdown, countdown.scope:
             yield request
@@ -89,7 +89,7 @@ class Timeout(ForTools):
         )
 
 
-class Watched(Model):
+class _IdleTimeoutModel(Model):
     """A model whose deltas are timed at the source, before any hook or reader can delay them."""
 
     def __init__(self, model: Model, seconds: float) -> None:

@@ -9,14 +9,14 @@ from typing import cast
 
 from enfold import Image, ToolFlow, ToolRequest
 
-from .._calling import settled
+from .._calling import maybe_await
 from .._edits import failure_result
 from .._tool_names import ForTools, Tools
 from ._matching import Errors, error_types, is_one_of, stops_the_run
 from ._outcome import outcome_is_unknown
 
-Told = str | Sequence[str | Image] | None
-Handler = Callable[[Exception, ToolRequest], Told | Awaitable[Told]]
+ErrorContent = str | Sequence[str | Image] | None
+Handler = Callable[[Exception, ToolRequest], ErrorContent | Awaitable[ErrorContent]]
 
 _MAX_DETAIL = 2000
 
@@ -40,10 +40,10 @@ class ToolError(ForTools):
             yield request
         except Exception as error:
             covered = self._covers(request.tool_call.name)
-            told = await settled(self._on_error(error, request)) if covered else None
-            if told is None:
+            content = await maybe_await(self._on_error(error, request)) if covered else None
+            if content is None:
                 raise
-            yield failure_result(told, request.run)
+            yield failure_result(content, request.run)
 
 
 def _as_handler(given: Errors | Handler) -> Handler:
@@ -57,13 +57,15 @@ def _as_handler(given: Errors | Handler) -> Handler:
     return partial(_ask, handler)
 
 
-def _ask(handler: Handler, error: Exception, request: ToolRequest) -> Told | Awaitable[Told]:
+def _ask(
+    handler: Handler, error: Exception, request: ToolRequest
+) -> ErrorContent | Awaitable[ErrorContent]:
     return None if stops_the_run(error) else handler(error, request)
 
 
 def _describe_only(
     types: tuple[type[Exception], ...], error: Exception, request: ToolRequest
-) -> Told:
+) -> ErrorContent:
     return describe(error, with_text=type(error) in types) if is_one_of(types, error) else None
 
 

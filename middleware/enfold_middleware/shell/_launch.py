@@ -61,9 +61,9 @@ class Launch(Struct, frozen=True, kw_only=True):
         elif self.bubblewrap is not None:
             env["HOME"] = "/tmp"
             inner = [self.bubblewrap, *self._sandbox(str(workspace)), "--", *inner]
-        keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_keeper.py"))]
+        reaper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_reaper.py"))]
         numbers = map(str, (os.getpid(), self.cpu_seconds, self.memory_bytes))
-        return [*keeper, *numbers, *map("=".join, env.items()), "--", *inner]
+        return [*reaper, *numbers, *map("=".join, env.items()), "--", *inner]
 
     def _sandbox(self, workspace: str) -> list[str]:
         options = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]

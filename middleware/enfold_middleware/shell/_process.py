@@ -53,7 +53,7 @@ class ShellProcess:
                 launch.command(workspace, self._marker),
                 stderr=subprocess.STDOUT,
                 cwd=workspace,
-                start_new_session=True,  # Ctrl-C must not end the keeper before its work is done
+                start_new_session=True,  # Ctrl-C must not end the reaper before its work is done
             )
 
         await run_to_end(spawn)  # a process that has started must be known to `close`

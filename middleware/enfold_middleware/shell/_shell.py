@@ -150,13 +150,13 @@ class Shell(Middleware):
             session.told = not outcome.directory
             self._remember(run, "" if outcome.directory == session.home else outcome.directory)
         text = output.text().removesuffix("\n")
-        parts = filter(None, (notice, text, self._verdict(outcome)))
+        parts = filter(None, (notice, text, self._status_line(outcome)))
         return ToolMessage("\n".join(parts) or "[no output]", is_error=outcome.status != 0)
 
     def _output(self) -> Output:
         return Output(self.max_output_bytes, self.max_output_lines)
 
-    def _verdict(self, outcome: Outcome) -> str:
+    def _status_line(self, outcome: Outcome) -> str:
         if outcome.status is None:
             return (
                 f"[Timed out after {self.command_timeout:g} s. The shell was ended: {_LOST}. "
@@ -175,11 +175,12 @@ class Shell(Middleware):
         await self._open(session, run, self.startup_timeout)
         for number, command in enumerate(self.startup_commands, 1):
             what = f"Startup command {number} failed"
-            await self._must(session, command, self.startup_timeout, what, "Correct it.")
+            await self._run_checked(session, command, self.startup_timeout, what, "Correct it.")
         if again or restart:
             self._remember(run, "")
             return "" if session.told and not restart else f"[The shell was restarted: {_LOST}.]"
-        # With approvals each command may follow a pause, and must run where the model thinks.
+        # A pause ends the shell, so under approvals each command may get a new one. Go back to the
+        # directory that the model believes it is in.
         owner, directory = run.state.get(self._directory_key) or ("", "")
         place = "the starting directory"
         if owner == run.id:
@@ -204,9 +205,9 @@ class Shell(Middleware):
                 "The sandbox needs user namespaces, and shell_command must exist inside it. With "
                 "a bubblewrap that is setuid or older than 0.8, pass max_tmp_bytes=None."
             )
-        await self._must(session, self._exports, timeout, "The shell did not start", advice)
+        await self._run_checked(session, self._exports, timeout, "The shell did not start", advice)
 
-    async def _must(
+    async def _run_checked(
         self, session: _Session, command: str, timeout: float, what: str, advice: str
     ) -> None:
         output = self._output()
@@ -236,7 +237,7 @@ class Shell(Middleware):
                 try:
                     if not session.process.is_open:
                         await self._open(session, run, self.termination_timeout)
-                    await self._must(session, command, self.termination_timeout, "", "")
+                    await self._run_checked(session, command, self.termination_timeout, "", "")
                 except ShellError:  # its output has passed no guard, so it is not logged
                     logger.warning("Shutdown command %d of %s failed.", number, self.name)
         finally:

@@ -17,7 +17,7 @@ from enfold import (
     Toolset,
 )
 
-from .._instructions import instructed
+from .._instructions import with_instructions
 from ..approval import HumanInTheLoop
 
 _DESCRIPTION = """\
@@ -85,7 +85,7 @@ class SubAgents(Middleware):
         return bool(self.system_prompt)
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
-        yield instructed(request, self.system_prompt)
+        yield with_instructions(request, self.system_prompt)
 
     async def _task(self, description: str, subagent_type: str, run: Run) -> Any:
         """Run a child.

@@ -17,7 +17,7 @@ def without(request: ModelRequest, hidden: frozenset[str] | set[str]) -> ModelRe
     return request.replace(tools=tools)
 
 
-def recent_talk(messages: Sequence[Message]) -> str:
+def recent_messages(messages: Sequence[Message]) -> str:
     """The end of the conversation, since "and in Bergen?" means nothing by itself."""
     said = (one for one in reversed(messages) if not isinstance(one, ToolMessage) and one.text)
     lines = [f"{one.role}: {_excerpt(one.text)}" for one in islice(said, _RECENT_MESSAGES)]

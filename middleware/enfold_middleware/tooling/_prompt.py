@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 
 from enfold import Middleware, MiddlewareError, ModelFlow, ModelRequest
 
-from .._calling import settled
-from .._instructions import instructed
+from .._calling import maybe_await
+from .._instructions import with_instructions
 
 Instructions = Callable[[ModelRequest], Awaitable[str | None] | str | None]
 
@@ -25,10 +25,10 @@ class SystemPrompt(Middleware):
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
         given = self.instructions
-        text = given if isinstance(given, str) else await settled(given(request))
+        text = given if isinstance(given, str) else await maybe_await(given(request))
         if not isinstance(text, str | None):
             raise MiddlewareError(
                 f"The function of {self.name} returned {type(text).__name__}. "
                 "Return a string or None."
             )
-        yield instructed(request, text)
+        yield with_instructions(request, text)

@@ -18,8 +18,8 @@ from enfold import (
 )
 from enfold.models import resolve_model
 
-from .._calling import settled
-from ._common import recent_talk
+from .._calling import maybe_await
+from ._common import recent_messages
 
 logger = logging.getLogger("enfold.tooling")
 
@@ -78,7 +78,7 @@ class ModelRouter(Middleware):
         classifier = self.classifier or request.model
         if isinstance(classifier, Model):
             return await self._ask(classifier, request)
-        label = await settled(classifier(request))
+        label = await maybe_await(classifier(request))
         if label is not None and label not in [*self.choices]:
             raise MiddlewareError(
                 f"The classifier of {self.name} returned {label!r}. Return None or one of "
@@ -89,7 +89,7 @@ class ModelRouter(Middleware):
     async def _ask(self, model: Model, request: ModelRequest) -> str | None:
         try:
             reply = await model.ask(
-                f"Conversation:\n{recent_talk(request.messages)}",
+                f"Conversation:\n{recent_messages(request.messages)}",
                 system_prompt=self._prompt,
                 output=self._output,
                 purpose="routing",

@@ -7,7 +7,7 @@ from typing import Annotated, TypedDict
 
 from enfold import ModelFlow, ModelRequest, Run, Tool
 
-from .._calling import settled
+from .._calling import maybe_await
 from .._options import check_count
 from .._tool_names import ForTools, Named, Tools, names_of
 from ._common import without
@@ -94,7 +94,7 @@ class ToolSearch(ForTools):
             query: A few words for what the tool should do.
         """
         catalogue = run.locals[self] if self in run.locals else self._catalogue(run.tools.values())
-        ranked = await settled(self.retriever(query[:_LONGEST_QUERY], catalogue))
+        ranked = await maybe_await(self.retriever(query[:_LONGEST_QUERY], catalogue))
         tools = {tool.name: tool for tool in catalogue}
         names = [name for name in dict.fromkeys(names_of(ranked)) if name in tools][: self.k]
         if names:

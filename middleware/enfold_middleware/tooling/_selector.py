@@ -25,7 +25,7 @@ from enfold.models import resolve_model
 
 from .._options import check_count
 from .._tool_names import Named, Tools, name_of, names_of, refuse_unknown
-from ._common import recent_talk, without
+from ._common import recent_messages, without
 
 logger = logging.getLogger("enfold.tooling")
 
@@ -89,7 +89,7 @@ class ToolSelector(Middleware):
         run.update(unselected_tools=None)
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
-        # Those left out are what is kept, so that a tool that turns up later is offered.
+        # Store the tools that were not picked, so that a tool which is added later is offered.
         hidden = request.state.get("unselected_tools")
         if hidden is None:
             kept = self.always_include | _brought_by_middleware(request.run)
@@ -121,7 +121,7 @@ class ToolSelector(Middleware):
         most = f" (pick at most {self.max_tools})" if self.max_tools else ""
         model = self.model or request.model
         reply = await model.ask(
-            f"Conversation:\n{recent_talk(request.messages)}",
+            f"Conversation:\n{recent_messages(request.messages)}",
             system_prompt=f"{self.system_prompt}\n\nTools{most}:{listing}",
             output=OutputSchema(
                 {"type": "object", "properties": properties, "required": ["tools"]}

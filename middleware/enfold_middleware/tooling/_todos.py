@@ -17,7 +17,7 @@ from enfold import (
     ToolMessage,
 )
 
-from .._instructions import instructed
+from .._instructions import with_instructions
 
 _PROMPT = """\
 For work of three or more steps, keep a plan with write_todos. Mark a step in_progress when you \
@@ -50,11 +50,11 @@ class TodoList(Middleware):
         self.tools = [Tool(write_todos, description=tool_description, idempotent=True)]
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
-        request = instructed(request, self.system_prompt)
+        request = with_instructions(request, self.system_prompt)
         todos = request.state["todos"]
         if todos and not any(call.args for call in _latest_writes(request.messages)):
             items = "".join(f"\n- [{todo['status']}] {todo['content']}" for todo in todos)
-            request = instructed(request, f"Your todo list:{items}")
+            request = with_instructions(request, f"Your todo list:{items}")
         yield request
 
 

@@ -11,29 +11,34 @@ from itertools import count
 import anyio
 
 from .._clock import now
+from ._adaptive import AdaptiveLimit
 from ._errors import RateLimitWaitError
 from ._holds import Holds
 from ._local import LocalMeter
 from ._permit import Meter, Permit
-from ._window import Window
 
 
-class Lane:
-    """Serves its waiters in order of arrival, passing over those that could not go anyway.
+class PermitQueue:
+    """Admits calls in order of arrival, and skips those that cannot start yet.
 
-    Waiters stand in lines, one for each model and enclosing call, so only the heads need a look.
-    A call made inside another may borrow that one's slot, which is why nesting cannot deadlock.
+    Waiting calls are grouped by model and enclosing call. All calls of a group wait for the same
+    things, so only the first of each has to be checked.
 
-    Two lanes could still wait for each other: a subagent's call needs a slot there, whose holder
-    needs the slot that the subagent's parent has here. So that holder may borrow the parent's.
+    A call that is made inside another may borrow the outer call's slot, so nesting cannot deadlock.
+    Two queues could still deadlock: a subagent waits for a slot of queue B while its parent holds
+    one of queue A, and the holder of B's slot waits for A. So that holder may borrow the parent's
+    slot.
     """
 
-    def __init__(self, meter: LocalMeter, holds: Holds, cap: float, window: Window | None) -> None:
+    def __init__(
+        self, meter: LocalMeter, holds: Holds, cap: float, adaptive: AdaptiveLimit | None
+    ) -> None:
         self.meter = meter
-        self._holds, self._cap, self._window = holds, cap, window
-        self._lines: dict[Hashable, OrderedDict[Permit, None]] = {}
-        self._tickets = count()
-        self._offers: dict[Lane, Counter[Permit]] = {}  # lenders, by where a call inside them waits
+        self._holds, self._cap, self._adaptive_limit = holds, cap, adaptive
+        self._groups: dict[Hashable, OrderedDict[Permit, None]] = {}
+        self._sequence = count()
+        # Calls that may lend their slot, keyed by the queue in which a call inside them waits.
+        self._offers: dict[PermitQueue, Counter[Permit]] = {}
         self.ready_at = 0.0
         """When a shared limit's rates will allow the next call, as far as this process knows."""
         self._busy_slots = 0
@@ -46,72 +51,81 @@ class Lane:
 
     @property
     def waiting(self) -> int:
-        return sum(map(len, self._lines.values()))
+        return sum(map(len, self._groups.values()))
 
     def is_local(self) -> bool:
         return self._thread == threading.get_ident()
 
     def is_idle(self) -> bool:
-        return not self._lines and not self._busy_slots
+        return not self._groups and not self._busy_slots
 
     async def enter(self, permit: Permit, meter: Meter, longest_hold: float) -> None:
         """Wait for the permit's turn, a slot and the meter. If this raises, nothing was taken."""
         self._check_thread()
-        permit.ticket, place = next(self._tickets), (permit.target, permit.parent, permit.holding)
-        line = self._lines.setdefault(place, OrderedDict())
-        line[permit] = None
+        permit.sequence, place = (
+            next(self._sequence),
+            (permit.target, permit.parent, permit.holding),
+        )
+        group = self._groups.setdefault(place, OrderedDict())
+        group[permit] = None
         for ancestor in permit.ancestors:
-            ancestor.lane._offer(ancestor, self)
+            ancestor.queue._offer(ancestor, self)
         try:
             while True:
-                await self._turn(permit, line, longest_hold)
+                await self._wait_until_next(permit, group, longest_hold)
                 await self._pass_meter(permit, meter)
-                if permit.paid_to is not None and not self._holds.left(permit.target):
+                if permit.charged_to is not None and not self._holds.left(permit.target):
                     break
-                await self.leave(permit, 0)  # it keeps its place, and waits out the hold
+                # A 429 arrived meanwhile. Give back what was taken, and keep the place in the
+                # queue.
+                await self.leave(permit, 0)
             permit.started = now()
         finally:
             for ancestor in permit.ancestors:
-                ancestor.lane._withdraw(ancestor, self)
-            del line[permit]
-            if not line:
-                del self._lines[place]
+                ancestor.queue._withdraw(ancestor, self)
+            del group[permit]
+            if not group:
+                del self._groups[place]
             self._wake()
 
     async def leave(self, permit: Permit, tokens: float, hold: float = 0.0) -> None:
-        meter, permit.paid_to = permit.paid_to, None
+        meter, permit.charged_to = permit.charged_to, None
         try:
             if meter is not None:
                 await meter.settle(permit, tokens, hold)
         finally:
-            self._vacate(permit)
+            self._release_slot(permit)
             self._wake()
 
     def succeeded(self, permit: Permit) -> None:
-        if self._window is not None:
-            self._window.succeeded(permit.started, in_demand=bool(self._lines))
+        if self._adaptive_limit is not None:
+            self._adaptive_limit.succeeded(permit.started, in_demand=bool(self._groups))
 
     def throttled(self, permit: Permit, hold: float) -> None:
         self._holds.extend(permit.target, hold)
-        if self._window is not None:
-            self._window.throttled(permit.started, hold, self._busy_slots)
+        if self._adaptive_limit is not None:
+            self._adaptive_limit.throttled(permit.started, hold, self._busy_slots)
 
-    async def _turn(self, permit: Permit, line: OrderedDict[Permit, None], longest: float) -> None:
+    async def _wait_until_next(
+        self, permit: Permit, group: OrderedDict[Permit, None], longest: float
+    ) -> None:
         while True:
             if (hold := self._holds.left(permit.target)) > longest:
                 raise RateLimitWaitError(
                     f"Not called: after a 429, its calls are held back for {hold:.3g} s more.",
                     retry_after=hold,
                 )
-            # Read before `_next`, so that a hold which ends in between still gets its alarm.
-            is_head, hold = next(iter(line)) is permit, self._held(permit)
+            # Read the hold before calling `_next`, so that a timer is still set for one that ends
+            # in between.
+            is_head, hold = next(iter(group)) is permit, self._held(permit)
             if is_head and not self._at_meter and self._next() is permit:
                 return
-            # Nothing announces the end of a hold, so the head of a held line sets an alarm.
-            permit.woken, permit.has_alarm = anyio.Event(), bool(is_head and hold)
+            # No event marks the end of a hold, so the first call of a held group sets a timer.
+            permit.woken, permit.has_timer = anyio.Event(), bool(is_head and hold)
             if is_head:
-                self._wake()  # someone may have been waiting for this one to go first
-            if permit.has_alarm:
+                # Another group may have been waiting for this call to go first.
+                self._wake()
+            if permit.has_timer:
                 with anyio.move_on_after(hold):
                     await permit.woken.wait()
             else:
@@ -126,16 +140,16 @@ class Lane:
         permit.slot.append(permit)
         self._at_meter = True
         try:
-            if self._window is not None:
-                await self._window.pace()
+            if self._adaptive_limit is not None:
+                await self._adaptive_limit.pace()
             await meter.take(permit)
         except BaseException:
-            self._vacate(permit)
+            self._release_slot(permit)
             raise
         finally:
             self._at_meter = False
 
-    def _vacate(self, permit: Permit) -> None:
+    def _release_slot(self, permit: Permit) -> None:
         slot, permit.slot = permit.slot, []
         slot.remove(permit)
         self._busy_slots -= not slot
@@ -144,22 +158,22 @@ class Lane:
         return self._busy_slots < self._slots() and not self._holds.left(self)
 
     def _slots(self) -> float:
-        return min(self._cap, self._window.slots if self._window else math.inf)
+        return min(self._cap, self._adaptive_limit.slots if self._adaptive_limit else math.inf)
 
     def _lender(self, permit: Permit) -> Permit | None:
         if permit.parent is not None and _can_lend(permit.parent):
             return permit.parent
-        for lane in permit.holding:
-            for lender in self._offers.get(lane, ()):
+        for queue in permit.holding:
+            for lender in self._offers.get(queue, ()):
                 if _can_lend(lender):
                     return lender
         return None
 
-    def _offer(self, lender: Permit, waiting_in: Lane) -> None:
+    def _offer(self, lender: Permit, waiting_in: PermitQueue) -> None:
         self._offers.setdefault(waiting_in, Counter())[lender] += 1
         self._wake()
 
-    def _withdraw(self, lender: Permit, waiting_in: Lane) -> None:
+    def _withdraw(self, lender: Permit, waiting_in: PermitQueue) -> None:
         lenders = self._offers[waiting_in]
         lenders[lender] -= 1
         if not lenders[lender]:
@@ -169,12 +183,14 @@ class Lane:
         self._wake()
 
     def _held(self, permit: Permit) -> float:
-        """A hold on the lane itself means that other processes have its slots."""
+        """Seconds that the call must wait. The queue itself is held if other processes have its
+        slots.
+        """
         no_slot = 0.0 if self._lender(permit) else self._holds.left(self)
         return max(no_slot, self._holds.left(permit.target))
 
     def _heads(self) -> list[Permit]:
-        return [next(iter(line)) for line in self._lines.values()]
+        return [next(iter(group)) for group in self._groups.values()]
 
     def _next(self) -> Permit | None:
         cap = self._slots()
@@ -183,15 +199,15 @@ class Lane:
             for head in self._heads()
             if (self._busy_slots < cap or self._lender(head)) and not self._held(head)
         ]
-        return min(ready, key=lambda head: head.ticket, default=None)
+        return min(ready, key=lambda head: head.sequence, default=None)
 
     def _wake(self) -> None:
-        if not self._lines:
+        if not self._groups:
             return
         chosen = None if self._at_meter else self._next()
         for head in self._heads():
-            needs_alarm = not head.has_alarm and self._held(head)
-            if head.woken is not None and (head is chosen or needs_alarm):
+            needs_timer = not head.has_timer and self._held(head)
+            if head.woken is not None and (head is chosen or needs_timer):
                 head.woken.set()
 
     def _check_thread(self) -> None:

@@ -1,4 +1,4 @@
-"""What one process knows of a shared limit. It outlasts the connections, which a run may own."""
+"""What one process knows of a shared limit. It is kept when a connection closes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections import OrderedDict
 from .._clock import now
 
 
-class Member:
+class Membership:
     def __init__(self) -> None:
         self._token = os.urandom(8).hex()
         self.members = 0

@@ -1,4 +1,4 @@
-"""Reaching a limit's event loop from a subagent that a plain tool runs on a loop of its own."""
+"""Calling into a limit's event loop from a subagent that a sync tool runs on another loop."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import anyio.lowlevel
 from enfold import Run, run_to_end
 
 
-class Home:
+class OwnerLoop:
     """The event loop of a run that is calling a tool."""
 
     def __init__(self, run: Run) -> None:
@@ -22,12 +22,13 @@ class Home:
         self._thread = threading.get_ident()
         self._token = anyio.lowlevel.current_token()
 
-    def is_elsewhere(self) -> bool:
+    def is_on_another_thread(self) -> bool:
         return self._thread != threading.get_ident()
 
     async def call(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Await the function on that loop. This waits to the end, so that no slot is lost."""
-        # From one of anyio's own threads, the call would take this loop's cancel scope along.
+        # Use a plain thread: a call from one of anyio's worker threads would carry this loop's
+        # cancel scope over to the other loop.
         with ThreadPoolExecutor(1) as thread:
             done = thread.submit(lambda: anyio.from_thread.run(function, token=self._token))
             wait = partial(anyio.to_thread.run_sync, done.result, limiter=anyio.CapacityLimiter(1))

@@ -32,15 +32,8 @@ from enfold.testing import FunctionModel, ScriptedModel
 from enfold_middleware.caching import Cache
 
 
-class _StandIn(Tool):
-    """Takes any arguments. Made-up ones may miss a pattern, and approvals skip an invalid call."""
-
-    def _compile(self, parameters: dict[str, Any]) -> Callable[[Any], None]:
-        return lambda args: None
-
-
-class StandInTools(Middleware):
-    """Makes the stand-ins. Listed last, it also answers for a real tool that a hook brings in."""
+class StubTools(Middleware):
+    """Makes stubs of tools. Listed last, it also answers for a real tool that a hook brings in."""
 
     def __init__(self, result: str) -> None:
         self._result = result
@@ -56,16 +49,19 @@ class StandInTools(Middleware):
         tools = [one for one in listed if isinstance(one, Tool)]
         for tool in tools:
             if tool not in self._made:
-                self._made[tool] = _StandIn(
+                self._made[tool] = Tool(
                     function,
                     name=tool.name,
                     description=tool.description,
-                    parameters=tool.parameters,
+                    parameters={},
                     return_direct=tool.return_direct,
                     idempotent=tool.idempotent,
                     run_alone=tool.run_alone,
                     subagents=tool.subagents,
                 )
+                # The schema is shown but not enforced: made-up arguments may miss a pattern, and
+                # an approval would skip such a call.
+                self._made[tool].parameters = tool.parameters
                 self._own.add(self._made[tool])
         return [self._made[tool] for tool in tools]
 
@@ -92,7 +88,7 @@ class StandInTools(Middleware):
 def replace_models(reply: Callable[[ModelRequest], AssistantMessage]) -> None:
     """Have every model, of any class that exists or is yet to be imported, answer with `reply`."""
     scripted = FunctionModel.generate
-    stand_in = FunctionModel(reply)
+    stub = FunctionModel(reply)
 
     def replace(kind: type[Model]) -> None:
         real = kind.generate
@@ -101,7 +97,7 @@ def replace_models(reply: Callable[[ModelRequest], AssistantMessage]) -> None:
         async def generate(self: Model, request: ModelRequest, emit: Emit | None) -> Any:
             if may_wrap and isinstance(getattr(self, "model", None), Model):
                 return await real(self, request, emit)  # it only passes the call on
-            return await scripted(stand_in, request, emit)
+            return await scripted(stub, request, emit)
 
         kind.generate = generate  # type: ignore[method-assign]
 
@@ -135,8 +131,8 @@ def replace_stores() -> None:
 def replace_caches(folder: Path) -> None:
     """Give every cache on disk a file in `folder`."""
     for cache in _instances(Cache):
-        if cache._path is not None:
-            cache._path = str(folder / f"cache-{id(cache)}.db")
+        if cache.path is not None:
+            cache.path = str(folder / f"cache-{id(cache)}.db")
 
 
 def _for_each_subclass(base: Any, change: Callable[[Any], None]) -> None:

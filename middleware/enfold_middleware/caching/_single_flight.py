@@ -1,4 +1,4 @@
-"""One request for all who want the same answer at the same time."""
+"""Single flight: identical calls that overlap share one request."""
 
 from __future__ import annotations
 
@@ -15,25 +15,30 @@ from ._entries import Answer
 Fetch = Callable[[], Awaitable[tuple[Answer, bytes | None]]]
 
 
-class Flight:
-    """A request under way. It leaves `table` as soon as nobody new should join it."""
+class SharedCall:
+    """A request that one caller leads and others follow.
+
+    It is listed in `table` for as long as new callers may join it.
+    """
 
     answer: Answer | None = None  # for the caller that started it
     data: bytes | None = None  # for the others, if the answer may be shared
     error: BaseException | None = None
 
-    def __init__(self, table: dict[Hashable, Flight], key: Hashable) -> None:
+    def __init__(self, table: dict[Hashable, SharedCall], key: Hashable) -> None:
         self._table, self._key = table, key
         self._scope = anyio.CancelScope()
-        self._settled, self._ended = anyio.Event(), anyio.Event()
+        self._has_outcome, self._ended = anyio.Event(), anyio.Event()
         self._waiting = 1
         table[key] = self
 
     async def lead(self, fetch: Fetch, tasks: anyio.abc.TaskGroup) -> Answer:
         """Fetch in a task of `tasks`, which goes on for the others if this caller is cancelled."""
-        self._scope.shield = True  # protects the request; `_leave` cancels it when nobody waits
+        # The shield keeps the request going for the followers if the leader is cancelled. `_leave`
+        # cancels it once nobody is waiting.
+        self._scope.shield = True
         try:
-            tasks.start_soon(self._fly, fetch)
+            tasks.start_soon(self._fetch_in_task, fetch)
         except RuntimeError:  # the run has outlived its `async with agent` block
             return await self.lead_in_place(fetch)
         try:
@@ -62,24 +67,29 @@ class Flight:
     async def follow(self) -> None:
         self._waiting += 1
         try:
-            await self._settled.wait()
+            await self._has_outcome.wait()
         finally:
             await self._leave()
-        if self.data is None and isinstance(self.error, Exception) and not _is_personal(self.error):
+        if (
+            self.data is None
+            and isinstance(self.error, Exception)
+            and not _is_callers_own(self.error)
+        ):
             raise self.error
 
-    def settle(self, data: bytes) -> None:
-        """Give the others an answer that came by another way, such as a hedge."""
+    def share(self, data: bytes) -> None:
+        """Give the followers an answer that another request got first, as a hedged one may."""
         self.data = data
-        self._settled.set()
+        self._has_outcome.set()
 
-    async def _fly(self, fetch: Fetch) -> None:
+    async def _fetch_in_task(self, fetch: Fetch) -> None:
         try:
             with self._scope:
                 self.answer, self.data = await fetch()
         except (anyio.get_cancelled_exc_class(), KeyboardInterrupt, SystemExit):
             raise
-        except BaseException as error:  # a pause too, which the first caller raises again
+        except BaseException as error:
+            # This includes a pause. The leader raises it again in its own task.
             self.error = error
         finally:
             self._end()
@@ -92,7 +102,7 @@ class Flight:
 
     def _end(self) -> None:
         self._close()
-        self._settled.set()
+        self._has_outcome.set()
         self._ended.set()
 
     def _close(self) -> None:
@@ -100,8 +110,8 @@ class Flight:
             del self._table[self._key]
 
 
-def _is_personal(error: Exception) -> bool:
-    """A spent budget, or a tenant's full queue, is the first caller's own affair."""
+def _is_callers_own(error: Exception) -> bool:
+    """Whether the error concerns only the leader, as a spent budget or a tenant's limit does."""
     if isinstance(error, ModelError):
         return isinstance(error, RateLimitWaitError | RejectedError)
     return isinstance(error, EnfoldError)

@@ -1,4 +1,4 @@
-"""Where entries are kept. Each shelf drops the expired, then those used longest ago."""
+"""Where entries are kept. Each back end drops expired entries, then the least recently used."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _SETTINGS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secu
 _DROP_EXPIRED = "DELETE FROM enfold_cache_1 WHERE expires <= ?"
 
 
-class MemoryShelf:
+class MemoryBackend:
     def __init__(self, size: int, ttl: float, max_bytes: int) -> None:
         self._size, self._ttl, self._max_bytes = size, ttl, max_bytes
         self._entries: OrderedDict[bytes, bytes] = OrderedDict()  # in order of use
@@ -35,7 +35,7 @@ class MemoryShelf:
         self._lock = threading.Lock()  # event loops in several threads may share a cache
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MemoryShelf, (self._size, self._ttl, self._max_bytes)
+        return MemoryBackend, (self._size, self._ttl, self._max_bytes)
 
     async def get(self, key: bytes, now: float) -> bytes | None:
         with self._lock:
@@ -72,13 +72,13 @@ class MemoryShelf:
         self._expiry.pop(key, None)
 
 
-class SQLiteShelf:
+class SQLiteBackend:
     """One connection, which worker threads use in turn. Processes may share the file."""
 
     def __init__(self, path: str, size: int, ttl: float) -> None:
-        self._path, self._size, self._ttl = path, size, ttl
+        self.path, self._size, self._ttl = path, size, ttl
         self._connection: sqlite3.Connection | None = None
-        self._turn = anyio.Lock()
+        self._lock = anyio.Lock()
 
     async def get(self, key: bytes, now: float) -> bytes | None:
         def read(db: sqlite3.Connection) -> bytes | None:
@@ -87,7 +87,7 @@ class SQLiteShelf:
             rows = db.execute(sql, (now, key, now - self._ttl)).fetchall()
             return rows[0][0] if rows else None
 
-        return await self._do(read)
+        return await self._transaction(read)
 
     async def put(self, key: bytes, data: bytes, now: float) -> None:
         def write(db: sqlite3.Connection) -> None:
@@ -100,16 +100,16 @@ class SQLiteShelf:
                 (self._size,),
             )
 
-        await self._do(write)
+        await self._transaction(write)
 
     async def clear(self) -> None:
-        await self._do(lambda db: db.execute("DELETE FROM enfold_cache_1").close())
+        await self._transaction(lambda db: db.execute("DELETE FROM enfold_cache_1").close())
 
     async def aclose(self) -> None:
         if self._connection is not None:
             await self._in_thread(self._connection.close)
 
-    async def _do(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    async def _transaction(self, work: Callable[[sqlite3.Connection], T]) -> T:
         def transaction() -> T:
             db = self._connection = self._connection or self._connect()
             with db:
@@ -118,17 +118,21 @@ class SQLiteShelf:
         return await self._in_thread(transaction)
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
-        async def in_thread() -> T:  # with a limiter of its own: sync tools must not starve it
+        # Use a separate limiter, so that sync tools which fill the thread pool cannot block the
+        # cache.
+        async def in_thread() -> T:
             return await anyio.to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1))
 
-        async with self._turn:
-            return await run_to_end(in_thread)  # the next turn must not start beside this thread
+        async with self._lock:
+            # A thread cannot be cancelled, so hold the lock until it has finished with the
+            # connection.
+            return await run_to_end(in_thread)
 
     def _connect(self) -> sqlite3.Connection:
-        if not os.path.exists(self._path):
-            os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
+        if not os.path.exists(self.path):
+            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
         db = sqlite3.connect(
-            self._path, timeout=5, check_same_thread=False, isolation_level="IMMEDIATE"
+            self.path, timeout=5, check_same_thread=False, isolation_level="IMMEDIATE"
         )
         try:
             db.executescript(_SETTINGS + _LAYOUT)

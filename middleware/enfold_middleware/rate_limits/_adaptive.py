@@ -1,4 +1,4 @@
-"""Finding a limit that nobody has stated, as TCP does: grow until refused, then give way."""
+"""Finding an unknown concurrency limit as TCP does: increase until refused, then decrease."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ _START = 4.0
 _SMALLEST = 1e-3
 _FASTEST_DOUBLING = 0.2  # seconds; a provider's burst allowance hides an overshoot for a while
 _CUTS = (0.9, 0.8, 0.65, 0.5)  # deeper for each 429 that follows closely on the last
-_CALM_CALLS = 120  # the fewest calls between two probes of the limit
+_MIN_PROBE_INTERVAL = 120  # the fewest calls between two probes of the limit
 _CALLS_PER_429 = 30
 _PACE = 1.15  # above one, so that uneven calls leave no slot idle
 
 
-class Window:
+class AdaptiveLimit:
     """How many calls may be in flight. Their starts are spread over the time that one takes.
 
     The size may be under one: quick calls can exceed a rate even one at a time.
@@ -50,22 +50,25 @@ class Window:
         self._latency += (max(now() - started, 1e-3) - self._latency) / self._samples
         self._successes += started > self._cut_at
         if not in_demand:
-            return  # a size that is not used has not been proved
+            # With no call waiting, a success says nothing about a larger size.
+            return
         step = min(1.0, self._latency / _FASTEST_DOUBLING)
-        if self._period:  # slowly near the last limit, and ever faster once that seems to be gone
-            haste = max(1.0, self._successes / self._period) ** 3
-            step = min(step, self._size * (1 - _CUTS[self._streak]) * haste / self._period)
+        # Grow slowly near the last limit, and faster the longer no 429 arrives.
+        if self._period:
+            speedup = max(1.0, self._successes / self._period) ** 3
+            step = min(step, self._size * (1 - _CUTS[self._streak]) * speedup / self._period)
         self._size = min(self._size + step, self._most)
 
     def throttled(self, started: float, hold: float, in_flight: int) -> None:
         if started <= self._cut_at:
-            # It left before the last cut. That is no news, but it does make probing dearer.
+            # This call started before the last cut, so it calls for no further one. It does show
+            # that a probe costs several 429s, so probe less often.
             self._period += _CALLS_PER_429
             return
-        too_soon = self._successes < min(self._period / 4, _CALM_CALLS)
+        too_soon = self._successes < min(self._period / 4, _MIN_PROBE_INTERVAL)
         self._streak = min(self._streak + 1, len(_CUTS) - 1) if too_soon else 0
         self._size = max(_SMALLEST, min(self._size, in_flight) * _CUTS[self._streak])
         # Each probe costs a hold, so the longer that is, the rarer they should be.
         calls_in_hold = hold * self._size / self._latency if self._latency else 0
-        self._period = max(_CALM_CALLS, 4 * self._size, 15 * calls_in_hold)
+        self._period = max(_MIN_PROBE_INTERVAL, 4 * self._size, 15 * calls_in_hold)
         self._cut_at, self._successes = now(), 0

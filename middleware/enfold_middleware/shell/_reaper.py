@@ -1,6 +1,6 @@
 """A program that runs a shell, and outlives it just long enough to end all that it started.
 
-    python _keeper.py PARENT_PID CPU_SECONDS MEMORY_BYTES [NAME=VALUE...] -- COMMAND...
+    python _reaper.py PARENT_PID CPU_SECONDS MEMORY_BYTES [NAME=VALUE...] -- COMMAND...
 
 It stops on SIGTERM, when the shell exits, or when its parent is gone. On Linux it adopts every
 orphan below it, so `setsid`, `nohup` and daemons end too. Elsewhere it has the process group.
@@ -29,14 +29,14 @@ def main(arguments: list[str]) -> int:
         signal.signal(number, lambda *_: None)  # an ignored signal may never reach `sigwait`
     signal.pthread_sigmask(signal.SIG_BLOCK, _WAKERS)
     if not (shell := os.fork()):
-        _become(arguments[split + 1 :], env, cpu_seconds, memory_bytes)
+        _exec_shell(arguments[split + 1 :], env, cpu_seconds, memory_bytes)
     try:
         return _wait(shell, parent)
     finally:
         _end_all(shell)
 
 
-def _become(command: list[str], env: dict[str, str], cpu: int, memory: int) -> NoReturn:
+def _exec_shell(command: list[str], env: dict[str, str], cpu: int, memory: int) -> NoReturn:
     try:
         os.setsid()
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these

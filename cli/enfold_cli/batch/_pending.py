@@ -15,7 +15,7 @@ _PAGE_ROWS, _PAGE_BYTES = 1000, 2**20
 _decode = msgspec.json.Decoder(Row).decode
 
 
-class Todo:
+class PendingRows:
     """A copy of the input in a temporary database, which is gone when the process is.
 
     So the whole input is checked before any of it is paid for, stdin can be resumed like a file,
@@ -67,7 +67,7 @@ class Todo:
             raise UsageError(f"{source.name} has no rows.")
         self.fingerprint = digest.hexdigest()
 
-    def tick_off(self, id: str | int) -> bool:
+    def mark_done(self, id: str | int) -> bool:
         """Whether there was such a row, still without a result."""
         update = "UPDATE rows SET done = 1 WHERE id = ? AND NOT done"
         return self._db.execute(update, [str(id)]).rowcount == 1

@@ -14,7 +14,7 @@ from msgspec import Struct
 from .._errors import CommandError, UsageError
 from .._terminal import tell
 
-PATIENCE = 300  # seconds that a process gets on top of its measuring
+EXTRA_SECONDS = 300  # seconds that a process gets on top of its measuring
 
 
 class Workload(Struct, frozen=True):
@@ -28,7 +28,7 @@ class Workload(Struct, frozen=True):
     stream: bool
 
 
-class Job(Struct, frozen=True):
+class Config(Struct, frozen=True):
     target: str
     loop: str
     seconds: float
@@ -68,24 +68,24 @@ class Crash(CommandError):
     """The process hung or died, as when the agent's module cannot be imported."""
 
 
-def in_process(job: Job) -> Samples:
+def measure_in_subprocess(config: Config) -> Samples:
     """What the agent prints or logs there is shown only if the process fails."""
     with tempfile.TemporaryDirectory() as name, Path(name, "output").open("w+b") as output:
         try:
-            Path(name, "job.json").write_bytes(msgspec.json.encode(job))
+            Path(name, "config.json").write_bytes(msgspec.json.encode(config))
             ended = subprocess.run(
                 [sys.executable, "-P", "-m", f"{__package__}._worker", name],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                timeout=job.seconds + PATIENCE,
+                timeout=config.seconds + EXTRA_SECONDS,
                 check=False,
             )
             data = Path(name, "outcome.json").read_bytes()
         except UnicodeEncodeError:
             raise UsageError("An argument is not UTF-8 text.") from None
         except subprocess.TimeoutExpired:
-            raise Crash(f"Measuring on {job.loop} hung for {PATIENCE} s.") from None
+            raise Crash(f"Measuring on {config.loop} hung for {EXTRA_SECONDS} s.") from None
         except FileNotFoundError:
             output.seek(max(0, output.tell() - 4000))
             tell(output.read().decode(errors="replace").rstrip())

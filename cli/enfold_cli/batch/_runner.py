@@ -16,24 +16,24 @@ from msgspec import Struct
 from enfold import Agent, task_group
 from enfold.batch import Batch, BatchInput, BatchOptions
 
-from ._cap import Cap
+from ._cap import SpendingCap
 from ._output import Output
+from ._pending import PendingRows
 from ._progress import Progress
-from ._results import Result, Tally
+from ._results import Result, Totals
 from ._rows import Row
-from ._todo import Todo
 
 _UNWRITTEN = 1024  # the most results that wait for the disk
 
 
-class Job(Struct):
+class RowRunner(Struct):
     """`threads` says whether rows without a thread id get one. `stopped` is the cap's reason."""
 
-    todo: Todo
+    pending: PendingRows
     output: Output
-    tally: Tally
+    totals: Totals
     progress: Progress
-    cap: Cap | None
+    cap: SpendingCap | None
     context: Any
     threads: bool
     stopped: str | None = None
@@ -58,19 +58,21 @@ class Job(Struct):
                                 await send.send(line)
                         ui.cancel_scope.cancel()
                 except Exception as error:
-                    failure = error  # raised here, it would cancel the writing of what is paid for
+                    # Raise it later. Here it would cancel the writer, and lose results that were
+                    # paid for.
+                    failure = error
         if failure is not None:
             raise failure
 
     async def _inputs(self) -> AsyncIterator[BatchInput]:
-        while page := await anyio.to_thread.run_sync(self.todo.next_page):
+        while page := await anyio.to_thread.run_sync(self.pending.next_page):
             for row in page:
                 if self.cap is not None and not await self._affordable(self.cap):
                     return
                 self._in_flight += 1
                 yield self._input(row)
 
-    async def _affordable(self, cap: Cap) -> bool:
+    async def _affordable(self, cap: SpendingCap) -> bool:
         while not (reason := cap.reached()) and not cap.has_room(self._in_flight):
             self._recorded = anyio.Event()
             await self._recorded.wait()
@@ -84,12 +86,12 @@ class Job(Struct):
         name = str(row.id)
         if len(name) > 64 or not name.isprintable():
             name = hashlib.sha256(name.encode()).hexdigest()
-        key = f"batch-{self.output.job}-{name}"
+        key = f"batch-{self.output.job_name}-{name}"
         return BatchInput(row.input, row.thread_id or key, context, key=key, tag=row.id)
 
     def _record(self, result: Result) -> bytes:
         line = result.encode()
-        self.tally.add(result)
+        self.totals.add(result)
         self._in_flight -= 1
         if self.cap is not None:
             self.cap.note(result)
@@ -99,7 +101,8 @@ class Job(Struct):
 
     async def _write(self, receive: MemoryObjectReceiveStream[bytes]) -> None:
         """Write all that has come in since the last write."""
-        limiter = anyio.CapacityLimiter(1)  # its own, so that busy tools cannot hold it up
+        # Use a separate limiter, so that sync tools which fill the thread pool cannot delay writes.
+        limiter = anyio.CapacityLimiter(1)
         with receive:
             async for first in receive:
                 waiting = receive.statistics().current_buffer_used
