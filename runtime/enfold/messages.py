@@ -172,7 +172,10 @@ class UserMessage(_MixedMessage, frozen=True, tag="user", gc=False):
 
 
 class AssistantMessage(_Message, frozen=True, tag="assistant"):
-    """A model's reply. `model` is the id of the model that wrote it."""
+    """A model's reply. `model` is the id of the model that wrote it.
+
+    `cached` marks a reply that a cache gave in the model's place. It is free, so its usage is zero.
+    """
 
     role: ClassVar[str] = "assistant"
     content: str = ""
@@ -182,10 +185,13 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
     finish_reason: FinishReason | None = None
     model: str = ""
     private: ProviderData | None = None
+    cached: bool = False
 
     def __post_init__(self) -> None:
         if type(self.tool_calls) is not tuple:
             structs.force_setattr(self, "tool_calls", tuple(self.tool_calls))
+        if self.cached:
+            structs.force_setattr(self, "usage", NO_USAGE)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed. New text drops `private`, which may echo the old."""

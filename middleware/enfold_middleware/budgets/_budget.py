@@ -20,7 +20,6 @@ from enfold import (
     Usage,
 )
 
-from .._cache_hits import from_cache
 from .._options import check_numbers, one_of
 from .._prices import Prices, checked_prices, cost_of, price_list
 from ..context import estimate_tokens
@@ -108,7 +107,7 @@ class Budget(ModelLimit):
             raise
         finally:
             _reserve(ledger, expected, -1)
-        if not from_cache(reply):
+        if not reply.cached:
             # Some servers report no usage, which must not make them free.
             usage = reply.usage if reply.usage.total_tokens else None
             ledger.add(self._amounts(usage or Usage(size, estimate_tokens([reply])), request.model))

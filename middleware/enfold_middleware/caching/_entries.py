@@ -6,8 +6,6 @@ import msgspec
 
 from enfold import AssistantMessage, ToolMessage
 
-from .._cache_hits import FREE
-
 Answer = AssistantMessage | ToolMessage
 
 
@@ -27,5 +25,5 @@ def pack(answer: Answer) -> bytes:
 def unpack(data: bytes) -> Answer:
     answer: Answer = msgspec.json.decode(data, type=Answer)
     if isinstance(answer, AssistantMessage):
-        return answer.replace(usage=FREE)
+        return answer.replace(cached=True)
     return answer.replace(tool_call_id="")

@@ -53,7 +53,9 @@ def _as_sent(message: Message) -> dict[str, Any]:
     """What the model gets of a message, spelled as the keys in existing cache files have it."""
     fields: dict[str, Any] = msgspec.to_builtins(message, enc_hook=_plain, order="sorted")
     if message.role == "assistant":
-        fields["usage"] = {}  # A reply from the cache differs from its original in its usage.
+        # A conversation has the same key whether its replies came from a model or from the cache.
+        fields["usage"] = {}
+        fields.pop("cached", None)
     for name in ("id", "created_at", "metadata"):
         fields.pop(name, None)
     if not isinstance(message.content, str):

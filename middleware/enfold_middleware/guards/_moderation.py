@@ -100,7 +100,9 @@ class Moderation(Guard):
         notice = self.violation_message.replace("{categories}", ", ".join(categories))
         old: Message = message
         if source == "output" and isinstance(old, AssistantMessage):
-            return cast(M, _as_answer(notice).replace(usage=old.usage, model=old.model))
+            return cast(
+                M, _as_answer(notice).replace(usage=old.usage, model=old.model, cached=old.cached)
+            )
         if ends and isinstance(old, ToolMessage) and run.agent and run.tool_call:
             # This is stored with the result, so it holds even if another call pauses the run.
             if run.locals.setdefault((self, run.step), run.idempotency_key) == run.idempotency_key:

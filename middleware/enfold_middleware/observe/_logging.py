@@ -21,7 +21,6 @@ from enfold import (
     Usage,
 )
 
-from .._cache_hits import from_cache
 from .._privacy import (
     input_is_guarded,
     may_record_reply,
@@ -138,7 +137,7 @@ def _facts(request: Request, outcome: object) -> Fields:
     if isinstance(outcome, AssistantMessage):
         fields |= _tokens(outcome.usage)
         fields["finish_reason"] = outcome.finish_reason
-        fields["cache_hit"] = from_cache(outcome) or None
+        fields["cache_hit"] = outcome.cached or None
     elif isinstance(outcome, Exception):
         fields["error"] = type(outcome).__name__
         fields["http_status"] = outcome.status if isinstance(outcome, ModelError) else None

@@ -22,7 +22,6 @@ from enfold import (
     needs_extra,
 )
 
-from .._cache_hits import from_cache
 from .._lineage import root_run
 from .._privacy import (
     input_is_guarded,
@@ -139,7 +138,7 @@ class Tracing(Observer):
             span.set_attribute("gen_ai.response.finish_reasons", [conventions.finish_reason(reply)])
             if content and may_record_reply(request):
                 _set(span, conventions.of_output(reply))
-            if from_cache(reply):
+            if reply.cached:
                 span.set_attribute("enfold.cache_hit", True)
             elif (usage := reply.usage).total_tokens:
                 _set(span, conventions.of_usage(usage))

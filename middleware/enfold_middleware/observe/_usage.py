@@ -17,7 +17,6 @@ from enfold import (
     Usage,
 )
 
-from .._cache_hits import from_cache
 from .._calling import maybe_await
 from .._lineage import owning_run
 from .._prices import Prices, checked_prices, cost_of, price_list
@@ -81,7 +80,7 @@ class UsageTracker(Middleware):
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
         tags = await self._tags(request.run)
         reply = yield request
-        if from_cache(reply):
+        if reply.cached:
             return
         model = request.model.id
         priceable = self._has_list or model in self._prices

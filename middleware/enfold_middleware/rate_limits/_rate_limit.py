@@ -169,7 +169,9 @@ class RateLimit(ForTools):
         tokens = self._reservation(request, estimate) if self._limits.token_rate else 0
         async with self._permit(request, endpoint(model), name, tokens) as report:
             reply = yield request
-            if used := reply.usage.total_tokens:
+            if reply.cached:
+                report.tokens = 0
+            elif used := reply.usage.total_tokens:
                 report.tokens = used
                 self._output_estimate.learn(used - estimate)
 
