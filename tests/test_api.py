@@ -1,24 +1,28 @@
-"""The public API, as recorded in api.txt. A line there is a promise: lines are only ever added.
+"""The public API is what the docs show.
 
-After adding to the API, record it with `python tests/test_api.py`.
+test_docs.py runs their examples. These tests check the rest: that the names, options, flags and
+routes in their prose and tables exist, and that nothing is exported which they do not show.
+api.txt lists the exported names, so that a change to them is deliberate. To write it anew, run
+`python tests/test_api.py`.
 """
 
 import argparse
 import functools
 import importlib
 import inspect
+import re
 import subprocess
 import sys
-import typing
 from pathlib import Path
 
 import pytest
 
-from enfold import Agent, Middleware
-from enfold._api.middleware import HOOKS
+from enfold import Agent, Run
 from enfold.serve import create_app
 from enfold.testing import ScriptedModel
+from enfold.threads import Threads
 from enfold_cli._main import COMMANDS
+from support.docs import FENCE, current_pages, released_pages
 
 RECORD = Path(__file__).with_name("api.txt")
 MODULES = [
@@ -27,97 +31,95 @@ MODULES = [
     *(f"enfold.{name}" for name in ("serve", "stores", "testing", "threads")),
     "enfold_middleware",
 ]
-PROTOCOLS = ("__aenter__", "__aiter__", "__call__", "__enter__")
+# These pages also show the names of another library, and of enfold's private parts.
+MIXED_PAGES = ("docs/from-langchain.md", "docs/architecture.md")
 
-
-def is_ours(thing):
-    return getattr(thing, "__module__", "").startswith("enfold")
+both_manuals = pytest.mark.parametrize(
+    "pages", [current_pages, pytest.param(released_pages, marks=pytest.mark.slow)]
+)
 
 
 @functools.cache
 def exported():
     modules = map(importlib.import_module, MODULES)
-    return {id(getattr(module, name)) for module in modules for name in module.__all__}
+    return {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
 
 
-def options(function, name):
-    """The keys of `**name: Unpack[Options]`, if that is what it is."""
-    annotation = str(function.__annotations__.get(name, ""))
-    holder = function.__globals__.get(annotation.removeprefix("Unpack[").removesuffix("]"))
-    return sorted(holder.__annotations__) if typing.is_typeddict(holder) else ["**"]
+def code_in(text):
+    """The fenced blocks, and the spans of code in the prose."""
+    fenced = [match[2] for match in FENCE.finditer(text)]
+    return fenced + re.findall(r"`([^`]+)`", FENCE.sub("", text))
 
 
-def parameters(path, thing):
+def shown(pages, pattern):
+    """The matches of a pattern in the code of the manual."""
+    texts = (text for page, text in pages().items() if page not in MIXED_PAGES)
+    found = {one for text in texts for code in code_in(text) for one in re.findall(pattern, code)}
+    assert found
+    return sorted(found)
+
+
+def accepts(function, keyword):
     try:
-        found = [one for one in inspect.signature(thing).parameters.values() if one.name != "self"]
-    except ValueError:  # an exception with the built-in constructor
-        return
-    for position, one in enumerate(found):
-        if one.kind is one.VAR_KEYWORD:
-            function = thing.__init__ if inspect.isclass(thing) else thing
-            keys = options(function, one.name) if inspect.isfunction(function) else ["**"]
-            yield from (f"{path}({key}=)" for key in keys)
-        elif one.kind is one.VAR_POSITIONAL:
-            yield f"{path}({position}: *)"
-        elif one.name[0] != "_":
-            place = "" if one.kind is one.KEYWORD_ONLY else f"{position}: "
-            yield f"{path}({place}{one.name}{'' if one.default is one.empty else '='})"
+        inspect.signature(function).bind_partial(**{keyword: None})
+    except TypeError:
+        return False
+    return True
 
 
-def describe(path, thing):
-    yield path
-    if not is_ours(thing) or not (inspect.isclass(thing) or inspect.isfunction(thing)):
-        return
-    if inspect.isfunction(thing):
-        yield from parameters(path, thing)
-        return
-    lineage = [base for base in thing.__mro__ if is_ours(base)]
-    public = [base for base in lineage[1:] if id(base) in exported()]
-    yield from (f"{path} is a {base.__name__}" for base in public)
-    if not any(thing.__init__ is base.__init__ for base in public if "__init__" in vars(base)):
-        yield from parameters(path, thing)
-    # Which hooks a built-in uses is its own business.
-    internal = {*HOOKS, *dir(Middleware)} if Middleware in public else ()
-    for base in (base for base in lineage if base not in public):
-        for name in {**vars(base), **vars(base).get("__annotations__", {})}:
-            if name in PROTOCOLS or (name[0] != "_" and name not in internal):
-                member = getattr(thing, name, None)
-                yield from describe(
-                    f"{path}.{name}", member if inspect.isfunction(member) else None
-                )
+def test_the_exported_names_are_those_recorded():
+    assert sorted(exported()) == RECORD.read_text().split()
 
 
-def flags(path, parser):
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            for name, subparser in action.choices.items():
-                yield from flags(f"{path} {name}", subparser)
-        else:
-            yield from (f"{path} {flag}" for flag in action.option_strings or [action.dest.upper()])
+def test_the_docs_show_every_exported_name():
+    words = shown(current_pages, r"\w+")
+    assert not [path for path in exported() if path.rpartition(".")[2] not in words]
 
 
-def public_api():
-    lines, seen = set(), set()
-    for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
-            thing = getattr(module, name)
-            lines.update(
-                describe(f"{module.__name__}.{name}", None if id(thing) in seen else thing)
-            )
-            seen.add(id(thing))
+@both_manuals
+def test_the_imports_shown_work(pages):
+    for line in shown(pages, r"(?m)^from enfold\S* import (?:\([^)]+\)|[\w, ]+$)"):
+        exec(line, {})
+
+
+@both_manuals
+def test_the_options_shown_in_calls_exist(pages):
+    by_name = {path.rpartition(".")[2]: thing for path, thing in exported().items()}
+    missing = [
+        f"{name}({keyword}=)"
+        for name, arguments in shown(pages, r"(?<![\w.])(\w+)\(((?:[^()]|\([^()]*\))*)\)")
+        for keyword in re.findall(r"(?:^|,)\s*(\w+)=(?!=)", re.sub(r"\([^()]*\)", "", arguments))
+        if name in by_name and not accepts(by_name[name], keyword)
+    ]
+    assert not missing
+
+
+@both_manuals
+def test_the_attributes_shown_exist(pages):
+    owners = {"agent": Agent(ScriptedModel([])), "run": Run, "threads": Threads}
+    found = shown(pages, r"(?<![\w/\"'.-])(agent|run|threads)\.(?!py\b|db\b)(\w+)")
+    assert not [f"{owner}.{name}" for owner, name in found if not hasattr(owners[owner], name)]
+
+
+@both_manuals
+def test_the_flags_shown_exist(pages):
     for command in COMMANDS:
-        parser = argparse.ArgumentParser(add_help=False)
+        parser = argparse.ArgumentParser()
         importlib.import_module(f"enfold_cli.{command}").add_arguments(parser)
-        lines.update(flags(f"$ enfold {command}", parser))
-    for path, methods in create_app(Agent(ScriptedModel([]))).openapi()["paths"].items():
-        lines.update(f"{method.upper()} {path}" for method in methods)
-    return lines
+        used = " ".join(shown(pages, rf"(?m)\benfold {command}\b(?:\\\n|[^|\n])*"))
+        flags = set(re.findall(r"--[\w-]+", used))
+        assert flags <= set(re.findall(r"--[\w-]+", parser.format_help())), command
 
 
-def test_nothing_recorded_is_gone_and_nothing_new_is_unrecorded():
-    recorded, found = set(RECORD.read_text().splitlines()), public_api()
-    assert not sorted(recorded - found), "These would break programs that use them."
-    assert not sorted(found - recorded), "Record these with `python tests/test_api.py`."
+@both_manuals
+def test_the_routes_shown_exist(pages):
+    def shape(path):
+        return re.sub(r"\{\w+\}", "{}", path)
+
+    paths = create_app(Agent(ScriptedModel([])), allow=["list_threads"]).openapi()["paths"]
+    served = {(method.upper(), shape(path)) for path in paths for method in paths[path]}
+    found = shown(pages, r"^(GET|POST|DELETE) (/[\w/{}]*)")
+    assert {(method, shape(path)) for method, path in found} <= served
 
 
 @pytest.mark.parametrize("module", MODULES[1:-1])
@@ -127,5 +129,4 @@ def test_a_module_can_be_the_first_thing_used(module):
 
 
 if __name__ == "__main__":
-    lines = public_api().union(RECORD.read_text().splitlines() if RECORD.exists() else ())
-    RECORD.write_text("\n".join(sorted(lines)) + "\n")
+    RECORD.write_text("\n".join(sorted(exported())) + "\n")

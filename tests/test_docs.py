@@ -4,20 +4,13 @@ Blocks fenced as `python` run in order, in one namespace for each page. Those fe
 key or a server, and are only compiled.
 """
 
-import ast
-import inspect
 import re
-import sys
-import types
-from pathlib import Path
 
-import anyio
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from support.docs import ASYNCIO_ONLY, FENCE, ROOT, blocks, run_page
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*.md"))]
-ASYNCIO_ONLY = {"interop.md"}  # as LangChain's models are
-FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 
 def each(pages):
@@ -26,14 +19,6 @@ def each(pages):
 
 def read(page):
     return page.read_text(encoding="utf-8")
-
-
-def blocks(page, language):
-    text = read(page)
-    for match in FENCE.finditer(text):
-        if match[1] == language:
-            source = "\n" * text.count("\n", 0, match.start(2)) + match[2]  # keep line numbers
-            yield compile(source, str(page), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
 
 
 @pytest.mark.anyio
@@ -47,19 +32,13 @@ def blocks(page, language):
     ],
 )
 async def test_the_code_runs(page, anyio_backend, tmp_path, monkeypatch):
-    module = types.ModuleType("page")
-    monkeypatch.setitem(sys.modules, "page", module)
     monkeypatch.chdir(tmp_path)
-    for code in blocks(page, "python"):
-        if code.co_flags & inspect.CO_COROUTINE:
-            await eval(code, vars(module))
-        else:  # it may start a loop of its own
-            await anyio.to_thread.run_sync(eval, code, vars(module))
+    await run_page(read(page), str(page), monkeypatch)
 
 
 @each([page for page in PAGES if "```py\n" in read(page)])
 def test_the_other_code_compiles_and_imports_real_names(page):
-    assert list(blocks(page, "py"))
+    assert list(blocks(read(page), str(page), "py"))
     for line in re.findall(r"^from enfold\S* import [\w, ]+$", read(page), re.MULTILINE):
         exec(line, {})
 

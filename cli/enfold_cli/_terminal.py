@@ -13,10 +13,10 @@ from enfold import (
     AssistantMessage,
     Image,
     Message,
+    StopReason,
     ToolCall,
     ToolMessage,
 )
-from enfold.messages import StopReason
 
 # Control characters but tab and newline, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

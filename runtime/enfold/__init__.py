@@ -7,11 +7,9 @@ TYPE_CHECKING = False  # type checkers know this name, and importing `typing` is
 
 if TYPE_CHECKING:
     from ._public import *  # noqa: F403
-    from .actors import Actors as Actors
     from .batch import BatchInput as BatchInput
-    from .batch import BatchItem as BatchItem
 else:
-    _ELSEWHERE = {"Actors": "actors", "BatchInput": "batch", "BatchItem": "batch"}
+    _ELSEWHERE = {"BatchInput": "batch"}
     _MODULES = ("actors", "batch", "langchain", "mcp", "serve", "testing")
 
     def __getattr__(name):

@@ -72,6 +72,7 @@ from .errors import (
 )
 from .events import (
     Delta,
+    Emit,
     Event,
     Interrupt,
     Paused,
@@ -90,6 +91,7 @@ from .messages import (
     File,
     Image,
     Message,
+    StopReason,
     SystemMessage,
     ToolCall,
     ToolMessage,
@@ -111,6 +113,7 @@ __all__ = [
     "ContextOverflowError",
     "Countdown",
     "Delta",
+    "Emit",
     "EnfoldError",
     "Event",
     "EventStream",
@@ -146,6 +149,7 @@ __all__ = [
     "State",
     "StateError",
     "StepLimitError",
+    "StopReason",
     "StoreError",
     "StoreFormatError",
     "StoreTimeoutError",

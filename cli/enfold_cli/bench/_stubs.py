@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 from enfold import (
     Agent,
     AssistantMessage,
+    Emit,
     Middleware,
     Model,
     ModelRequest,
@@ -26,7 +27,6 @@ from enfold import (
     ToolRequest,
     Toolset,
 )
-from enfold.events import Emit
 from enfold.stores import MemoryStore, Store
 from enfold.testing import FunctionModel, ScriptedModel
 from enfold_middleware.caching import Cache

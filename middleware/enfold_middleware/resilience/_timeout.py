@@ -14,13 +14,13 @@ from enfold import (
     AssistantMessage,
     Countdown,
     Delta,
+    Emit,
     Model,
     ModelFlow,
     ModelRequest,
     ToolFlow,
     ToolRequest,
 )
-from enfold.events import Emit
 
 from .._options import check_numbers
 from .._tool_names import ForTools, name_of
