@@ -26,9 +26,10 @@ from ._api.middleware import (
     ToolHandler,
     Update,
 )
+from ._api.model import WrappedModel
 from ._api.output import OutputSchema
 from ._api.requests import AgentRequest, ModelRequest, RunResult, ToolRequest
-from ._api.run import Run, current_run
+from ._api.run import AgentSettings, Run, current_run
 from ._api.scope import middleware_scope
 from ._api.tool import Tool, Toolset, tool
 from ._launch.event_stream import EventStream
@@ -105,6 +106,7 @@ __all__ = [
     "AgentFlow",
     "AgentHandler",
     "AgentRequest",
+    "AgentSettings",
     "AssistantMessage",
     "AuthError",
     "BadReplyError",
@@ -178,6 +180,7 @@ __all__ = [
     "Usage",
     "UserMessage",
     "Withdrawn",
+    "WrappedModel",
     "after_agent",
     "after_model",
     "before_agent",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
@@ -10,21 +10,16 @@ import anyio
 
 from ._api.hook_checks import as_middleware
 from ._api.middleware import Middleware
-from ._api.output import OutputSchema
 from ._api.requests import OutputT, RunResult
-from ._api.run import CURRENT, Run, current_run
-from ._api.scope import SCOPED, inherited_from
-from ._api.tool import Tool, Toolset, as_tool
+from ._api.scope import SCOPED
+from ._api.tool import Tool, Toolset
 from ._launch.event_stream import EventStream
-from ._launch.plans import Plan, Plans
-from ._launch.sessions import Sessions, conduct
-from ._loop.lifecycle import resume, start
-from ._run.streaming import Narrator
-from ._run.turn import Turn
-from ._values.context import checked_context
-from ._values.input import Input, to_messages
+from ._launch.explain import explain
+from ._launch.runner import Runner, describe, new_messages
+from ._run.tools import as_tool
+from ._values.input import Input
 from ._values.state import State
-from .messages import Message, UserMessage
+from .messages import Message
 from .models import Model, resolve_model
 from .stores import MemoryStore, Store
 from .threads import Threads
@@ -78,9 +73,7 @@ class Agent(Generic[OutputT]):
     state_schema: type | None
     context_schema: type | None
     name: str
-    _output: OutputSchema | None
-    _plans: Plans
-    _sessions: Sessions
+    runner: Runner  # for enfold's own hosts, such as actors and batches
 
     @overload
     def __init__(
@@ -132,10 +125,8 @@ class Agent(Generic[OutputT]):
             state_schema=state_schema,
             context_schema=context_schema,
             name=name,
-            _output=None if output_type is None else OutputSchema(output_type),
-            _sessions=Sessions(),
         )
-        vars(self)["_plans"] = Plans(self.middleware, partial(Plan, agent=self))
+        vars(self)["runner"] = Runner(self.middleware, self)
 
     if not TYPE_CHECKING:
 
@@ -146,7 +137,9 @@ class Agent(Generic[OutputT]):
         return f"<Agent {self.name} on {self.model.id}>"
 
     def _settings(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name[0] != "_"}
+        return {
+            name: value for name, value in vars(self).items() if name[0] != "_" and name != "runner"
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(Agent, **self._settings()), ()
@@ -154,7 +147,7 @@ class Agent(Generic[OutputT]):
     def replace(self, **changes: Any) -> Agent[Any]:
         """A copy with some settings changed. It shares the store and what is open."""
         other: Agent[Any] = Agent(**self._settings() | changes)
-        vars(other)["_sessions"] = self._sessions
+        other.runner.sessions = self.runner.sessions
         return other
 
     def with_middleware(self, *middleware: Middleware) -> Agent[OutputT]:
@@ -163,16 +156,16 @@ class Agent(Generic[OutputT]):
 
     def explain(self) -> str:
         """Which hooks run in which order, with those of the current scope."""
-        plan = self._plans.get(SCOPED.get())
+        plan = self.runner.plans.get(SCOPED.get())
         tools = ", ".join([*plan.tools, *(f"those of {one.name}" for one in plan.toolsets)])
-        return f"{self.name} on {self.model.id}\ntools: {tools or 'none'}\n{plan.explain()}".strip()
+        return f"{self.name} on {self.model.id}\ntools: {tools or 'none'}\n{explain(plan)}".strip()
 
     async def __aenter__(self) -> Self:
-        await self._sessions.enter(self._plans.get(SCOPED.get()), self.store)
+        await self.runner.sessions.enter(self.runner.plans.get(SCOPED.get()), self.store)
         return self
 
     async def __aexit__(self, *exc_info: Any) -> None:
-        await self._sessions.exit(*exc_info)
+        await self.runner.sessions.exit(*exc_info)
 
     async def run(
         self,
@@ -190,8 +183,9 @@ class Agent(Generic[OutputT]):
         updates the state first. `middleware` go inside the agent's own, for this run only.
         """
         __tracebackhide__ = True
-        turn, session = self._turn(thread_id, context, middleware), self._sessions.find()
-        return await conduct(turn, session, start, _new_messages(input), state, discard_pause)
+        messages = new_messages(input)
+        spec = describe(messages, thread_id, state, discard_pause, None, context, middleware)
+        return await self.runner.run(spec)
 
     async def resume(
         self,
@@ -207,7 +201,10 @@ class Agent(Generic[OutputT]):
         controls is not resumed without them. On a finished thread this returns the last result.
         """
         __tracebackhide__ = True
-        return await self._conduct(self._turn(thread_id, context, middleware), resume, answers)
+        spec = describe(
+            thread_id=thread_id, answers=answers, context=context, middleware=middleware
+        )
+        return await self.runner.run(spec)
 
     def stream(
         self,
@@ -220,8 +217,9 @@ class Agent(Generic[OutputT]):
         discard_pause: bool = False,
     ) -> EventStream[OutputT]:
         """`run`, as events: `async with agent.stream(...) as events`."""
-        turn = self._turn(thread_id, context, middleware)
-        return self._stream(turn, start, _new_messages(input), state, discard_pause)
+        messages = new_messages(input)
+        spec = describe(messages, thread_id, state, discard_pause, None, context, middleware)
+        return self.runner.stream(spec)
 
     def stream_resume(
         self,
@@ -232,7 +230,10 @@ class Agent(Generic[OutputT]):
         middleware: Iterable[Middleware] = (),
     ) -> EventStream[OutputT]:
         """`resume`, as events."""
-        return self._stream(self._turn(thread_id, context, middleware), resume, answers)
+        spec = describe(
+            thread_id=thread_id, answers=answers, context=context, middleware=middleware
+        )
+        return self.runner.stream(spec)
 
     def run_sync(
         self, input: Input, *, backend: str = "asyncio", **options: Unpack[RunOptions]
@@ -279,50 +280,7 @@ class Agent(Generic[OutputT]):
     async def state(self, thread_id: str) -> Mapping[str, Any]:
         """The thread's state, with the declared types and defaults."""
         thread = await self.threads.get(thread_id)
-        schema = self._plans.plain.state_schema
+        schema = self.runner.plans.plain.state_schema
         stored = {key: schema.load(key, v) for key, v in thread.state.items()} if thread else {}
         defaults = {key: make() for key, make in schema.defaults.items()}
         return State(defaults | stored, messages=thread.messages if thread else [])
-
-    def _turn(self, thread_id: str | None, context: Any, middleware: Iterable[Middleware]) -> Turn:
-        scoped, parent = SCOPED.get(), CURRENT.get() and current_run()
-        plan = self._plans.plain
-        if scoped or middleware or parent:
-            inherited = inherited_from(parent)
-            if parent and context is None and not plan.context_schemas:
-                # Inherited controls decide by the context, as a permission does.
-                context = parent.context if any(one.control for one in inherited) else None
-            plan = self._plans.get(scoped, middleware, inherited)
-        turn = Turn(self, plan, plan.tools, thread_id, context, context is not None)
-        if plan.context_schemas:
-            turn.context = checked_context(context, plan.context_schemas)
-        if defaults := plan.state_schema.defaults:
-            turn.values = {key: make() for key, make in defaults.items()}
-        return turn
-
-    def _conduct(
-        self, turn: Turn, body: Callable[..., Awaitable[RunResult[Any]]], *args: Any
-    ) -> Awaitable[RunResult[OutputT]]:
-        return conduct(turn, self._sessions.find(), body, *args)
-
-    def _stream(
-        self, turn: Turn, body: Callable[..., Awaitable[RunResult[Any]]], *args: Any
-    ) -> EventStream[OutputT]:
-        async def narrated(run: Run, narrator: Narrator) -> RunResult[Any]:
-            result = await body(run, *args)
-            await narrator.finish(run, result)
-            return result
-
-        def play(narrator: Narrator) -> Awaitable[RunResult[OutputT]]:
-            turn.narrator = narrator
-            return self._conduct(turn, narrated, narrator)
-
-        return EventStream(self._sessions, play)
-
-
-def _new_messages(input: Input) -> list[Message]:
-    if type(input) is str and input.isascii():
-        return [UserMessage(input)]
-    if messages := to_messages(input):
-        return messages
-    raise ValueError("The input has no message. To go on without one, use agent.resume.")

@@ -8,7 +8,7 @@ import pytest
 
 from enfold import Agent, ThreadBusyError
 from enfold.actors import Actors, MailboxFullError, TurnCancelledError
-from enfold.actors._letters import Letter
+from enfold.actors._envelopes import Envelope
 from enfold.actors._supervisor import Actor
 from enfold.testing import FunctionModel
 from support.actors import Desk, outcome, said
@@ -67,7 +67,7 @@ async def test_a_flooded_thread_does_not_starve_the_others():
 async def test_idle_threads_leave_no_object_and_no_task():
     def kept():
         gc.collect()
-        return sum(type(one) in (Letter, Actor) for one in gc.get_objects())
+        return sum(type(one) in (Envelope, Actor) for one in gc.get_objects())
 
     before = kept()
     async with Actors(Desk().agent, max_running=8, on_error=lambda failure: None) as actors:

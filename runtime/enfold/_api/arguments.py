@@ -10,8 +10,8 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import msgspec
 
+from .._support.introspection import locate
 from .._values.schema import convert, json_schema
-from .middleware import locate
 from .run import Run
 
 _EMPTY = inspect.Parameter.empty

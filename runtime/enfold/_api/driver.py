@@ -8,48 +8,74 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
-from sys import get_asyncgen_hooks, set_asyncgen_hooks
-from typing import Any
+from typing import Any, Protocol
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from .._run.pauses import Pause
 from .._support.asyncio_backend import cancel_requests
 from .._support.concurrency import reraise, unwrap
+from .._support.introspection import is_flow
+from .._support.pause import Pause
 from ..errors import MiddlewareError
-from .middleware import WRAP_HOOKS, Hook, is_flow
 
 Call = Callable[[Any], Awaitable[Any]]
 Flow = AsyncGenerator[Any, Any]
-Around = Callable[[Any, Call], Awaitable[Any]]
+
+
+class Around(Protocol):
+    """Hooks around a call that is yet to be named."""
+
+    def __call__(self, request: Any, inner: Call) -> Awaitable[Any]: ...
+
+
+class Hook(Protocol):
+    """What the driver needs of a wrap hook. Its `str` names it in errors."""
+
+    @property
+    def function(self) -> Callable[..., Any]: ...
+    @property
+    def types(self) -> tuple[type, type]: ...
 
 
 def compose(hooks: Sequence[Hook], core: Call) -> Call:
     """`core` inside `hooks`, of which the first is outermost. With no hooks, `core` itself."""
-    end = len(hooks)
-    while end:
-        start = end - 1
-        while start and is_flow(hooks[start].function) and is_flow(hooks[start - 1].function):
-            start -= 1
-        group = hooks[start:end]
-        core = _generators(group, core) if is_flow(group[0].function) else _handler(group[0], core)
-        end = start
+    for group in reversed(_groups(hooks)):
+        core = _around(group, core)
     return core
+
+
+def layers(hooks: Sequence[Hook]) -> list[Around]:
+    """`hooks`, outermost first, for a core that is different in each run."""
+    return [_around(group) for group in _groups(hooks)]
+
+
+def _groups(hooks: Sequence[Hook]) -> list[list[Hook]]:
+    """Generator hooks that are next to each other form one group. Any other hook is alone."""
+    groups: list[list[Hook]] = []
+    for hook in hooks:
+        if groups and is_flow(hook.function) and is_flow(groups[-1][0].function):
+            groups[-1].append(hook)
+        else:
+            groups.append([hook])
+    return groups
+
+
+def _around(group: Sequence[Hook], core: Any = None) -> Callable[..., Awaitable[Any]]:
+    return _generators(group, core) if is_flow(group[0].function) else _handler(group[0], core)
 
 
 def as_handler(hook: Hook) -> Around:
     """A wrap hook of either form, as `around(request, inner)`."""
-    return _generators([hook]) if is_flow(hook.function) else _handler(hook)
+    return _around([hook])
 
 
 def _generators(hooks: Sequence[Hook], core: Any = None) -> Callable[..., Awaitable[Any]]:
     starts = [hook.function for hook in hooks]
-    request_type, response_type = WRAP_HOOKS[hooks[0].name]
+    request_type, response_type = hooks[0].types
 
     async def drive(request: Any, inner: Call = core) -> Any:
         __tracebackhide__ = True
-        cancels = 0 if (native := request.run._turn.cancels) is None else native.requests()
-        tracker = get_asyncgen_hooks()[0]
+        cancels = cancel_requests()
         flows: list[Flow] = []
         response: Any = None
         error: BaseException | None = None
@@ -59,14 +85,7 @@ def _generators(hooks: Sequence[Hook], core: Any = None) -> Callable[..., Awaita
                 for start in starts[len(flows) :] if flows else starts:
                     flow = start(request)
                     try:
-                        # Event loops track generators in order to close those that are left
-                        # open. None is left here, and the tracking costs a third of a layer.
-                        set_asyncgen_hooks(None)
-                        first_step = flow.asend(None)
-                    finally:
-                        set_asyncgen_hooks(tracker)
-                    try:
-                        request = await first_step
+                        request = await flow.asend(None)
                     except StopAsyncIteration:
                         raise _no_response(hooks[len(flows)], None) from None
                     if type(request) is not request_type:
@@ -179,7 +198,7 @@ def _no_response(hook: Hook, swallowed: BaseException | None) -> MiddlewareError
 
 def _handler(hook: Hook, core: Any = None) -> Callable[..., Awaitable[Any]]:
     function = hook.function
-    request_type, response_type = WRAP_HOOKS[hook.name]
+    request_type, response_type = hook.types
 
     async def around(request: Any, inner: Call = core) -> Any:
         __tracebackhide__ = True

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
+from .._support.introspection import is_async, is_flow, locate, underlying
 from ..errors import MiddlewareError
-from .middleware import HOOKS, WRAP_HOOKS, Hook, Middleware, is_async, is_flow, locate, underlying
+from .middleware import HOOKS, WRAP_HOOKS, Hook, Middleware
 
 _CANNOT_GUARD = {"wrap_agent", "transform_stream", "lifespan"}
 _HOOK_PREFIXES = ("before_", "after_", "wrap_", "abefore_", "aafter_", "awrap_")

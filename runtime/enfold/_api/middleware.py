@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from msgspec import Struct
 
+from .._support.introspection import locate
 from ..events import Delta
 from ..messages import AssistantMessage, Message, ToolMessage
+from .driver import as_handler
 from .requests import AgentRequest, ModelRequest, RunResult, ToolRequest
 
 if TYPE_CHECKING:
-    from ..agent import Agent
-    from ..models import Model
-    from .run import Run
+    from .model import Model
+    from .run import AgentSettings, Run
     from .tool import Tool
 
 Update = Mapping[str, Any] | None
@@ -127,7 +126,7 @@ class Middleware:
         A middleware that is inherited sees the tools of the subagents here too.
         """
 
-    def check_agent(self, agent: Agent[Any]) -> None:
+    def check_agent(self, agent: AgentSettings) -> None:
         """See the agent, with its store and model, as it is built. Raise to refuse it."""
 
     async def store_question(self, data: Any, run: Run) -> Any:
@@ -158,6 +157,11 @@ class Hook(Struct, frozen=True):
     def label(self) -> str:
         return f"{self.owner.name}.{self.name}"
 
+    @property
+    def types(self) -> tuple[type, type]:
+        """Of a wrap hook: the classes of its request and of its response."""
+        return WRAP_HOOKS[self.name]
+
     def __str__(self) -> str:
         return f"{self.label} ({locate(self.function)})"
 
@@ -167,34 +171,4 @@ class Hook(Struct, frozen=True):
 
     def as_handler(self) -> Callable[[Any, Callable[[Any], Awaitable[Any]]], Awaitable[Any]]:
         """A wrap hook of either form, as `async def hook(request, handler)`."""
-        from .driver import as_handler
-
         return as_handler(self)
-
-
-def underlying(function: Any) -> Any:
-    """The function whose kind tells what calling `function` gives."""
-    while True:
-        if inspect.isasyncgenfunction(function) or inspect.iscoroutinefunction(function):
-            return function
-        if isinstance(function, partial):
-            function = function.func
-        elif hasattr(function, "__wrapped__"):
-            function = function.__wrapped__
-        elif callable(function) and not inspect.isroutine(function):
-            return type(function).__call__
-        else:
-            return function
-
-
-def is_flow(function: Any) -> bool:
-    return inspect.isasyncgenfunction(underlying(function))
-
-
-def is_async(function: Any) -> bool:
-    return inspect.iscoroutinefunction(underlying(function))
-
-
-def locate(function: Any) -> str:
-    code = getattr(inspect.unwrap(underlying(function)), "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else "no source"

@@ -13,7 +13,7 @@ from ..messages import NO_USAGE, Message, StopReason, ToolCall, Usage
 
 if TYPE_CHECKING:
     from .._values.state import State
-    from ..models import Model
+    from .model import Model
     from .output import OutputSchema
     from .run import Run
     from .tool import Tool
@@ -59,9 +59,7 @@ class ModelRequest(_Request, frozen=True):
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed. It affects this call only, never the history."""
         if "tools" in changes:
-            from .tool import as_tool
-
-            changes["tools"] = [*map(as_tool, changes["tools"])]
+            changes["tools"] = [*map(self.run._as_tool, changes["tools"])]
         return structs.replace(self, **changes)
 
 

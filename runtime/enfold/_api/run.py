@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from .._run.pauses import Asker
 from .._support.connections import C
-from ..errors import MiddlewareError
-from ..events import Interrupt, Progress
+from .._values.state import State
+from ..events import Interrupt
+from ..messages import AssistantMessage, ToolCall, Usage
+from ..stores import Store
+from ..threads import Threads
 
 if TYPE_CHECKING:
-    from .._run.turn import Turn
-    from .._values.state import State
-    from ..agent import Agent
-    from ..messages import ToolCall, Usage
     from .middleware import Hook, Middleware
-    from .tool import Tool
+    from .model import Model
+    from .requests import ModelRequest
+    from .tool import Tool, Toolset
 
 CURRENT: ContextVar[Run | None] = ContextVar("enfold.run", default=None)
 CALLER: ContextVar[str | None] = ContextVar("enfold.caller", default=None)
@@ -28,126 +27,152 @@ CALLER: ContextVar[str | None] = ContextVar("enfold.caller", default=None)
 def current_run() -> Run | None:
     """The run that this code is inside, if any."""
     run = CURRENT.get()
-    return None if run is None or run._turn.over else run
+    return None if run is None or run.ended else run
 
 
-class Run:
+class AgentSettings(Protocol):
+    """An `Agent`, as its hooks and tools see it."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def model(self) -> Model: ...
+    @property
+    def tools(self) -> Sequence[Tool | Toolset]: ...
+    @property
+    def middleware(self) -> Sequence[Middleware]: ...
+    @property
+    def system_prompt(self) -> str | None: ...
+    @property
+    def output_type(self) -> Any: ...
+    @property
+    def store(self) -> Store: ...
+    @property
+    def max_steps(self) -> int: ...
+    @property
+    def max_corrections(self) -> int: ...
+    @property
+    def max_parallel_tools(self) -> int: ...
+    @property
+    def state_schema(self) -> type | None: ...
+    @property
+    def context_schema(self) -> type | None: ...
+    @property
+    def threads(self) -> Threads: ...
+
+
+class Run:  # not an ABC, whose isinstance check is slow
     """One run of an agent. Each tool call has its own `Run`, a view of the same run."""
-
-    __slots__ = ("__weakref__", "_asker", "_inner_ran", "_turn")
-
-    _in_body = False  # whether this is a tool call whose function is running
-
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
-        self._inner_ran = False  # whether the call that the current wrap hooks surround was made
-        self._asker: Asker | None = None
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
 
     @property
+    @abstractmethod
     def id(self) -> str:
         """Unique to the run, and the same after a pause or a crash."""
-        return self._turn.id
 
     @property
+    @abstractmethod
     def thread_id(self) -> str | None:
-        return self._turn.thread_id
+        """The thread that the run is on, if any. A subagent has its parent's."""
 
     @property
-    def agent(self) -> Agent[Any] | None:
+    @abstractmethod
+    def agent(self) -> AgentSettings | None:
         """None around a wrapped function, or a `model.ask` outside any run."""
-        return self._turn.agent
 
     @property
+    @abstractmethod
     def context(self) -> Any:
         """What the caller passed as `context`. It is never stored."""
-        return self._turn.context
 
     @property
+    @abstractmethod
     def caller(self) -> str | None:
         """Behind routes that have an `identity`, who sent the request."""
-        return self._turn.caller
 
     @property
+    @abstractmethod
     def state(self) -> State:
-        return self._turn.state
+        """A read-only snapshot, with the history under "messages"."""
 
     @property
+    @abstractmethod
     def tools(self) -> Mapping[str, Tool]:
-        return MappingProxyType(self._turn.tools)
+        """The agent's tools, with those of its middleware and toolsets, by name."""
 
     @property
+    @abstractmethod
     def middleware(self) -> Sequence[Middleware]:
         """All of this run's middleware: scoped, inherited, the agent's and per-call."""
-        return self._turn.plan.middleware
 
     @property
+    @abstractmethod
     def inherited(self) -> Sequence[Middleware]:
         """The middleware that came down from the parent run, with those that they wrap."""
-        return self._turn.plan.inherited
 
     @property
+    @abstractmethod
     def hooks(self) -> Mapping[str, Sequence[Hook]]:
         """This run's hooks of each kind, in the order in which they run."""
-        return MappingProxyType(self._turn.plan.hooks)
 
     @property
+    @abstractmethod
     def usage(self) -> Usage:
         """Tokens so far, with those of side calls and nested runs."""
-        return self._turn.usage
 
     @property
+    @abstractmethod
     def step(self) -> int:
         """The round that the run is in, from 1. It is 0 before the first."""
-        return self._turn.step
 
     @property
+    @abstractmethod
     def parent(self) -> Run | None:
         """The run that this one was started inside."""
-        return self._turn.parent
 
     @property
     def depth(self) -> int:
+        """How many runs this one is inside."""
         return 0 if self.parent is None else self.parent.depth + 1
 
     @property
-    def streaming(self) -> bool:
-        return self._turn.narrator is not None
+    @abstractmethod
+    def ended(self) -> bool:
+        """Whether the run has returned or raised. A task that it started may outlive it."""
 
     @property
+    @abstractmethod
+    def streaming(self) -> bool:
+        """Whether anyone is reading the run's events."""
+
+    @property
+    @abstractmethod
     def streamed_tokens(self) -> int:
         """An estimate of what models have streamed to this run, to count a reply that is cut."""
-        narrator = self._turn.narrator
-        return 0 if narrator is None else narrator.tokens
 
     @property
+    @abstractmethod
     def answered(self) -> Sequence[Interrupt]:
         """In a resumed tool call, its hooks' questions whose answers no hook has read yet."""
-        return ()
-
-    def _has_asked(self, id: str) -> bool:
-        return False
 
     @property
+    @abstractmethod
     def tool_call(self) -> ToolCall | None:
         """In a tool or a tool hook, the call as the model made it."""
-        return None
 
     @property
+    @abstractmethod
     def idempotency_key(self) -> str:
         """Unique to a tool call, and the same across its retries, pauses and crashes."""
-        return f"{self.id}:{self.step}"
 
     @property
+    @abstractmethod
     def locals(self) -> dict[Any, Any]:
         """Scratch space, lost at a pause. A middleware keys its part by `self` or its id."""
-        turn = self._turn
-        if turn.locals is None:
-            turn.locals = {}
-        return turn.locals
 
+    @abstractmethod
     def update(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Change the state, with the keys that a node hook may return.
 
@@ -155,24 +180,20 @@ class Run:
         of the reply are done, merged in call order. Around a `run_alone` call, where calls take
         turns, each also sees the changes of those before it.
         """
-        self._update({**(changes or {}), **more})
 
-    def _update(self, changes: dict[str, Any]) -> None:
-        self._turn.update(changes)
-
+    @abstractmethod
     def keep(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Set state keys for good, as a count of what was spent needs.
 
         Unlike those of `update`, the values take effect at once, even in a tool call, and are
         stored even if the run then pauses, fails or is cancelled. No guard sees them first.
         """
-        self._turn.keep({**(changes or {}), **more})
 
+    @abstractmethod
     async def emit(self, data: Any) -> None:
         """Send a `Progress` event, if the run is streamed."""
-        if (narrator := self._turn.narrator) is not None:
-            await narrator.send(Progress(data))
 
+    @abstractmethod
     def interrupt(
         self,
         payload: Any = None,
@@ -188,31 +209,29 @@ class Run:
         `answer_type` is a type or a JSON Schema. If `validate` raises
         `ValueError` for an answer, the run pauses again with that as the interrupt's `error`.
         """
-        source = sys._getframe(1).f_code.co_qualname.rpartition("<locals>.")[2]
-        return self._ask().one(self, payload, key, source, answer_type, validate)
 
+    @abstractmethod
     def forward(self, interrupts: Sequence[Interrupt]) -> dict[str, Any]:
         """Pause with another run's questions, then return the answers given, by their ids."""
-        return self._ask().forward(self, interrupts)
 
-    def _ask(self) -> Asker:
-        turn = self._turn
-        outside = turn.plan.call_agent is not None and not turn.looping
-        place = "agent" if outside else f"{turn.step}:{turn.phase}:{turn.hook}"
-        if self._asker is None or self._asker.place != place:
-            self._asker = Asker(place, shared=not turn.hook)
-        return self._asker
-
+    @abstractmethod
     def connection(self, key: Hashable, make: Callable[[], C]) -> C:
         """A shared pool, made on first use and closed with the open agent, or else the run."""
-        return self._turn.connections.get(key, make)
 
+    @abstractmethod
     def resource(self, middleware: Middleware) -> Any:
         """What that middleware's `lifespan` yielded."""
-        try:
-            return self._turn.resources[id(middleware)]
-        except KeyError:
-            raise MiddlewareError(
-                f"No lifespan of {middleware.name} is open. If it is bound to a model that "
-                "another middleware calls, list that model in the other's `models`."
-            ) from None
+
+    # What models and requests need of the run, which is in a layer above them.
+
+    @abstractmethod
+    def _is_on_this_loop(self) -> bool:
+        """False in a sync tool's thread, which may run an event loop of its own."""
+
+    @abstractmethod
+    def _attempt(self, request: ModelRequest) -> Awaitable[AssistantMessage]:
+        """Send a request through the run's `wrap_model_attempt` hooks to its model."""
+
+    @abstractmethod
+    def _as_tool(self, item: Any) -> Tool:
+        """A function, or a LangChain tool, as a `Tool`."""

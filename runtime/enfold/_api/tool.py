@@ -7,15 +7,14 @@ import logging
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, overload
+from typing import Any, Self, TypedDict, Unpack, overload
 
+from .._support.introspection import is_async, is_flow, locate, underlying
 from .._values import docstrings as _docstrings
 from .._values.schema import SchemaCheck
 from .arguments import Arguments
-from .middleware import Middleware, is_async, is_flow, locate, underlying
-
-if TYPE_CHECKING:
-    from ..agent import Agent
+from .middleware import Middleware
+from .run import AgentSettings
 
 logger = logging.getLogger("enfold.tools")
 
@@ -27,7 +26,7 @@ class _Options(TypedDict, total=False):
     return_direct: bool
     idempotent: bool
     run_alone: bool
-    subagents: Sequence[Agent[Any]]
+    subagents: Sequence[AgentSettings]
 
 
 class Tool:
@@ -51,7 +50,7 @@ class Tool:
         return_direct: bool = False,
         idempotent: bool = False,
         run_alone: bool = False,
-        subagents: Sequence[Agent[Any]] = (),
+        subagents: Sequence[AgentSettings] = (),
     ) -> None:
         if not callable(function) or isinstance(function, type):
             raise TypeError(f"{function!r} is not a function, so it cannot be a tool.")
@@ -73,11 +72,12 @@ class Tool:
         self.description = prose if description is None else description
         self.parameters = self._arguments.schema(notes) if parameters is None else parameters
         self._check = self._compile(parameters) if parameters else None
+        self.run_parameter = self._arguments.run_parameter
         self.return_direct = return_direct
         self.idempotent = idempotent
         self.run_alone = run_alone
         self.subagents = tuple(subagents)
-        self._is_async = is_async(function)
+        self.is_async = is_async(function)
         self._options = _Options(
             name=self.name,
             description=description,
@@ -155,13 +155,3 @@ def tool(function: Any = None, /, **options: Unpack[_Options]) -> Any:
     if isinstance(function, str):
         function, options["name"] = None, function
     return partial(Tool, **options) if function is None else Tool(function, **options)
-
-
-def as_tool(item: Any) -> Tool:
-    if isinstance(item, Tool):
-        return item
-    if any(base.__module__.startswith("langchain_core.") for base in type(item).__mro__):
-        from ..langchain import from_langchain_tool
-
-        return from_langchain_tool(item)
-    return Tool(item)

@@ -9,7 +9,7 @@ from typing import Any, Generic, NoReturn, Self
 import anyio
 
 from .._api.requests import OutputT, RunResult
-from .._run.streaming import Narrator
+from .._run.streamer import Streamer
 from .._support.channel import Channel
 from .._support.concurrency import reraise, run_to_end, task_group
 from ..events import Event
@@ -23,10 +23,10 @@ class EventStream(Generic[OutputT]):
     """
 
     def __init__(
-        self, sessions: Sessions, play: Callable[[Narrator], Awaitable[RunResult[OutputT]]]
+        self, sessions: Sessions, run: Callable[[Streamer], Awaitable[RunResult[OutputT]]]
     ) -> None:
         self._sessions = sessions
-        self._play = play
+        self._run = run
         self._entered = False
         self._result: RunResult[OutputT] | None = None
         self._error: BaseException | None = None
@@ -53,7 +53,7 @@ class EventStream(Generic[OutputT]):
     async def _produce(self) -> None:
         try:
             with self._scope:
-                self._result = await self._play(Narrator(self._channel))
+                self._result = await self._run(Streamer(self._channel))
         except Exception as error:
             self._error = error
         except anyio.get_cancelled_exc_class() as error:

@@ -13,19 +13,18 @@ import msgspec
 
 from .._api.arguments import type_hints
 from .._api.hook_checks import as_middleware
-from .._api.middleware import Middleware, is_async, locate
-from .._api.run import Run, current_run
-from .._api.scope import SCOPED, inherited_from
+from .._api.middleware import Middleware
+from .._api.run import current_run
 from .._api.tool import Tool
 from .._loop.tool_call import run_call
-from .._run.tools_by_name import ToolsByName
-from .._run.turn import Turn
+from .._run.tools import ToolsByName
+from .._run.view import RunView
+from .._support.introspection import is_async, locate
 from .._values.schema import decode_other, encode_other, is_pydantic
 from .._values.tool_result import as_message, preview
 from ..errors import MiddlewareError, ToolCallError
 from ..messages import Content, Image, ToolCall, ToolMessage
-from .plans import Plan, Plans
-from .sessions import conduct
+from .runner import PreparedRun, Runner, describe
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,7 +42,7 @@ def with_middleware(
     answer with another, it is read as the function's return type; an error result is raised
     as `ToolCallError`. The function itself is `request.tool.function.original`.
     """
-    plans = Plans(as_middleware(middleware), Plan)
+    runner = Runner(as_middleware(middleware))
     for one in middleware:
         mine = one.hooks()
         if mine and not any(hook.name.startswith("wrap_tool") for hook in mine):
@@ -73,36 +72,47 @@ def with_middleware(
         tool = Tool(body, name=named[:64], description=function.__doc__ or "", parameters={})
         tools = ToolsByName([tool])
 
-        async def call(run: Run, arguments: dict[str, Any]) -> Any:
-            turn = run._turn
-            turn.calls = {}
-            returned: list[tuple[Any, Any]] = []
-            token = _RETURNED.set(returned)
-            try:
-                await run_call(turn, 0, ToolCall("call", tool.name, arguments), tool)
-            finally:
-                _RETURNED.reset(token)
-            result = turn.calls[0].outcome(ToolCall("call", tool.name))
-            if result.is_error:
-                raise ToolCallError(result.text)
-            for content, value in reversed(returned):
-                if content == result.content:
-                    return value
-            return _read(result.text, return_type(), returned, tool.name)
-
         @wraps(function)
         async def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            outer = current_run()
-            plan = plans.get(SCOPED.get(), (), inherited_from(outer))
-            turn = Turn(None, plan, tools, None, outer and outer.context)
-            value: T = await conduct(turn, None, call, dict(bound.arguments))
+            call = ToolCall("call", tool.name, dict(bound.arguments))
+            value: T = await _FunctionCall(runner, tools, call, return_type).run()
             return value
 
         return wrapped
 
     return decorate
+
+
+class _FunctionCall(PreparedRun):
+    """A run that consists of one tool call."""
+
+    def __init__(
+        self, runner: Runner, tools: ToolsByName, call: ToolCall, return_type: Callable[[], Any]
+    ) -> None:
+        outer = current_run()
+        super().__init__(runner, describe(context=outer and outer.context))
+        self._tools, self._call, self._return_type = tools, call, return_type
+
+    async def _work(self, run: RunView) -> Any:
+        turn, call = run.turn, self._call
+        turn.use_resources(turn.resources, self._tools)
+        turn.calls.open_records()
+        returned: list[tuple[Any, Any]] = []
+        token = _RETURNED.set(returned)
+        try:
+            result = await run_call(turn, 0, call, self._tools[call.name])
+        finally:
+            _RETURNED.reset(token)
+        if not isinstance(result, ToolMessage):
+            raise result  # This run has no thread, so the pause belongs to an outer run.
+        if result.is_error:
+            raise ToolCallError(result.text)
+        for content, value in reversed(returned):
+            if content == result.content:
+                return value
+        return _read(result.text, self._return_type(), returned, call.name)
 
 
 def _shown(value: Any, kind: Any) -> Content | ToolMessage:

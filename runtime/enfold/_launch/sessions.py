@@ -1,30 +1,23 @@
-"""What `async with agent` holds open, and how a run finds it or opens its own."""
+"""What `async with agent` holds open, and how a run finds it."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
+from typing import Any
 
 import anyio
 import anyio.abc
 
 from .._api.middleware import Hook
-from .._api.run import CURRENT, Run, current_run
-from .._support.asyncio_backend import native_cancels, native_task
+from .._run.plan import Plan
 from .._support.concurrency import reraise, task_group, unwrap
 from .._support.connections import Connections
 from ..errors import MiddlewareError
-
-if TYPE_CHECKING:
-    from .._run.turn import Turn
-    from ..stores import Store
-    from .plans import Plan
-
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
+from ..stores import Store
+from .plans import tools_with
 
 _ENTERED: ContextVar[tuple[Session, ...]] = ContextVar("enfold.sessions", default=())
 
@@ -81,7 +74,7 @@ class Sessions:
                 task_group() as session.tasks,
             ):
                 if plan.toolsets:
-                    plan.tools_with(session.resources)  # a clash of names fails here, not in a run
+                    tools_with(plan, session.resources)  # a clash of names fails here, not in a run
                 self.open.append(session)
                 _ENTERED.set((session, *_ENTERED.get()))
                 try:
@@ -113,53 +106,3 @@ async def lifespans(
         reraise(unwrap(errors))
     names = " or ".join(map(str, hooks))
     raise MiddlewareError(f"{names} swallowed an exception at its `yield`. Use try/finally.")
-
-
-async def conduct(
-    turn: Turn,
-    session: Session | None,
-    body: Callable[[Run, *Args], Awaitable[T]],
-    *args: *Args,
-) -> T:
-    """Await `body` as the current run, with all that its plan needs open."""
-    __tracebackhide__ = True
-    plan, run = turn.plan, Run(turn)
-    lender: Session | Turn | None = session
-    turn.os_thread = threading.get_ident()
-    turn.parent = parent = (outer := CURRENT.get()) and current_run()
-    if parent is not None and parent._turn.os_thread == turn.os_thread:  # so, on the same loop
-        turn.resources, lender = parent._turn.resources, session or parent._turn
-    if session is not None and session.resources:
-        turn.resources = {**turn.resources, **session.resources}
-    connections = turn.connections = Connections() if lender is None else lender.connections
-    connections.users += 1
-    cancels = turn.cancels = None if (task := native_task()) is None else native_cancels()(task)
-    CURRENT.set(run)  # no token is kept: it would be one more object for each run that waits
-    try:
-        if plan.lifespans and not plan.lifespan_owners <= turn.resources.keys():
-            work: Any = _with_lifespans(run, body, *args)
-        else:
-            if plan.toolsets:
-                turn.tools = plan.tools_with(turn.resources)
-            work = body(run, *args)
-        del args, task  # less for the garbage collector to walk, and no cycle through the task
-        result: T = await (work if cancels is None else cancels.watch(work))
-        return result
-    except BaseExceptionGroup as errors:
-        reraise(unwrap(errors))
-    finally:
-        turn.over = True
-        if cancels is not None:
-            cancels.forget()
-        if CURRENT.get() is run:  # not when a dead loop's run is collected in another task
-            CURRENT.set(outer)
-        if connections.leave():
-            await connections.close()
-
-
-async def _with_lifespans(run: Run, body: Callable[[Run, *Args], Awaitable[T]], *args: *Args) -> T:
-    turn = run._turn
-    async with lifespans(turn.plan.lifespans, turn.resources) as turn.resources:
-        if turn.plan.toolsets:
-            turn.tools = turn.plan.tools_with(turn.resources)
-        return await body(run, *args)

@@ -15,16 +15,19 @@ from msgspec import Raw
 
 from .._api.requests import RunResult
 from .._api.run import Run, current_run
-from .._api.scope import DELEGATION
 from .._api.tool import Tool
 from .._journal.format import decode, encode
 from .._journal.journal import hold
-from .._loop.tool_call import ToolRun
-from .._run.pauses import stored_key
-from ..agent import Agent
+from .._run.child_events import child_streamer
+from .._run.questions import stored_key
+from .._run.spec import RunSpec
+from .._run.tool_view import ToolRun
+from .._run.view import RunView
+from .._support.pause import Pause
 from ..errors import ResumeError
 from ..messages import ToolMessage
-from ..stores import MemoryStore
+from ..stores import MemoryStore, Store
+from .runner import PreparedRun, Runnable, describe, new_messages
 
 _DEEPEST: ContextVar[float] = ContextVar("enfold.max_depth", default=float("inf"))
 _WHY = {
@@ -36,7 +39,7 @@ _WHY = {
 
 
 def agent_tool(
-    agent: Agent[Any], name: str | None, description: str | None, max_depth: int, inherit: bool
+    agent: Runnable, name: str | None, description: str | None, max_depth: int, inherit: bool
 ) -> Tool:
     if max_depth < 1:
         raise ValueError("max_depth starts at 1, which allows children but no grandchildren.")
@@ -49,7 +52,7 @@ def agent_tool(
 
 
 class _Delegate:
-    def __init__(self, agent: Agent[Any], max_depth: int, inherit: bool) -> None:
+    def __init__(self, agent: Runnable, max_depth: int, inherit: bool) -> None:
         self.agent = agent
         self.max_depth = max_depth
         self.inherit = inherit
@@ -67,17 +70,14 @@ class _Delegate:
                 "at that depth. Do it yourself.",
                 is_error=True,
             )
-        token, delegation = (
-            _DEEPEST.set(deepest),
-            DELEGATION.set((current_run() or run, self.inherit)),
-        )
+        token = _DEEPEST.set(deepest)
         try:
+            spec = self._describe(task, run)
             if isinstance(run, ToolRun) and run.thread_id is not None:
-                result = await _run_pausable(self.agent, task, run, run.thread_id)
+                result = await _PausableChild(self.agent, spec, task, run).run()
             else:
-                result = await self.agent.run(task, context=run.context)
+                result = await _run_child(self.agent, spec, run)
         finally:
-            DELEGATION.reset(delegation)
             _DEEPEST.reset(token)
         if result.stop_reason is not None:
             return ToolMessage(
@@ -87,58 +87,82 @@ class _Delegate:
             )
         return "The agent finished without an answer." if result.output == "" else result.output
 
+    def _describe(self, task: str, run: Run) -> RunSpec:
+        spec, parent = describe(new_messages(task), context=run.context), current_run() or run
+        offered = parent.turn.plan.inheritable if isinstance(parent, RunView) else ()
+        if not self.inherit:  # a scope still covers the child, and shares its counts with it
+            offered = tuple(one for one in offered if any(one is other for other in spec.scoped))
+        return spec.replace(parent=parent, inherited=offered)
 
-async def _run_pausable(
-    agent: Agent[Any], task: str, run: ToolRun, thread_id: str
-) -> RunResult[Any]:
-    key = sha256(f"{agent.name}/{task}".encode(errors="replace")).hexdigest()[:16]
-    if key not in run._children:  # a child from before the guards made keys keeps its own
-        key = stored_key(key, run)
-    slot = (_Delegate, run.idempotency_key, key)
-    child = run.locals.pop(slot, None) or await _restored(agent, run._children.get(key), thread_id)
-    try:
-        result = await _to_the_end(child, task, run, thread_id, key)
-    except BaseException:
-        run.locals[slot] = child  # a retry goes on from here, and repeats no approved call
-        raise
-    run._children = {other: saved for other, saved in run._children.items() if other != key}
+
+async def _run_child(agent: Runnable, spec: RunSpec, parent: Run) -> RunResult[Any]:
+    """Run or resume a child. If the parent is streamed, so is the child."""
+    child, streamer = PreparedRun(agent.runner, spec), None
+    if isinstance(parent, ToolRun) and (outer := parent.turn.streamer) is not None:
+        step = f"{agent.name.replace(':', '_')}:{parent.call.id}"
+        streamer = child_streamer(outer.sink, step, parent.turn.plan, child.plan)
+    result: RunResult[Any] = await child.run(streamer)
     return result
 
 
-async def _restored(agent: Agent[Any], saved: Raw | None, thread_id: str) -> Agent[Any]:
-    """The agent on a store of its own, which holds the paused run if there is one."""
-    child = object.__new__(type(agent))  # `replace` would build the chains of hooks again
-    vars(child).update(vars(agent), store=MemoryStore())
-    if saved is not None:
-        async with hold(child.store, thread_id) as journal:
-            await journal.write(decode(bytes(saved), thread_id), "paused")
-    return child
+class _PausableChild:
+    """A child whose parent is on a thread. Its questions become the parent's."""
 
+    def __init__(self, agent: Runnable, spec: RunSpec, task: str, parent: ToolRun) -> None:
+        assert parent.thread_id is not None
+        self._agent, self._spec, self._parent = agent, spec, parent
+        self._thread_id = parent.thread_id
+        self._key = sha256(f"{agent.name}/{task}".encode(errors="replace")).hexdigest()[:16]
+        if self._key not in parent.children:  # a child from before guards made keys keeps its own
+            self._key = stored_key(self._key, parent)
 
-async def _to_the_end(
-    child: Agent[Any], task: str, run: ToolRun, thread_id: str, key: str
-) -> RunResult[Any]:
-    result: RunResult[Any] | None
-    if (thread := await child.threads.get(thread_id)) is None:
-        result = await child.run(task, thread_id=thread_id, context=run.context)
-    else:
-        result = await _resumed(child, run, thread_id, run.forward(thread.interrupts))
-    while result is None or result.status == "paused":
-        async with hold(child.store, thread_id) as journal:
-            run._children = {**run._children, key: Raw(encode(journal.saved.base()))}
-            questions = journal.saved.interrupts()
-        result = await _resumed(child, run, thread_id, run.forward(questions))
-    return result
-
-
-async def _resumed(
-    child: Agent[Any], run: ToolRun, thread_id: str, answers: dict[str, Any]
-) -> RunResult[Any] | None:
-    """None if the child refuses. Its questions are then asked again, and the parent refuses too."""
-    try:
-        return await child.resume(thread_id, answers, context=run.context)
-    except ResumeError as error:
-        if not (thread := await child.threads.get(thread_id)) or not thread.interrupts:
+    async def run(self) -> RunResult[Any]:
+        parent = self._parent
+        slot = (_PausableChild, parent.idempotency_key, self._key)
+        store = parent.locals.pop(slot) if slot in parent.locals else await self._restored()
+        try:
+            result = await self._to_the_end(store)
+        except BaseException:
+            parent.locals[slot] = store  # a retry goes on from here, and repeats no approved call
             raise
-        run._turn.refusal = error
-        return None
+        parent.set_child(self._key, None)
+        return result
+
+    async def _restored(self) -> Store:
+        """A store of the child's own, which holds its paused run if there is one."""
+        store = MemoryStore()
+        if (saved := self._parent.children.get(self._key)) is not None:
+            async with hold(store, self._thread_id) as journal:
+                await journal.write(decode(bytes(saved), self._thread_id), "paused")
+        return store
+
+    async def _to_the_end(self, store: Store) -> RunResult[Any]:
+        spec = self._spec.replace(thread_id=self._thread_id, store=store)
+        if await store.read(self._thread_id) is None:
+            result = await _run_child(self._agent, spec, self._parent)
+            if result.status != "paused":
+                return result
+        refusal = None
+        while True:
+            answers = await self._answers(store, refusal)
+            try:
+                resumed = spec.replace(messages=(), answers=answers)
+                result = await _run_child(self._agent, resumed, self._parent)
+            except ResumeError as error:
+                refusal = error
+            else:
+                if result.status != "paused":
+                    return result
+
+    async def _answers(self, store: Store, refusal: ResumeError | None) -> dict[str, Any]:
+        """The answers to the child's questions. If there are none, the parent pauses for them."""
+        async with hold(store, self._thread_id) as journal:
+            questions = journal.saved.interrupts()
+            if questions:
+                self._parent.set_child(self._key, Raw(encode(journal.saved.base())))
+        if refusal is not None and not questions:
+            raise refusal
+        try:
+            return self._parent.forward(questions)
+        except Pause as pause:
+            raise Pause(pause.interrupts, refusal) from None

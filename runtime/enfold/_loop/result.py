@@ -16,18 +16,19 @@ Result = RunResult[Any]
 
 
 def result_of(turn: Turn, interrupts: Sequence[Interrupt] = ()) -> Result:
-    state, messages = turn.state, [*turn.messages]
+    state, messages = turn.conversation.state, [*turn.conversation.messages]
+    thread_id = turn.spec.thread_id
     if interrupts:
-        return RunResult(None, messages, state, turn.usage, "paused", [*interrupts], turn.thread_id)
+        return RunResult(None, messages, state, turn.usage, "paused", [*interrupts], thread_id)
     reason = stop_reason(messages)
-    if reason == "length" and turn.agent and (schema := turn.agent._output):
+    if reason == "length" and (schema := turn.plan.output):
         raise OutputError(
             f"The reply was cut off at the model's length limit, so it is no whole {schema.name}. "
             "Raise the model's max_tokens, or ask for less."
         )
     output = _output(turn, messages)
     status: Literal["done", "incomplete"] = "done" if reason is None else "incomplete"
-    return RunResult(output, messages, state, turn.usage, status, [], turn.thread_id, reason)
+    return RunResult(output, messages, state, turn.usage, status, [], thread_id, reason)
 
 
 def stop_reason(messages: Sequence[Message]) -> StopReason | None:
@@ -43,7 +44,7 @@ def stop_reason(messages: Sequence[Message]) -> StopReason | None:
 
 def _output(turn: Turn, messages: list[Message]) -> Any:
     """Read from the history, so that what `after_agent` hooks wrote counts."""
-    schema = turn.agent._output if turn.agent else None
+    schema = turn.plan.output
     if schema is None and messages and type(last := messages[-1]) is AssistantMessage:
         return last.content
     answer: AssistantMessage | str = ""
@@ -52,11 +53,11 @@ def _output(turn: Turn, messages: list[Message]) -> Any:
         if isinstance(message, AssistantMessage):
             answer = message
             break
-        if isinstance(message, UserMessage) and not turn.replied:
+        if isinstance(message, UserMessage) and not turn.cursor.replied:
             break
         if isinstance(message, ToolMessage) and not message.is_error:
             accepted |= schema is not None and message.name == ANSWER_TOOL
-            if not accepted and (tool := turn.find_tool(message.name)) and tool.return_direct:
+            if not accepted and (tool := turn.calls.find_tool(message.name)) and tool.return_direct:
                 answer = message.text
                 break
     if schema is None:

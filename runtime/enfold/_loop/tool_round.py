@@ -3,108 +3,123 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
 from .._api.output import ANSWER_TOOL, OutputSchema
 from .._api.tool import Tool
 from .._journal.format import UNTOUCHED, CallRecord
-from .._run.pauses import Pause
+from .._run.cursor import read_jump
+from .._run.tool_view import recorded_changes
 from .._run.turn import Turn
 from .._support.concurrency import reraise, task_group, unwrap
-from .._values.history import error_result
-from .._values.schema import convert
-from .._values.state import NOTHING, State
+from .._support.pause import Pause
+from .._values.history import CUT_OFF, error_result, open_calls
+from .._values.state import State
 from ..events import ToolEnd
-from ..messages import Message, ToolCall, ToolMessage
+from ..messages import ToolCall, ToolMessage
 from .tool_call import run_call
 
-_Job = tuple[int, ToolCall, Tool | None]
+
+class _Call(NamedTuple):
+    position: int
+    call: ToolCall
+    tool: Tool | None
+
+    @property
+    def runs_alone(self) -> bool:
+        return self.tool is not None and self.tool.run_alone
 
 
-def run_calls(turn: Turn, calls: Mapping[int, ToolCall], limit: int) -> Awaitable[None]:
-    """Give each call a result in `turn.calls`, or raise one `Pause` for all that must wait."""
-    if len(calls) == 1 and not turn.calls and turn.journal is None:  # it cannot pause, either
+def run_calls(turn: Turn, calls: Mapping[int, ToolCall], limit: int) -> Awaitable[object]:
+    """Record a result for each call, or raise one `Pause` for all that must wait."""
+    if len(calls) == 1 and not turn.calls.records and turn.journal is None:  # it cannot pause
         [(position, call)] = calls.items()
-        return run_call(turn, position, call, turn.find_tool(call.name))
+        return run_call(turn, position, call, turn.calls.find_tool(call.name))
     return _run_calls(turn, calls, limit)
 
 
 async def _run_calls(turn: Turn, calls: Mapping[int, ToolCall], limit: int) -> None:
     __tracebackhide__ = True
-    records = turn.calls
-    jobs = [
-        (position, call, turn.find_tool(call.name))
+    records = turn.calls.records
+    to_run = [
+        _Call(position, call, turn.calls.find_tool(call.name))
         for position, call in calls.items()
         if position not in records or await _must_run(turn, position, call)
     ]
-    if len(calls) == len(jobs) == 1:
-        await run_call(turn, *jobs[0])
+    if len(calls) == len(to_run) == 1:
+        outcomes = [await run_call(turn, *to_run[0])]
     else:
-        await _batch_by_batch(turn, jobs, limit)
+        outcomes = await _batch_by_batch(turn, to_run, limit)
     if turn.journal is not None and any(record.waiting for record in records.values()):
         await turn.journal.flush(turn.usage)
-        raise Pause(())  # the questions are in the records of their calls
+        refusals = (one.refusal for one in outcomes if isinstance(one, Pause) and one.refusal)
+        raise Pause((), next(refusals, None))  # the questions are in the records of their calls
 
 
-async def _batch_by_batch(turn: Turn, jobs: list[_Job], limit: int) -> None:
+async def _batch_by_batch(turn: Turn, calls: list[_Call], limit: int) -> list[ToolMessage | Pause]:
     """A batch sees the updates of all calls before it. A `run_alone` call keeps its place."""
     __tracebackhide__ = True
+    conversation, records = turn.conversation, turn.calls.records
+    outcomes: list[ToolMessage | Pause] = []
     state, waiting, passed = None, False, 0
-    for batch in _batches(jobs):
-        for position in range(passed, batch[0][0]):
-            record = turn.calls.get(position, UNTOUCHED)
+    for batch in _batches(calls):
+        for position in range(passed, batch[0].position):
+            record = records.get(position, UNTOUCHED)
             waiting |= bool(record.waiting)
             for changes in record.updates:
-                before = state or turn.state
-                state = State(before, **turn.reduced(before, _revived(turn, changes)))
-        passed = batch[0][0]
-        if waiting and _is_alone(batch[0]):
-            return
-        await _side_by_side(turn, batch, limit, state)
-        if _is_alone(batch[0]) and turn.calls[passed].waiting:
-            return
+                before = state or conversation.state
+                values = conversation.reduced(before, recorded_changes(turn, changes))
+                state = State(before, **values)
+        passed = batch[0].position
+        if waiting and batch[0].runs_alone:
+            break
+        outcomes += await _side_by_side(turn, batch, limit, state)
+        if batch[0].runs_alone and records[passed].waiting:
+            break
+    return outcomes
 
 
 async def _must_run(turn: Turn, position: int, call: ToolCall) -> bool:
     """Decide on a call that an earlier pass reached, before a pause, an error or a crash."""
-    record = turn.calls[position]
+    record = turn.calls.records[position]
     if record.waiting and turn.journal is not None:
         return any(interrupt.id in turn.journal.saved.answers for interrupt in record.waiting)
     if record.started and not record.repeatable:
-        turn.calls[position] = CallRecord(result=record.outcome(call))
-        if turn.narrator is not None:
-            await turn.narrator.send(ToolEnd(call, record.outcome(call)))
+        turn.calls.records[position] = CallRecord(result=record.outcome(call))
+        if turn.streamer is not None:
+            await turn.streamer.send(ToolEnd(call, record.outcome(call)))
         return False
     return record.result is None
 
 
-def _is_alone(job: _Job) -> bool:
-    return job[2] is not None and job[2].run_alone
-
-
-def _batches(jobs: list[_Job]) -> Iterator[list[_Job]]:
-    batch: list[_Job] = []
-    for job in jobs:
-        if batch and (_is_alone(job) or _is_alone(batch[0])):
+def _batches(calls: list[_Call]) -> Iterator[list[_Call]]:
+    batch: list[_Call] = []
+    for one in calls:
+        if batch and (one.runs_alone or batch[0].runs_alone):
             yield batch
             batch = []
-        batch.append(job)
+        batch.append(one)
     if batch:
         yield batch
 
 
-async def _side_by_side(turn: Turn, jobs: list[_Job], limit: int, state: State | None) -> None:
+async def _side_by_side(
+    turn: Turn, calls: list[_Call], limit: int, state: State | None
+) -> list[ToolMessage | Pause]:
+    outcomes: list[ToolMessage | Pause] = []
     errors: list[BaseException] = []
-    slots = anyio.Semaphore(limit, fast_acquire=True) if len(jobs) > limit else None
+    slots = anyio.Semaphore(limit, fast_acquire=True) if len(calls) > limit else None
 
-    async def work(job: _Job) -> None:
+    async def work(one: _Call) -> None:
         try:
             if not errors:
-                await run_call(turn, *job, state)
+                outcomes.append(await run_call(turn, *one, state))
         except (Exception, anyio.get_cancelled_exc_class()) as error:
-            if not isinstance(error, Exception):  # a stray one, unless it is raised again here
+            if not isinstance(error, Exception):
+                # A real cancellation is raised again here. One that a tool raised by itself, as by
+                # awaiting a cancelled future, is that tool's failure.
                 await anyio.lowlevel.checkpoint_if_cancelled()
             errors.append(unwrap(error))
             group.cancel_scope.cancel()
@@ -112,14 +127,15 @@ async def _side_by_side(turn: Turn, jobs: list[_Job], limit: int, state: State |
             slots.release()
 
     async with task_group() as group:
-        for job in jobs:
+        for one in calls:
             if slots is not None:
                 await slots.acquire()  # here, so that a call that waits has no task yet
-            group.start_soon(work, job)
+            group.start_soon(work, one)
     if errors:
         for other in errors[1:]:
             errors[0].add_note(f"A parallel tool call also raised {type(other).__name__}.")
         reraise(errors[0])
+    return outcomes
 
 
 def take_answer(turn: Turn, calls: Mapping[int, ToolCall], output: OutputSchema) -> bool:
@@ -135,31 +151,36 @@ def take_answer(turn: Turn, calls: Mapping[int, ToolCall], output: OutputSchema)
             result = error_result(call, f"The answer was not accepted: {error}. Correct it.")
         else:
             result, accepted = ToolMessage("Accepted.", call.id, False, call.name), True
-        turn.calls[position] = CallRecord(result=result, invalid=not accepted)
+        turn.calls.records[position] = CallRecord(result=result, invalid=not accepted)
     return accepted
+
+
+def refuse_cut_off_calls(turn: Turn, calls: Mapping[int, ToolCall]) -> None:
+    """Arguments may be missing from any call of a cut-off reply, and so may whole calls."""
+    for position, call in calls.items():
+        turn.calls.records[position] = CallRecord(result=error_result(call, CUT_OFF))
+    close_calls(turn, calls)
 
 
 def close_calls(turn: Turn, calls: Mapping[int, ToolCall]) -> None:
     """Put the outcome of each call into the history, and its updates into the state."""
-    records, turn.calls = turn.calls, NOTHING
+    records = turn.calls.close_records()
     results: list[ToolMessage] = []
     updates: list[dict[str, Any]] = []
     for position, call in calls.items():
         record = records.get(position, UNTOUCHED)
         results.append(record.result or record.outcome(call))
         updates += record.updates
-    if results and turn.valid + 1 == len(turn.messages):  # all was valid up to their reply
-        turn.valid += 1 + len(results)
-    turn.append(results)
+    turn.conversation.append_results(results)
     if updates:
-        turn.update_in_order([_revived(turn, changes) for changes in updates])
+        turn.conversation.update_in_order([recorded_changes(turn, one) for one in updates])
+        for changes in updates:
+            turn.cursor.request_jump(read_jump(changes))
 
 
-def _revived(turn: Turn, changes: Mapping[str, Any]) -> Mapping[str, Any]:
-    if turn.journal is None:
-        return changes
-    load = turn.plan.state_schema.load
-    return {
-        key: convert(data, list[Message]) if key == "append" else load(key, data, change=True)
-        for key, data in changes.items()
-    }
+def abandon_calls(turn: Turn) -> None:
+    """Give up the round that is under way. Its calls get the outcomes that are known."""
+    has_round = turn.cursor.phase in ("after_model", "tools")
+    if has_round and (calls := open_calls(turn.conversation.messages)):
+        close_calls(turn, calls)
+    turn.calls.close_records()

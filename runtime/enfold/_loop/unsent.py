@@ -27,7 +27,7 @@ async def note_unsent(turn: Turn) -> None:
     assert turn.journal is not None
     saved = turn.journal.saved
     # The input may itself have assistant messages, which are no sign of what a model accepted.
-    start = max(0, len(saved.messages) - (0 if turn.replied else turn.new_messages))
+    start = max(0, len(saved.messages) - (0 if turn.cursor.replied else turn.cursor.input_length))
     while start and not _is_reply(saved.messages[start - 1]):
         start -= 1
     at = structs.replace(saved.at, unsent=max(saved.at.unsent, len(saved.messages) - start))

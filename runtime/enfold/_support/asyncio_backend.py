@@ -16,10 +16,12 @@ if TYPE_CHECKING:
 
 def native_task() -> Task[Any] | None:
     """The current asyncio task. Always None on trio."""
-    asyncio = sys.modules.get("asyncio")
-    if asyncio is None or (loop := asyncio._get_running_loop()) is None:
+    if (asyncio := sys.modules.get("asyncio")) is None:
         return None
-    return asyncio.current_task(loop)  # type: ignore[no-any-return]
+    try:
+        return asyncio.current_task()  # type: ignore[no-any-return]
+    except RuntimeError:  # no asyncio loop is running
+        return None
 
 
 def cancel_requests() -> int:
@@ -28,8 +30,13 @@ def cancel_requests() -> int:
     return 0 if task is None else task.cancelling()
 
 
+def watch_native_cancels() -> NativeCancels | None:
+    """What tells whether this task's native cancellation gets swallowed. None on trio."""
+    return None if (task := native_task()) is None else _native_cancels()(task)
+
+
 @cache
-def native_cancels() -> type[NativeCancels]:
+def _native_cancels() -> type[NativeCancels]:
     from .asyncio_cancels import NativeCancels
 
     return NativeCancels

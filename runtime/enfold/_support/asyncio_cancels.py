@@ -22,32 +22,21 @@ T = TypeVar("T")
 # not take that request back, which then looks like one that was swallowed.
 _GROUPS_LEAVE_A_COUNT = sys.version_info < (3, 13)
 
-if sys.version_info >= (3, 12):
-    _current_task = asyncio.current_task
-else:  # where that is a Python function around this lookup, which every chain of hooks makes
-    _current_task = asyncio.tasks._current_tasks.get  # type: ignore[attr-defined]
-
 
 class NativeCancels:
     """Tells whether a run's code has swallowed a native cancellation of its task."""
 
-    __slots__ = ("_before", "_loop", "_task", "_thrown", "_work")
+    __slots__ = ("_before", "_task", "_thrown", "_work")
 
     def __init__(self, task: asyncio.Task[Any]) -> None:
         self._task: Any = task  # None once the run has ended
-        self._loop = task.get_loop()
         self._before = task.cancelling()
         self._thrown: tuple[BaseException, ...] = ()
 
     def of_current_task(self) -> NativeCancels:
         """A hook may call its handler in another task, even after the run's end."""
-        task = _current_task(self._loop)
+        task = asyncio.current_task()
         return self if task is None or task is self._task else NativeCancels(task)
-
-    def requests(self) -> int:
-        """How many cancellations of the current task are outstanding. It may be a child's."""
-        task = _current_task(self._loop)
-        return 0 if task is None else task.cancelling()
 
     def swallowed(self) -> bool:
         outstanding: int = self._task.cancelling() - self._before

@@ -9,8 +9,8 @@ from typing import NoReturn, TypeVar, TypeVarTuple
 import anyio
 import anyio.abc
 
-from .._run.pauses import Pause
 from .asyncio_backend import native_task
+from .pause import Pause
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

@@ -27,6 +27,8 @@ from .schema import convert, is_pydantic, to_json
 
 T = TypeVar("T")
 
+SPECIAL_KEYS = ("messages", "append", "jump_to")
+
 
 def _read_only(self: object, *args: Any, **kwargs: Any) -> NoReturn:
     raise StateError(
@@ -88,7 +90,7 @@ class StateSchema:
         owners: dict[str, tuple[type, Any]] = {}
         for schema in dict.fromkeys(schemas):
             for key, hint in get_type_hints(schema, include_extras=True).items():
-                if key in ("messages", "append", "jump_to") or get_origin(hint) is ClassVar:
+                if key in SPECIAL_KEYS or get_origin(hint) is ClassVar:
                     continue
                 declared = kind, reducer = _split(hint)
                 first, earlier = owners.setdefault(key, (schema, declared))

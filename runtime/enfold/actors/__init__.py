@@ -1,8 +1,8 @@
 """Threads as actors: a bounded mailbox for each, under one supervisor."""
 
 from ._actors import Actors
+from ._envelopes import OnBusy
 from ._errors import ActorsClosedError, MailboxFullError, TurnCancelledError
-from ._letters import OnBusy
 from ._supervisor import Failure
 
 __all__ = [

@@ -15,13 +15,16 @@ from .._api.requests import OutputT, RunResult
 from .._api.run import current_run
 from .._api.scope import SCOPED
 from .._launch.event_stream import EventStream
-from .._run.streaming import Narrator
+from .._launch.runner import describe, new_messages, store_of
+from .._run.spec import RunSpec
+from .._run.streamer import Streamer
+from .._run.view import RunView
 from .._support.concurrency import reraise, run_to_end, task_group
 from .._values.input import Input
-from ..agent import Agent, _new_messages
+from ..agent import Agent
 from ..errors import ThreadBusyError
+from ._envelopes import Envelope, OnBusy, checked_policy
 from ._errors import ActorsClosedError
-from ._letters import Letter, OnBusy, checked_policy
 from ._supervisor import HANDLING, Failure, Settings, Supervisor
 
 
@@ -132,9 +135,9 @@ class Actors(Generic[OutputT]):
 
     async def tell(self, thread_id: str, input: Input, **options: Unpack[SendOptions]) -> None:
         """Send a message, and return once it is in the mailbox, which is in memory only."""
-        letter = self._message(thread_id, input, **options)
-        letter.told = True
-        await self._open().post(letter)
+        envelope = self._message(thread_id, input, **options)
+        envelope.told = True
+        await self._open().post(envelope)
 
     async def resume(
         self,
@@ -149,8 +152,8 @@ class Actors(Generic[OutputT]):
         self, thread_id: str, input: Input, **options: Unpack[SendOptions]
     ) -> EventStream[OutputT]:
         """`ask`, as events: `async with actors.stream(...) as events`."""
-        letter = self._message(thread_id, input, **options)
-        return EventStream(self.agent._sessions, partial(self._ask, letter))
+        envelope = self._message(thread_id, input, **options)
+        return EventStream(self.agent.runner.sessions, partial(self._ask, envelope))
 
     def stream_resume(
         self,
@@ -159,18 +162,18 @@ class Actors(Generic[OutputT]):
         **options: Unpack[ResumeOptions],
     ) -> EventStream[OutputT]:
         """`resume`, as events."""
-        letter = self._answers(thread_id, answers, **options)
-        return EventStream(self.agent._sessions, partial(self._ask, letter))
+        envelope = self._answers(thread_id, answers, **options)
+        return EventStream(self.agent.runner.sessions, partial(self._ask, envelope))
 
     async def cancel(self, thread_id: str, *, queued: bool = True) -> bool:
         """Stop the thread's turn and, if `queued`, drop its mail. Return whether it had any.
 
         When this returns, the turn has ended. Its sender gets a `TurnCancelledError`.
         """
-        letters = self._open().stop_thread(thread_id, "it was cancelled", queued=queued)
-        for letter in letters:
-            await letter.done.wait()
-        return bool(letters)
+        envelopes = self._open().stop_thread(thread_id, "it was cancelled", queued=queued)
+        for envelope in envelopes:
+            await envelope.done.wait()
+        return bool(envelopes)
 
     async def drain(self) -> None:
         """Wait until every message sent so far, and any sent meanwhile, has been dealt with."""
@@ -193,18 +196,10 @@ class Actors(Generic[OutputT]):
         on_busy: OnBusy | None = None,
         state: Mapping[str, Any] | None = None,
         discard_pause: bool = False,
-    ) -> Letter:
-        return Letter(
-            self.agent,
-            thread_id,
-            on_busy or self._on_busy,
-            self._scoped,
-            context,
-            middleware,
-            messages=_new_messages(input),
-            state=state,
-            discard_pause=discard_pause,
-        )
+    ) -> Envelope:
+        messages, state = new_messages(input), dict(state or {})
+        spec = describe(messages, thread_id, state, discard_pause, None, context, middleware)
+        return self._envelope(spec, on_busy or self._on_busy)
 
     def _answers(
         self,
@@ -214,53 +209,64 @@ class Actors(Generic[OutputT]):
         context: Any = None,
         middleware: Iterable[Middleware] = (),
         on_busy: OnBusy | None = None,
-    ) -> Letter:
+    ) -> Envelope:
         rejects = checked_policy(on_busy or self._on_busy) == "reject"
         policy: OnBusy = "reject" if rejects else "queue"
-        return Letter(
-            self.agent, thread_id, policy, self._scoped, context, middleware, answers=answers
+        spec = describe(
+            thread_id=thread_id, answers=answers, context=context, middleware=middleware
         )
+        return self._envelope(spec, policy)
 
-    async def _ask(self, letter: Letter, narrator: Narrator | None = None) -> RunResult[OutputT]:
+    def _envelope(self, spec: RunSpec, on_busy: OnBusy) -> Envelope:
+        """The sender's identity and scope travel, since the scope may hold a guard.
+
+        An actor is a peer with a thread of its own, so it inherits nothing from a sender's run.
+        """
+        scoped = (*self._scoped, *(one for one in spec.scoped if one not in self._scoped))
+        return Envelope(self.agent, spec.replace(scoped=scoped, parent=None, inherited=()), on_busy)
+
+    async def _ask(
+        self, envelope: Envelope, streamer: Streamer | None = None
+    ) -> RunResult[OutputT]:
         supervisor = self._open()
-        letter.narrator, letter.supervisor = narrator, supervisor
-        _refuse_deadlock(letter)
+        envelope.streamer, envelope.supervisor = streamer, supervisor
+        _refuse_deadlock(envelope)
         if current_run() is None:
-            letter.variables = copy_context()  # as in `agent.run`: a parent span, a request id
-        asker = letter.asker = HANDLING.get()
-        lender = letter.lender = supervisor.calling_turn()
-        if asker is not None:
-            asker.asked.append(letter)
+            envelope.variables = copy_context()  # as in `agent.run`: a parent span, a request id
+        sender = envelope.sender = HANDLING.get()
+        lender = envelope.lender = supervisor.calling_turn()
+        if sender is not None:
+            sender.asked.append(envelope)
         if lender is not None:
-            lender.borrowers.append(letter)
+            lender.borrowers.append(envelope)
         try:
-            await supervisor.post(letter)
+            await supervisor.post(envelope)
             try:
-                await letter.done.wait()
+                await envelope.done.wait()
             except BaseException:
-                supervisor.stop(letter, "its sender was cancelled")
-                if not letter.done.is_set():
-                    await run_to_end(letter.done.wait)  # the turn must not outlive this call
+                supervisor.stop(envelope, "its sender was cancelled")
+                if not envelope.done.is_set():
+                    await run_to_end(envelope.done.wait)  # the turn must not outlive this call
                 raise
         finally:
-            if asker is not None:
-                asker.asked.remove(letter)
+            if sender is not None:
+                sender.asked.remove(envelope)
             if lender is not None:
-                lender.borrowers.remove(letter)
-        if letter.error is not None:
-            reraise(letter.error)
-        assert letter.result is not None
-        return letter.result
+                lender.borrowers.remove(envelope)
+        if envelope.error is not None:
+            reraise(envelope.error)
+        assert envelope.result is not None
+        return envelope.result
 
 
-def _refuse_deadlock(letter: Letter) -> None:
-    """Follow who waits for whom, and refuse a letter that leads back to its sender."""
+def _refuse_deadlock(envelope: Envelope) -> None:
+    """Follow who waits for whom, and refuse an envelope that leads back to its sender."""
     run, held = current_run(), set()
-    while run is not None:
+    while isinstance(run, RunView):
         if run.agent is not None:
-            held.add((run.agent.store, run.thread_id))
+            held.add((store_of(run.turn.spec, run.turn.plan), run.thread_id))
         run = run.parent
-    wanted, seen = [letter] if held else [], set()
+    wanted, seen = [envelope] if held else [], set()
     while wanted:
         one = wanted.pop()
         if (one.agent.store, one.thread_id) in held:

@@ -12,14 +12,14 @@ import anyio
 import anyio.abc
 
 from .._api.requests import OutputT
-from .._support.bell import Bell
+from .._launch.runner import Runnable
 from .._support.concurrency import reraise, run_to_end, task_group
 from .._support.extras import needs_extra
+from .._support.notifier import Notifier
 from .._values.input import Input
-from ..agent import Agent
 from ._failures import Failures
 from ._items import BatchInput, BatchItem, Inputs, Price
-from ._local import LocalRunner
+from ._local import LocalExecutor
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -38,10 +38,10 @@ class BatchOptions(TypedDict, total=False):
     price: Price | None
     workers: int | None
     scheduler: str | Client | None
-    build: Callable[[], Agent[Any]] | None
+    build: Callable[[], Runnable] | None
 
 
-class _Runner(Protocol):
+class _Executor(Protocol):
     @property
     def capacity(self) -> int: ...
     def running(self) -> AbstractAsyncContextManager[None]: ...
@@ -64,7 +64,7 @@ class Batch(Generic[OutputT]):
 
     def __init__(
         self,
-        agent: Agent[OutputT],
+        agent: Runnable,
         inputs: Inputs,
         *,
         concurrency: int = 16,
@@ -75,7 +75,7 @@ class Batch(Generic[OutputT]):
         price: Price | None = None,
         workers: int | None = None,
         scheduler: str | Client | None = None,
-        build: Callable[[], Agent[Any]] | None = None,
+        build: Callable[[], Runnable] | None = None,
     ) -> None:
         if isinstance(inputs, str | bytes | Mapping) or not isinstance(
             inputs, Iterable | AsyncIterable
@@ -93,20 +93,20 @@ class Batch(Generic[OutputT]):
             raise ValueError(f"timeout is a number of seconds above 0, or None; not {timeout!r}.")
         if max_failure_rate is not None and not 0 <= max_failure_rate < 1:
             raise ValueError("max_failure_rate is a share from 0 to below 1, such as 0.5, or None.")
-        self._runner: _Runner
+        self._executor: _Executor
         if workers is None and scheduler is None:
             if build is not None:
                 raise ValueError(
                     "build makes the agent of a worker. Pass workers or scheduler too."
                 )
-            self._runner = LocalRunner(agent, self._finish, concurrency, timeout, price)
+            self._executor = LocalExecutor(agent, self._finish, concurrency, timeout, price)
         else:
             with needs_extra("dask"):
-                from ._cluster import ClusterRunner
-                from ._worker import Job
+                from ._cluster import ClusterExecutor
+                from ._worker import WorkerSetup
 
-            job = Job(build or agent, timeout, price)
-            self._runner = ClusterRunner(job, self._finish, concurrency, workers, scheduler)
+            setup = WorkerSetup(build or agent, timeout, price)
+            self._executor = ClusterExecutor(setup, self._finish, concurrency, workers, scheduler)
         self._agent = agent
         self._inputs = inputs
         self._window = window
@@ -116,7 +116,7 @@ class Batch(Generic[OutputT]):
         self._taken = self._finished = self._handed_out = 0
         self._ready: deque[BatchItem[OutputT]] = deque()
         self._early: dict[int, BatchItem[OutputT]] | None = {} if ordered else None
-        self._room, self._news = Bell(), Bell()
+        self._room, self._news = Notifier(), Notifier()
         self._scope: anyio.CancelScope | None = None
         self._over = self._cut_off = False
         self._error: Exception | None = None
@@ -131,11 +131,11 @@ class Batch(Generic[OutputT]):
 
     async def _task_group(self) -> anyio.abc.TaskGroup:
         """In an open agent the consumer holds no cancel scope, so it may yield from a generator."""
-        if isinstance(self._runner, LocalRunner):
-            await self._runner.open_agent(self._stack)
-            session = self._runner.sessions.find()
+        if isinstance(self._executor, LocalExecutor):
+            await self._executor.open_agent(self._stack)
+            session = self._executor.sessions.find()
         else:
-            session = self._agent._sessions.find()
+            session = self._agent.runner.sessions.find()
         return session.tasks if session else await self._stack.enter_async_context(task_group())
 
     async def __aexit__(self, kind: type[BaseException] | None, *exc_info: Any) -> None:
@@ -171,7 +171,7 @@ class Batch(Generic[OutputT]):
                 raise StopAsyncIteration
             await self._news.wait()
         self._handed_out += 1
-        self._room.ring()
+        self._room.notify()
         return self._ready.popleft()
 
     def _raise_failure(self) -> None:
@@ -183,7 +183,7 @@ class Batch(Generic[OutputT]):
         self._cut_off = True
         try:
             with scope:
-                async with self._runner.running():
+                async with self._executor.running():
                     try:
                         await self._feed()
                     except Exception as error:
@@ -196,7 +196,7 @@ class Batch(Generic[OutputT]):
             if self._early:  # they wait for an item that will never come
                 self._ready.extend(self._early.pop(index) for index in sorted(self._early))
             self._over = True
-            self._news.ring()
+            self._news.notify()
             self._done.set()
 
     async def _feed(self) -> None:
@@ -207,7 +207,7 @@ class Batch(Generic[OutputT]):
                     await self._drain()  # failures come back first, so hear the others too
                     self._failures.check()
                 self._taken += 1
-                self._runner.start(
+                self._executor.start(
                     self._taken - 1, given if isinstance(given, BatchInput) else BatchInput(given)
                 )
                 if self._taken % _TURN == 0:
@@ -216,7 +216,7 @@ class Batch(Generic[OutputT]):
                     await self._room.wait()
 
     def _full(self) -> bool:
-        capacity = self._runner.capacity
+        capacity = self._executor.capacity
         window = self._window or (capacity if self._early is None else 4 * capacity)
         return self._taken - self._finished >= capacity or self._taken - self._handed_out >= window
 
@@ -234,8 +234,8 @@ class Batch(Generic[OutputT]):
             self._early[item.index] = item
             while (due := self._handed_out + len(self._ready)) in self._early:
                 self._ready.append(self._early.pop(due))
-        self._news.ring()
-        self._room.ring()
+        self._news.notify()
+        self._room.notify()
 
 
 def _check_count(name: str, count: object) -> None:

@@ -19,7 +19,8 @@ import cloudpickle  # type: ignore[import-untyped,unused-ignore]
 from msgspec import Struct, structs
 
 from .._api.run import CALLER, current_run
-from .._api.scope import SCOPED, inherited_from
+from .._api.scope import SCOPED
+from .._launch.runner import inherited_from
 from .._support.asyncio_backend import native_task
 from .._support.concurrency import reraise, run_to_end, task_group
 from . import _worker
@@ -54,16 +55,16 @@ class _Lane:
         return self.concurrency + min(int(3 * self.pace), _MOST_AHEAD)
 
 
-class ClusterRunner:
+class ClusterExecutor:
     def __init__(
         self,
-        job: _worker.Job,
+        setup: _worker.WorkerSetup,
         finish: Finish,
         concurrency: int,
         workers: int | None,
         scheduler: Any,
     ) -> None:
-        self._job = job
+        self._setup = setup
         self._finish = finish
         self._concurrency = concurrency
         self._workers = workers and min(workers, concurrency)
@@ -79,11 +80,11 @@ class ClusterRunner:
     async def running(self) -> AsyncIterator[None]:
         backend = "trio" if native_task() is None else "asyncio"
         around = (*SCOPED.get(), *inherited_from(current_run()))
-        job = structs.replace(self._job, scoped=around, caller=CALLER.get(), backend=backend)
-        _pickled(job)  # fail before any process starts
+        setup = structs.replace(self._setup, scoped=around, caller=CALLER.get(), backend=backend)
+        _pickled(setup)  # fail before any process starts
         async with connect(self._scheduler, self._workers) as self._dask:
             parts = self._parts = await self._count_workers()
-            self._setup = _pickled(structs.replace(job, parts=parts))
+            self._setup = _pickled(structs.replace(setup, parts=parts))
             self._vacant = [len(range(n, self._concurrency, parts)) for n in range(parts)]
             self._tick = max(0.1, 0.01 * parts)  # all exchanges pass through one scheduler
             try:
@@ -214,9 +215,9 @@ class ClusterRunner:
                     tasks.start_soon(close, lane)
 
 
-def _pickled(job: _worker.Job) -> bytes:
+def _pickled(setup: _worker.WorkerSetup) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(job))
+        return bytes(cloudpickle.dumps(setup))
     except Exception as error:
         raise BatchError(
             f"The agent cannot be pickled for the workers: {error}. Pass build=, a function that "

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
 
 import anyio
 
 from .._api.middleware import Middleware, ModelFlow
-from .._api.requests import ModelRequest, RunResult
+from .._api.requests import ModelRequest
 from .._api.scope import SCOPED, middleware_scope
-from .._launch.sessions import Sessions, conduct
-from .._loop.lifecycle import resume, start
+from .._launch.runner import PreparedRun, Runnable, describe, new_messages
+from .._launch.sessions import Sessions
 from .._loop.result import stop_reason
-from .._run.turn import Turn
+from .._run.spec import RunSpec
 from .._support.concurrency import task_group
-from .._values.input import Input
-from ..agent import Agent, _new_messages
 from ..messages import NO_USAGE
 from ._items import BatchError, BatchInput, BatchItem, Finish, Price, error_of
 from ._retry import take_back_reply
@@ -40,19 +37,19 @@ class _Meter(Middleware):
         self.costs.get().append(math.nan if cost is None else float(cost))
 
 
-class LocalRunner:
+class LocalExecutor:
     """Gives each item a task, so that none sees another's context variables."""
 
     def __init__(
         self,
-        agent: Agent[Any],
+        agent: Runnable,
         finish: Finish,
         concurrency: int,
         timeout: float | None,
         price: Price | None,
     ) -> None:
         self.capacity = concurrency
-        self.sessions = agent._sessions
+        self.sessions = agent.runner.sessions
         self._agent = agent
         self._finish = finish
         self._timeout = timeout
@@ -60,7 +57,7 @@ class LocalRunner:
 
     async def open_agent(self, stack: AsyncExitStack) -> None:
         """Open for the whole batch what the agent needs and does not have open."""
-        plan = self._agent._plans.get(SCOPED.get())
+        plan = self._agent.runner.plans.get(SCOPED.get())
         session = self.sessions.find()
         if session is None:
             # Other tasks would take up an `async with agent` here, and be cut off at its end.
@@ -80,20 +77,17 @@ class LocalRunner:
         self._tasks.start_soon(self._run, index, given, name="enfold batch item")
 
     async def _run(self, index: int, given: BatchInput) -> None:
-        turn = result = cost = None
+        run = result = cost = None
         error: Exception | None = None
         costs: list[float] = []
         if self._meter:
             self._meter.costs.set(costs)
         try:
-            turn = self._agent._turn(given.thread_id, given.context, ())
-            if self._timeout is None:
-                result = await self._play(turn, given)
-            else:
-                with anyio.move_on_after(self._timeout):
-                    result = await self._play(turn, given)
-                if result is None:
-                    error = TimeoutError(f"The run took longer than {self._timeout:g} seconds.")
+            with nullcontext() if self._timeout is None else anyio.move_on_after(self._timeout):
+                run = PreparedRun(self._agent.runner, await self._describe(given), self.sessions)
+                result = await run.run()
+            if result is None:
+                error = TimeoutError(f"The run took longer than {self._timeout:g} seconds.")
         except Exception as failure:
             error = failure
         except anyio.get_cancelled_exc_class() as cancelled:
@@ -106,32 +100,30 @@ class LocalRunner:
             error = error_of(result)
         if self._meter and not math.isnan(total := math.fsum(costs)):
             cost = total
-        usage = turn.usage if turn else NO_USAGE
+        usage = run.usage if run else NO_USAGE
         self._finish(
             BatchItem(index, given.input, result, error, usage, cost, given.thread_id, given.tag)
         )
         del error  # its traceback holds this frame: avoid a cycle
 
-    def _play(self, turn: Turn, given: BatchInput) -> Awaitable[RunResult[Any]]:
-        """`agent.run`, but on a turn that is at hand afterwards: a failure has its usage too."""
+    async def _describe(self, given: BatchInput) -> RunSpec:
+        """A new turn; or, if the thread has had an input with the same key, that turn again."""
+        state = given.state
         if given.key is not None:
-            return self._play_once(turn, given)
-        return self._start(turn, given.input, given.state)
+            if await self._can_resume(given):
+                return describe(thread_id=given.thread_id, context=given.context)
+            state = {**(state or {}), _KEY: given.key}
+        return describe(new_messages(given.input), given.thread_id, state, context=given.context)
 
-    def _start(
-        self, turn: Turn, input: Input, state: Mapping[str, Any] | None
-    ) -> Awaitable[RunResult[Any]]:
-        return conduct(turn, self.sessions.find(), start, _new_messages(input), state, False)
-
-    async def _play_once(self, turn: Turn, given: BatchInput) -> RunResult[Any]:
+    async def _can_resume(self, given: BatchInput) -> bool:
         if given.thread_id is None:
             raise ValueError("An input's key is kept in its thread. Give it a thread_id too.")
         thread = await self._agent.threads.get(given.thread_id)
-        if thread is not None and thread.state.get(_KEY) == given.key:
-            reason = stop_reason(thread.messages) if thread.status == "done" else None
-            # Moderation may have removed the input, so that has to be sent and checked again.
-            if reason != "moderation":
-                if reason is not None:
-                    await take_back_reply(self._agent.store, given.thread_id)
-                return await conduct(turn, self.sessions.find(), resume, None)
-        return await self._start(turn, given.input, {**(given.state or {}), _KEY: given.key})
+        if thread is None or thread.state.get(_KEY) != given.key:
+            return False
+        reason = stop_reason(thread.messages) if thread.status == "done" else None
+        if reason == "moderation":
+            return False  # it may have removed the input, which has to be sent and checked again
+        if reason is not None:
+            await take_back_reply(self._agent.store, given.thread_id)
+        return True

@@ -20,11 +20,11 @@ import cloudpickle  # type: ignore[import-untyped,unused-ignore]
 from msgspec import Struct, structs
 
 from .._api.middleware import Middleware
+from .._api.model import BoundModel
 from .._api.run import CALLER
 from .._api.scope import middleware_scope
-from .._loop.model_call import BoundModel
+from .._launch.runner import Runnable
 from .._support.concurrency import task_group
-from ..agent import Agent
 from ..models import Model
 from ._batch import Batch
 from ._items import BatchError, BatchInput, BatchItem, Price, failed
@@ -36,10 +36,10 @@ Stage = Literal["opening", "open", "closed"]
 Report = tuple[Stage, list[tuple[int, bytes]], bytes | None]
 
 
-class Job(Struct, frozen=True):
+class WorkerSetup(Struct, frozen=True):
     """What every worker needs. `parts` is the number of workers that share the limits."""
 
-    agent: Agent[Any] | Callable[[], Agent[Any]]
+    agent: Runnable | Callable[[], Runnable]
     timeout: float | None
     price: Price | None
     scoped: tuple[Middleware, ...] = ()
@@ -51,12 +51,12 @@ class Job(Struct, frozen=True):
 _shares: dict[str, _Share] = {}
 
 
-def begin(name: str, job: bytes, concurrency: int, own_process: bool) -> None:
+def begin(name: str, setup: bytes, concurrency: int, own_process: bool) -> None:
     if own_process and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the client, which ends us
     if (earlier := _shares.get(name)) is not None:
         earlier.stopping = True  # the client took it for lost, and has its inputs again
-    share = _shares[name] = _Share(name, job, concurrency)
+    share = _shares[name] = _Share(name, setup, concurrency)
     threading.Thread(target=share.run, name="enfold batch", daemon=True).start()
 
 
@@ -77,8 +77,8 @@ def exchange(name: str, inputs: list[tuple[int, bytes]], stop: bool) -> Report:
 class _Share:
     """The client bounds both boxes, since it sends inputs only as it gets items back."""
 
-    def __init__(self, name: str, job: bytes, concurrency: int) -> None:
-        self.name, self.job, self.concurrency = name, job, concurrency
+    def __init__(self, name: str, setup: bytes, concurrency: int) -> None:
+        self.name, self.setup, self.concurrency = name, setup, concurrency
         self.inbox: deque[tuple[int, bytes]] = deque()
         self.outbox: deque[tuple[int, bytes]] = deque()
         self.stage: Stage = "opening"
@@ -92,9 +92,9 @@ class _Share:
 
     def run(self) -> None:
         try:
-            job = pickle.loads(self.job)
-            agent = job.agent if isinstance(job.agent, Agent) else job.agent()
-            anyio.run(self._serve, job, agent, backend=job.backend)
+            setup = pickle.loads(self.setup)
+            agent = setup.agent() if callable(setup.agent) else setup.agent
+            anyio.run(self._serve, setup, agent, backend=setup.backend)
         except BaseException as error:  # the top of a thread: the client raises it
             self.failure = cloudpickle.dumps(_portable(error))
         finally:
@@ -102,20 +102,20 @@ class _Share:
             if self.orphaned and _shares.get(self.name) is self:
                 del _shares[self.name]
 
-    async def _serve(self, job: Job, agent: Agent[Any]) -> None:
-        CALLER.set(job.caller)
-        divide = _Divider(job.parts)
+    async def _serve(self, setup: WorkerSetup, agent: Runnable) -> None:
+        CALLER.set(setup.caller)
+        divide = _Divider(setup.parts)
         agent = agent.replace(
             model=divide.model(agent.model), middleware=divide.all(agent.middleware)
         )
-        batch = Batch(
+        batch: Batch[Any] = Batch(
             agent,
             self._inputs(),
             concurrency=self.concurrency,
-            timeout=job.timeout,
-            price=job.price,
+            timeout=setup.timeout,
+            price=setup.price,
         )
-        with middleware_scope(*divide.all(job.scoped)):
+        with middleware_scope(*divide.all(setup.scoped)):
             async with batch, task_group() as tasks:
                 self.stage = "open"
                 tasks.start_soon(self._watch, batch)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._support.bell import Bell
+from .._support.notifier import Notifier
 from ._errors import too_busy
 
 
@@ -15,7 +15,7 @@ class Admission:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._running = 0
-        self._idle = Bell()
+        self._idle = Notifier()
 
     @contextmanager
     def of(self, runs: int) -> Iterator[None]:
@@ -27,7 +27,7 @@ class Admission:
         finally:
             self._running -= runs
             if not self._running:
-                self._idle.ring()
+                self._idle.notify()
 
     async def wait_until_idle(self) -> None:
         while self._running:

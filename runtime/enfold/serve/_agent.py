@@ -12,10 +12,10 @@ from msgspec import Struct
 
 from .._api.requests import RunResult
 from .._launch.event_stream import EventStream
-from .._loop.lifecycle import start
+from .._launch.runner import PreparedRun, describe, new_messages
 from .._values.context import checked_context
 from ..actors import Actors
-from ..agent import Agent, _new_messages
+from ..agent import Agent
 from ..errors import ContextError, StateError
 from ..events import Interrupt
 from ..messages import Message
@@ -99,7 +99,7 @@ class AgentTarget(Target[Job]):
             job.context = config.context
         if "context" in self.policy.allow:
             try:
-                checked_context(job.context, self.agent._plans.plain.context_schemas)
+                checked_context(job.context, self.agent.runner.plans.plain.context_schemas)
             except ContextError:
                 raise Refusal(422, "The context does not fit the agent's schema.") from None
         return job
@@ -107,7 +107,7 @@ class AgentTarget(Target[Job]):
     def _checked_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
         if not state.keys().isdisjoint(("messages", "append", "jump_to")):
             raise Refusal(422, "The state sets ordinary keys only. Send messages as the input.")
-        schema = self.agent._plans.plain.state_schema
+        schema = self.agent.runner.plans.plain.state_schema
         try:
             return {key: schema.load(key, value) for key, value in state.items()}
         except StateError:
@@ -123,13 +123,13 @@ class AgentTarget(Target[Job]):
             return await self._run_on(job.key, todo)
 
     async def _run_alone(self, job: Job) -> RunResult[Any]:
-        """`agent.run`, but on a turn that can say afterwards how far a failed run had got."""
-        turn = self.agent._turn(None, job.context, ())
+        spec = describe(new_messages(job.messages or ()), state=job.state, context=job.context)
+        run = PreparedRun(self.agent.runner, spec)
         try:
-            messages = _new_messages(job.messages or ())
-            return await self.agent._conduct(turn, start, messages, job.state, False)
+            result: RunResult[Any] = await run.run()
+            return result
         finally:
-            job.repeatable = not turn.replied
+            job.repeatable = not run.has_replied
 
     async def _run_on(self, key: str, job: Job) -> RunResult[Any]:
         messages, context, state = job.messages, job.context, job.state

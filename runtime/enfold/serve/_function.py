@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from .._api.arguments import Arguments, type_hints
-from .._api.middleware import is_async
+from .._support.introspection import is_async
 from .._values.schema import json_schema
 from ._errors import Refusal
 from ._routing import Caller

@@ -5,12 +5,12 @@ from __future__ import annotations
 import anyio
 
 
-class Bell:
-    """Wakes whoever waits for a change. Ringing it for nobody costs next to nothing."""
+class Notifier:
+    """Wakes whoever waits for a change. Notifying nobody costs next to nothing."""
 
     _event: anyio.Event | None = None
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         if self._event is not None:
             self._event.set()
             self._event = None

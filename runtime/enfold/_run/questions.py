@@ -5,39 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from .._api.middleware import Middleware
+from .._support.pause import Pause
 from .._values.schema import SchemaCheck, convert, json_schema, plain
 from ..errors import MiddlewareError, ResumeError, StateError, ThreadError
 from ..events import Interrupt
 
 if TYPE_CHECKING:
-    from .._api.middleware import Middleware
-    from .._api.run import Run
+    from .view import RunView
 
 
-class Pause(BaseException):
-    """Unwinds a run that must wait. Like a cancellation, it is not an `Exception`."""
-
-    def __init__(self, interrupts: Sequence[Interrupt]) -> None:
-        self.interrupts = tuple(interrupts)
-
-
-class Asker:
+class Questions:
     """The questions of one pass through a hook or a tool. `place` is the same on re-entry.
 
-    The wrap hooks around one call share an asker. So that none can get another's answer, their
+    The wrap hooks around one call share one of these. So that none can get another's answer, their
     questions are counted for each `source`, the name of the function that asks.
     """
 
     def __init__(self, place: str, *, shared: bool) -> None:
         self.place = place
         self._shared = shared
-        self.used: set[str] = set()
+        self.read: set[str] = set()  # the ids whose answers have been returned
         self._unkeyed: dict[str, int] = {}
         self._settled: list[tuple[Any, str]] = []
 
-    def one(
+    def ask(
         self,
-        run: Run,
+        run: RunView,
         payload: Any,
         key: str | None,
         source: str,
@@ -52,7 +46,9 @@ class Asker:
         source = source if self._shared else ""
         count = self._unkeyed[source] = self._unkeyed.get(source, 0) + (key is None)
         id = self._id(run, f"{source}#{count}") if key is None else self._keyed_id(run, key)
-        if run._inner_ran and id not in answers:  # a retry enters the hook again, and it asks again
+        if (
+            not run.may_pause and id not in answers
+        ):  # a retry enters the hook again, and it asks again
             id = next((earlier for asked, earlier in self._settled if asked == payload), id)
         typed = answer_type is not None and not isinstance(answer_type, dict)
         problem = None
@@ -65,7 +61,7 @@ class Asker:
             except ValueError as error:
                 problem = str(error)
             else:
-                self.used.add(id)
+                self.read.add(id)
                 self._settled.append((payload, id))
                 return answer
         if isinstance(answer_type, dict):  # a malformed one is refused before anybody is asked
@@ -73,33 +69,33 @@ class Asker:
         schema = json_schema(answer_type) if typed else answer_type
         raise _pause(run, [Interrupt(id, payload, schema, problem)])
 
-    def forward(self, run: Run, interrupts: Sequence[Interrupt]) -> dict[str, Any]:
+    def forward(self, run: RunView, interrupts: Sequence[Interrupt]) -> dict[str, Any]:
         answers = _answers(run)
         ids = {asked.id: self._id(run, f">{asked.id}") for asked in interrupts}
         # An answer that was passed on and is asked for again has been turned down.
-        unread = answers.keys() - self.used
+        unread = answers.keys() - self.read
         given = {theirs: ours for theirs, ours in ids.items() if ours in unread}
         if interrupts and not given:
             raise _pause(
                 run, [Interrupt(ids[i.id], i.payload, i.schema, i.error) for i in interrupts]
             )
-        self.used.update(given.values())
+        self.read.update(given.values())
         return {theirs: _as_given(answers[ours], run) for theirs, ours in given.items()}
 
-    def _keyed_id(self, run: Run, key: str) -> str:
+    def _keyed_id(self, run: RunView, key: str) -> str:
         id = self._id(run, f":{key}")
-        if (stored := stored_key(key, run)) == key or run._has_asked(id):
+        if (stored := stored_key(key, run)) == key or run.has_asked(id):
             return id  # a question from before the guards made keys keeps its id
         return self._id(run, f":{stored}")
 
-    def _id(self, run: Run, question: str) -> str:
+    def _id(self, run: RunView, question: str) -> str:
         from hashlib import sha256
 
         return sha256(f"{run.id}/{self.place}/{question}".encode()).hexdigest()[:16]
 
 
-def _answers(run: Run) -> Mapping[str, Any]:
-    journal = run._turn.journal
+def _answers(run: RunView) -> Mapping[str, Any]:
+    journal = run.turn.journal
     if journal is None:
         raise ThreadError(
             "This run must pause, but it has no thread to wait in. Pass thread_id= to the run."
@@ -107,39 +103,39 @@ def _answers(run: Run) -> Mapping[str, Any]:
     return journal.saved.answers
 
 
-def _guards(run: Run) -> list[Middleware]:
+def _guards(run: RunView) -> list[Middleware]:
     """Those that stand around tools, which may be given what the store must not have."""
     return [hook.owner for hook in run.hooks["wrap_tool_call"] if hook.owner.guard]
 
 
-async def stored_question(asked: Interrupt, run: Run) -> Interrupt:
+async def stored_question(asked: Interrupt, run: RunView) -> Interrupt:
     payload, error = asked.payload, asked.error
     for guard in _guards(run):
         payload, error = [await guard.store_question(part, run) for part in (payload, error)]
     return Interrupt(asked.id, payload, asked.schema, error)
 
 
-async def stored_answer(answer: Any, run: Run) -> Any:
+async def stored_answer(answer: Any, run: RunView) -> Any:
     for guard in _guards(run):
         answer = await guard.store_answer(answer, run)
     return answer
 
 
-def stored_key(key: str, run: Run) -> str:
+def stored_key(key: str, run: RunView) -> str:
     """A plain hash of a short value, such as a phone number, is undone by trying them all."""
     for guard in _guards(run):
         key = guard.store_key(key, run)
     return key
 
 
-def _as_given(stored: Any, run: Run) -> Any:
+def _as_given(stored: Any, run: RunView) -> Any:
     for guard in reversed(_guards(run)):
         stored = guard.read_answer(stored, run)
     return stored
 
 
-def _pause(run: Run, interrupts: Sequence[Interrupt]) -> BaseException:
-    if run._inner_ran:
+def _pause(run: RunView, interrupts: Sequence[Interrupt]) -> BaseException:
+    if not run.may_pause:
         return MiddlewareError(
             "run.interrupt cannot pause here: resuming would repeat work that is done. In a wrap "
             "hook, pause before the first `yield`; to review a reply, pause in after_model."

@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NoReturn
+from typing import Any, NoReturn
 
+from .._api.tool import Tool
 from .._values.state import ReadOnlyList
 from ..errors import MiddlewareError
 
-if TYPE_CHECKING:
-    from .._api.tool import Tool
 
-
-class _ToolList(ReadOnlyList["Tool"]):
+class _ToolList(ReadOnlyList[Tool]):
     __slots__ = ()
 
     def _refuse(self) -> NoReturn:
         raise MiddlewareError("A request is immutable. Use request.replace(tools=[...]).")
 
 
-class ToolsByName(dict[str, "Tool"]):
+class ToolsByName(dict[str, Tool]):
     __slots__ = ("listed",)
 
     def __init__(self, tools: Iterable[Tool] = ()) -> None:
         self.listed = _ToolList(tools)
         super().__init__({tool.name: tool for tool in self.listed})
+
+
+def as_tool(item: Any) -> Tool:
+    if isinstance(item, Tool):
+        return item
+    if any(base.__module__.startswith("langchain_core.") for base in type(item).__mro__):
+        from ..langchain import from_langchain_tool
+
+        return from_langchain_tool(item)
+    return Tool(item)

@@ -1,0 +1,52 @@
+"""All that is settled before a run starts: its settings, its tools and its chains of hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from .._api.driver import Around, Call
+from .._api.middleware import Hook, Middleware
+from .._api.output import OutputSchema
+from .._api.run import AgentSettings
+from .._api.tool import Tool, Toolset
+from .._values.state import StateSchema
+from .tools import ToolsByName
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Plan:
+    """Built once for each combination of middleware, and shared by all runs that have it."""
+
+    agent: AgentSettings | None  # None around a wrapped function, or a lone `model.ask`
+    output: OutputSchema | None
+    state_schema: StateSchema
+    context_schemas: Sequence[type]
+
+    middleware: Sequence[Middleware]
+    inherited: Sequence[Middleware]  # those that came from the parent run
+    inheritable: tuple[Middleware, ...]  # those that go on to child runs
+    controls: tuple[str, ...]  # by name, which a resume in another process can compare
+
+    tools: ToolsByName  # without those of the toolsets, which are known once they are open
+    tool_sources: Sequence[tuple[str, Tool]]  # each tool, with the name of what brought it
+    toolsets: Sequence[Toolset]
+    lifespans: Sequence[Hook]
+    lifespan_owners: frozenset[int]
+
+    hooks: Mapping[str, Sequence[Hook]]  # by kind, in the order in which they run
+    transform_input: Sequence[Hook]
+    transform_stream: Sequence[Hook]
+    # Node hooks go by labels that are the same in any process, so that a paused one is found again.
+    before_agent: Mapping[str, Hook]
+    before_model: Mapping[str, Hook]
+    after_model: Mapping[str, Hook]
+    after_agent: Mapping[str, Hook]
+    wrap_agent: Sequence[Around]
+    call_model: Call  # the `wrap_model_call` hooks, and all inside them
+    attempt_model: Call  # the `wrap_model_attempt` hooks, and the model
+    call_tool: Call  # both kinds of tool hook, and the function
+
+    guarded: frozenset[str]  # the kinds of hook of which one belongs to a guard
+    guards_replies: bool
+    holds_stream: bool  # whether a guard of replies cannot work on a stream
