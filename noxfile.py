@@ -1,5 +1,7 @@
 """`nox` runs lint, types and tests. `nox -l` lists the slower sessions too."""
 
+import os
+
 import nox
 
 nox.options.sessions = ["lint", "types", "tests"]
@@ -21,10 +23,12 @@ def pytest(session, *args, pins=(), env=None):
 
 @nox.session
 def lint(session):
-    """Check all code with ruff."""
+    """Check all code with ruff, and the layers with import-linter."""
     session.install(*group("lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    sources = os.pathsep.join(["runtime", "middleware", "cli"])
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": sources})
 
 
 @nox.session

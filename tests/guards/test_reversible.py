@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from enfold import Agent, MiddlewareError, Run, StateError, _run, middleware_scope, tool
+from enfold import Agent, MiddlewareError, Run, StateError, middleware_scope, tool
+from enfold._api.run import CALLER
 from enfold.stores import SQLiteStore
 from enfold.testing import FunctionModel
 from enfold_middleware import PII, Approve, Edit, HumanInTheLoop, When
@@ -77,12 +78,12 @@ async def test_a_durable_store_needs_a_key_or_a_vault(tmp_path):
 
 async def test_with_a_key_a_placeholder_repeats_for_one_caller_only():
     async def placeholder(caller=None, **options):
-        token = _run.CALLER.set(caller)
+        token = CALLER.set(caller)
         try:
             agent = Agent(parrot, middleware=[reversible(**options)])
             return (await agent.run(EMAIL)).messages[0].text
         finally:
-            _run.CALLER.reset(token)
+            CALLER.reset(token)
 
     assert await placeholder(key="k") == (first := await placeholder(key="k"))
     others = [placeholder(key="l"), placeholder("eve", key="k"), placeholder(), placeholder()]

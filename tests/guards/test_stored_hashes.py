@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from enfold._run.pauses import Asker
+from enfold._run.questions import Questions
 from enfold_middleware import Approve, Reject
 
 pytestmark = pytest.mark.anyio
@@ -25,13 +25,13 @@ def key(monkeypatch):
 async def test_a_right_guess_at_a_value_matches_nothing_in_the_store(tmp_path, monkeypatch):
     hashed, dialled = [], []
 
-    make_id = Asker._id
+    make_id = Questions._id
 
     def spy(self, run, question):
         hashed.append((question, id := make_id(self, run, question)))
         return id
 
-    monkeypatch.setattr(Asker, "_id", spy)
+    monkeypatch.setattr(Questions, "_id", spy)
     agent = build(tmp_path / "db", dialled)
     result = await agent.run(PHONE, thread_id="t")
     answers = {one.id: Reject() for one in result.interrupts}

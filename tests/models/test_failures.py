@@ -10,7 +10,7 @@ import pytest
 
 import enfold
 from enfold import Agent
-from enfold.models import _http
+from enfold.models._common import http
 from enfold.models._common.failures import error_from_body
 from support.http_server import CUT, Answer, sse
 from support.wire import KEY, aws_frame, aws_stream, model_for, reply
@@ -240,7 +240,7 @@ async def test_failures_inside_a_stream(api, server, event, kind):
 
 
 async def test_an_endless_reply_is_refused(server, monkeypatch):
-    monkeypatch.setattr(_http, "MAX_REPLY_BYTES", 1000)
+    monkeypatch.setattr(http, "MAX_REPLY_BYTES", 1000)
     for answer in (sse(*[TEXT["openai-chat"]] * 100), Answer(b" " * 2000)):
         server.answer(answer)
         with pytest.raises(enfold.BadReplyError, match="over 1000 bytes"):

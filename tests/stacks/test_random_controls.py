@@ -27,6 +27,7 @@ from enfold import (
     wrap_model_call,
 )
 from enfold._api.run import CALLER
+from enfold._launch import plans
 from enfold.stores import MemoryStore
 from enfold.testing import FunctionModel
 from enfold_middleware.caching._keys import Key
@@ -290,6 +291,10 @@ def on_disk(self, run, path, data):
     self.write(run, path, data)
 
 
+def without_inheritance(flag, middleware, owners, having=plans._having):
+    return () if flag == "inherit" else having(flag, middleware, owners)
+
+
 def in_the_clear(self, values):
     return json.dumps(values)
 
@@ -299,7 +304,7 @@ def only_input_by_default(self, input, output, tool_results):
 
 
 def update_in_place_of_keep(run, changes=None, /, **more):
-    run._turn.update({**(changes or {}), **more})
+    run.turn.update({**(changes or {}), **more})
 
 
 def the_same_for_all(run, value, most):
@@ -318,19 +323,19 @@ async def as_written(self, piece, last, read=JsonText.read):
 BUILT_INS = "enfold_middleware"
 FAULTS = {
     "a denied tool ran": [
-        {"enfold.agent.inherited_from": lambda parent: ()},
+        {"enfold._launch.plans._having": without_inheritance},
         {"enfold._loop.lifecycle._check_controls": lambda turn, at: None},
     ],
-    "an unapproved tool ran": [{"enfold.agent.inherited_from": lambda parent: ()}],
+    "an unapproved tool ran": [{"enfold._launch.plans._having": without_inheritance}],
     "a tool that was not offered ran": [
-        {"enfold._run.turn.Turn.note_withheld": lambda turn, calls: None}
+        {"enfold._run.calls.Calls.note_withheld": lambda turn, calls: None}
     ],
     "a call that was cut off ran": [{"enfold._loop.loop._is_cut_off": lambda messages: False}],
     "a proper resume was refused": [
         {f"{BUILT_INS}.HumanInTheLoop._rule_for": without_a_second_look}
     ],
-    "a model limit was passed": [{"enfold.Run.keep": update_in_place_of_keep}],
-    "a tool limit was passed": [{"enfold.Run.keep": update_in_place_of_keep}],
+    "a model limit was passed": [{"enfold._run.view.RunView.keep": update_in_place_of_keep}],
+    "a tool limit was passed": [{"enfold._run.view.RunView.keep": update_in_place_of_keep}],
     "a payment was repeated": [
         {f"{BUILT_INS}.resilience._retry.outcome_is_unknown": lambda error: False}
     ],
@@ -339,7 +344,7 @@ FAULTS = {
         {f"{BUILT_INS}.files._storage.OnDisk.write_private": on_disk},
     ],
     "an address reached a model": [
-        {"enfold.agent.inherited_from": lambda parent: ()},
+        {"enfold._launch.plans._having": without_inheritance},
         {f"{BUILT_INS}.guards._guard.Guard.__init__": only_input_by_default},
         {f"{BUILT_INS}.guards._json_text.JsonText.read": as_written},
     ],

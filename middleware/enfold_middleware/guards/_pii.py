@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 from enfold import (
-    Agent,
     AgentFlow,
     AgentRequest,
+    AgentSettings,
     Message,
     Middleware,
     ModelRequest,
@@ -87,7 +87,7 @@ class PII(TextGuard):
             return hook not in _ONLY_TO_REVERSE and super().uses(hook)
         return hook != "wrap_model_call" or super().uses(hook)
 
-    def check_agent(self, agent: Agent[Any]) -> None:
+    def check_agent(self, agent: AgentSettings) -> None:
         if self._reverser is not None:
             self._reverser.check_store(agent)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from enfold import Agent, AssistantMessage, MiddlewareError, OutputSchema, Run, RunResult
+from enfold import AgentSettings, AssistantMessage, MiddlewareError, OutputSchema, Run, RunResult
 
 from ._patterns import PatternDetector
 from ._placeholders import OutsidePlaceholders, Placeholders, Vault, state_key
@@ -32,7 +32,7 @@ class Reverser:
         self._sealer = Sealer(key or os.environ.get("ENFOLD_SECRET_KEY", "").encode() or None)
         self._detectors = [PatternDetector(rf"\[{label}_[0-9a-f]{{6}}\]", needs="[")]
 
-    def check_store(self, agent: Agent[Any]) -> None:
+    def check_store(self, agent: AgentSettings) -> None:
         if agent.store.durable and self._vault is None and not self._sealer.has_key:
             raise MiddlewareError(
                 f"{self._name} is reversible and {type(agent.store).__name__} outlasts this "

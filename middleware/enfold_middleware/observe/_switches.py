@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import Any
 
 from enfold import (
-    Agent,
+    AgentSettings,
     Hook,
     Middleware,
     MiddlewareError,
@@ -77,7 +77,7 @@ class When(Middleware):
     def check_tools(self, tools: Mapping[str, Tool]) -> None:
         self.middleware.check_tools(tools)
 
-    def check_agent(self, agent: Agent[Any]) -> None:
+    def check_agent(self, agent: AgentSettings) -> None:
         self.middleware.check_agent(agent)
 
     def divided(self, parts: int) -> When:

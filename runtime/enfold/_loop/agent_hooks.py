@@ -34,7 +34,7 @@ class AgentHooks:
             inner = partial(around, inner=inner)
         before, run.in_agent_hooks = turn.snapshot(), True
         try:
-            result = await inner(AgentRequest(run, [*turn.cursor.input]))
+            result: Result = await inner(AgentRequest(run, [*turn.cursor.input]))
         except Pause as pause:
             turn.restore(before)
             check_no_guard_is_left(turn, ())

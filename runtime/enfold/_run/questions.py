@@ -46,9 +46,8 @@ class Questions:
         source = source if self._shared else ""
         count = self._unkeyed[source] = self._unkeyed.get(source, 0) + (key is None)
         id = self._id(run, f"{source}#{count}") if key is None else self._keyed_id(run, key)
-        if (
-            not run.may_pause and id not in answers
-        ):  # a retry enters the hook again, and it asks again
+        if not run.may_pause and id not in answers:
+            # A retry has entered the hook again. It gets the answer that it got the first time.
             id = next((earlier for asked, earlier in self._settled if asked == payload), id)
         typed = answer_type is not None and not isinstance(answer_type, dict)
         problem = None

@@ -84,7 +84,7 @@ class ClusterExecutor:
         _pickled(setup)  # fail before any process starts
         async with connect(self._scheduler, self._workers) as self._dask:
             parts = self._parts = await self._count_workers()
-            self._setup = _pickled(structs.replace(setup, parts=parts))
+            self._pickled_setup = _pickled(structs.replace(setup, parts=parts))
             self._vacant = [len(range(n, self._concurrency, parts)) for n in range(parts)]
             self._tick = max(0.1, 0.01 * parts)  # all exchanges pass through one scheduler
             try:
@@ -144,7 +144,12 @@ class ClusterExecutor:
             own = self._scheduler is None
             try:
                 await self._dask.call(
-                    lane.address, _worker.begin, self._name, self._setup, lane.concurrency, own
+                    lane.address,
+                    _worker.begin,
+                    self._name,
+                    self._pickled_setup,
+                    lane.concurrency,
+                    own,
                 )
             except ImportError as error:
                 raise BatchError(

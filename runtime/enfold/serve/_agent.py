@@ -31,7 +31,7 @@ from ._routing import Caller
 from ._target import MAX_THREAD_ID, Chunks, Configurable, Target, Watcher
 
 
-class Job(Struct):
+class RunRequest(Struct):
     """A checked request. With no `messages`, it resumes its thread with `answers`."""
 
     thread_id: str | None  # the caller's name for the thread
@@ -42,8 +42,8 @@ class Job(Struct):
     answers: Mapping[str, Any] | None = None
     repeatable: bool = True  # False once sending it again could run a tool a second time
 
-    def as_resume(self) -> Job:
-        return Job(self.thread_id, self.key, self.context)
+    def as_resume(self) -> RunRequest:
+        return RunRequest(self.thread_id, self.key, self.context)
 
 
 def prefix_of(caller: Caller) -> str:
@@ -65,7 +65,7 @@ def key_of(caller: Caller, thread_id: str) -> str:
     return prefix_of(caller) + thread_id
 
 
-class AgentTarget(Target[Job]):
+class AgentTarget(Target[RunRequest]):
     def __init__(
         self, served: Agent[Any] | Actors[Any], policy: Policy, admission: Admission
     ) -> None:
@@ -84,13 +84,15 @@ class AgentTarget(Target[Job]):
     def opened(self) -> AbstractAsyncContextManager[object]:
         return nullcontext() if self._actors.is_open else self._actors
 
-    def prepare(self, caller: Caller, input: Any, config: Configurable) -> Job:
+    def prepare(self, caller: Caller, input: Any, config: Configurable) -> RunRequest:
         return self.job(caller, read_input(input, self.policy), config)
 
-    def job(self, caller: Caller, messages: list[Message] | None, config: Configurable) -> Job:
+    def job(
+        self, caller: Caller, messages: list[Message] | None, config: Configurable
+    ) -> RunRequest:
         thread_id = None if config.thread_id is None else str(config.thread_id)
         key = None if thread_id is None else key_of(caller, thread_id)
-        job = Job(thread_id, key, caller.context, messages)
+        job = RunRequest(thread_id, key, caller.context, messages)
         if config.state:
             self.policy.require("state", "state")
             job.state = self._checked_state(config.state)
@@ -113,16 +115,16 @@ class AgentTarget(Target[Job]):
         except StateError:
             raise Refusal(422, "The state does not fit the agent's schema.") from None
 
-    def line(self, job: Job) -> Hashable:
+    def line(self, job: RunRequest) -> Hashable:
         return job.key or object()
 
-    async def run(self, job: Job) -> RunResult[Any]:
+    async def run(self, job: RunRequest) -> RunResult[Any]:
         if job.key is None:
             return await self._run_alone(job)
         async with self.retries.resuming(job.key, job) as todo:
             return await self._run_on(job.key, todo)
 
-    async def _run_alone(self, job: Job) -> RunResult[Any]:
+    async def _run_alone(self, job: RunRequest) -> RunResult[Any]:
         spec = describe(new_messages(job.messages or ()), state=job.state, context=job.context)
         run = PreparedRun(self.agent.runner, spec)
         try:
@@ -131,7 +133,7 @@ class AgentTarget(Target[Job]):
         finally:
             job.repeatable = not run.has_replied
 
-    async def _run_on(self, key: str, job: Job) -> RunResult[Any]:
+    async def _run_on(self, key: str, job: RunRequest) -> RunResult[Any]:
         messages, context, state = job.messages, job.context, job.state
         if self._actors.is_open:
             if messages is None:
@@ -142,20 +144,20 @@ class AgentTarget(Target[Job]):
                 return await self.agent.resume(key, job.answers, context=context)
             return await self.agent.run(messages, thread_id=key, context=context, state=state)
 
-    def events(self, job: Job) -> AbstractAsyncContextManager[EventStream[Any]]:
+    def events(self, job: RunRequest) -> AbstractAsyncContextManager[EventStream[Any]]:
         if job.key is None:
             assert job.messages is not None
             return self.agent.stream(job.messages, context=job.context, state=job.state)
         return self._events_on(job.key, job)
 
     @asynccontextmanager
-    async def _events_on(self, key: str, job: Job) -> AsyncIterator[EventStream[Any]]:
+    async def _events_on(self, key: str, job: RunRequest) -> AsyncIterator[EventStream[Any]]:
         async with self.retries.resuming(key, job) as todo:
             with nullcontext() if self._actors.is_open else self._direct.run_on(key):
                 async with self._stream(key, todo) as events:
                     yield events
 
-    def _stream(self, key: str, job: Job) -> EventStream[Any]:
+    def _stream(self, key: str, job: RunRequest) -> EventStream[Any]:
         messages, context, state = job.messages, job.context, job.state
         if self._actors.is_open:
             if messages is None:
@@ -172,13 +174,15 @@ class AgentTarget(Target[Job]):
     def offered(self, waiting: Iterable[Interrupt]) -> list[Interrupt]:
         return offered(waiting, self.policy)
 
-    def answer(self, job: Job, result: RunResult[Any]) -> Answer[Any]:
+    def answer(self, job: RunRequest, result: RunResult[Any]) -> Answer[Any]:
         return answer(result, job.thread_id, self.offered)
 
-    async def invoke(self, job: Job) -> Answer[Any]:
+    async def invoke(self, job: RunRequest) -> Answer[Any]:
         return self.answer(job, await self.run(job))
 
-    async def stream(self, job: Job, give: Chunks, watch: Watcher | None = None) -> Answer[Any]:
+    async def stream(
+        self, job: RunRequest, give: Chunks, watch: Watcher | None = None
+    ) -> Answer[Any]:
         transcript = Transcript(self.structured)
         async with self.events(job) as events:
             async for event in events:

@@ -13,7 +13,7 @@ from .._values.schema import json_schema, to_json
 from ..errors import RejectedError
 from ..events import Interrupt, ReasoningDelta
 from ..messages import AssistantMessage, StopReason, Usage
-from ._agent import AgentTarget, Job
+from ._agent import AgentTarget, RunRequest
 from ._errors import Refusal, as_refusal
 from ._incoming import IncomingMessage, read_messages
 from ._outgoing import Answer, Transcript
@@ -181,7 +181,7 @@ class OpenAIRoutes:
         choices = [Choice(ChatMessage(text), finish)]
         return json_response(Completion(target.name, choices, _usage(result.usage), **_own(end)))
 
-    async def _stream(self, job: Job, with_usage: bool, write: Write) -> None:
+    async def _stream(self, job: RunRequest, with_usage: bool, write: Write) -> None:
         head = {
             "id": f"chatcmpl-{uuid4().hex}",
             "object": "chat.completion.chunk",

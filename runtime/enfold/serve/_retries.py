@@ -18,7 +18,7 @@ from ..messages import UserMessage
 from ..threads import Threads
 
 if TYPE_CHECKING:
-    from ._agent import Job
+    from ._agent import RunRequest
 
 REMEMBERED_THREADS = 10_000
 
@@ -29,7 +29,7 @@ class Retries:
         self._rejected: OrderedDict[str, bytes] = OrderedDict()  # a request's digest, by thread
 
     @asynccontextmanager
-    async def resuming(self, key: str, job: Job) -> AsyncIterator[Job]:
+    async def resuming(self, key: str, job: RunRequest) -> AsyncIterator[RunRequest]:
         """Give the job to run in place of `job`, and remember `job` if that gets 429."""
         repeated = await self.is_recorded(job)
         self._rejected.pop(key, None)
@@ -42,7 +42,7 @@ class Retries:
                     self._rejected.popitem(last=False)
             raise
 
-    async def is_recorded(self, job: Job) -> bool:
+    async def is_recorded(self, job: RunRequest) -> bool:
         """Whether this is the request that last got 429, and its thread has what it sent."""
         key = job.key
         if key is None or key not in self._rejected or self._rejected[key] != _digest(job):
@@ -58,5 +58,5 @@ class Retries:
         return bool(sent) and stored[-len(sent) :] == sent
 
 
-def _digest(job: Job) -> bytes:
+def _digest(job: RunRequest) -> bytes:
     return sha256(to_json([job.messages, job.state, job.answers])).digest()

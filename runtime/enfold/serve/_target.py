@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from ..events import Event
 from ._routing import Caller, Schema
 
-Job = TypeVar("Job")
+Prepared = TypeVar("Prepared")
 Chunks = Callable[[Any], Awaitable[None]]
 Watcher = Callable[[Event], Awaitable[None]]
 
@@ -25,7 +25,7 @@ class Configurable(Struct):
     context: Any = None
 
 
-class Target(ABC, Generic[Job]):
+class Target(ABC, Generic[Prepared]):
     """What the routes serve."""
 
     name: str
@@ -34,18 +34,18 @@ class Target(ABC, Generic[Job]):
     configurable: tuple[str, ...] = ()
 
     @abstractmethod
-    def prepare(self, caller: Caller, input: Any, config: Configurable) -> Job:
+    def prepare(self, caller: Caller, input: Any, config: Configurable) -> Prepared:
         """Check a request, and refuse it before anything runs."""
 
     @abstractmethod
-    async def invoke(self, job: Job) -> Any:
+    async def invoke(self, job: Prepared) -> Any:
         """The output."""
 
-    def line(self, job: Job) -> Hashable:
-        """Jobs of a batch that are in the same line run in order."""
+    def line(self, job: Prepared) -> Hashable:
+        """Inputs of a batch that are in the same line run in order."""
         return object()
 
-    async def stream(self, job: Job, give: Chunks, watch: Watcher | None = None) -> Any:
+    async def stream(self, job: Prepared, give: Chunks, watch: Watcher | None = None) -> Any:
         """Give the output in chunks, and return it whole."""
         output = await self.invoke(job)
         await give(output)

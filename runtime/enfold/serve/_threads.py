@@ -16,7 +16,7 @@ from ..events import Interrupt
 from ..messages import StopReason, SystemMessage
 from ..stores import Status
 from ..threads import Thread
-from ._agent import AgentTarget, Job, key_of, prefix_of
+from ._agent import AgentTarget, RunRequest, key_of, prefix_of
 from ._approvals import check_decisions
 from ._errors import Refusal, no_thread
 from ._events import write_events
@@ -175,7 +175,7 @@ class ThreadRoutes:
             raise Refusal(422 if known else 409, str(error)[:1000]) from None
         return await self._run(caller, job, body.stream)
 
-    async def _run(self, caller: Caller, job: Job, stream: bool) -> Response:
+    async def _run(self, caller: Caller, job: RunRequest, stream: bool) -> Response:
         target = self._target
         if stream:
             return SSEResponse(
