@@ -7,13 +7,6 @@ from collections.abc import Hashable
 from enfold import Model
 
 
-def innermost(model: Model) -> Model:
-    """The model itself, if this one is a wrapper such as `with_middleware` returns."""
-    while isinstance(inner := getattr(model, "model", None), Model):
-        model = inner
-    return model
-
-
 class _Itself:
     """A key that compares a model by identity. It holds the model, so its id is not reused."""
 
@@ -32,6 +25,6 @@ def endpoint(model: Model) -> Hashable:
 
     A model with no address is equal only to itself.
     """
-    model = innermost(model)
+    model = model.unwrapped
     url = getattr(model, "base_url", None)
     return (model.id, url) if url else _Itself(model)

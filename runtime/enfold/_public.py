@@ -28,6 +28,7 @@ from ._api.middleware import (
 )
 from ._api.model import WrappedModel
 from ._api.output import OutputSchema
+from ._api.redactor import Redactor
 from ._api.requests import AgentRequest, ModelRequest, RunResult, ToolRequest
 from ._api.run import AgentSettings, Run, current_run
 from ._api.scope import middleware_scope
@@ -140,6 +141,7 @@ __all__ = [
     "QuotaError",
     "RateLimitError",
     "ReasoningDelta",
+    "Redactor",
     "RefusalError",
     "RejectedError",
     "Reply",

@@ -25,7 +25,8 @@ from .stores import MemoryStore, Store
 from .threads import Threads
 
 if TYPE_CHECKING:
-    from .batch import Batch, BatchOptions, Inputs
+    from .batch import Batch, BatchOptions
+    from .batch._items import Inputs
 
 __all__ = ["Agent"]
 

@@ -26,6 +26,7 @@ from enfold import (
     ToolMessage,
     ToolRequest,
     Toolset,
+    WrappedModel,
 )
 from enfold.stores import MemoryStore, Store
 from enfold.testing import FunctionModel, ScriptedModel
@@ -90,16 +91,12 @@ def replace_models(reply: Callable[[ModelRequest], AssistantMessage]) -> None:
     scripted = FunctionModel.generate
     stub = FunctionModel(reply)
 
+    async def generate(self: Model, request: ModelRequest, emit: Emit | None) -> Any:
+        return await scripted(stub, request, emit)
+
     def replace(kind: type[Model]) -> None:
-        real = kind.generate
-        may_wrap = kind.__module__.startswith(("enfold.", "enfold_middleware."))
-
-        async def generate(self: Model, request: ModelRequest, emit: Emit | None) -> Any:
-            if may_wrap and isinstance(getattr(self, "model", None), Model):
-                return await real(self, request, emit)  # it only passes the call on
-            return await scripted(stub, request, emit)
-
-        kind.generate = generate  # type: ignore[method-assign]
+        if not issubclass(kind, WrappedModel):  # A wrapper only passes the call on.
+            kind.generate = generate  # type: ignore[method-assign]
 
     _for_each_subclass(Model, replace)
     for model in _instances(Model):

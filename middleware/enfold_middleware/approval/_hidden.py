@@ -10,11 +10,11 @@ from enfold import Run
 
 
 def hidden_values(run: Run) -> dict[str, str]:
-    """By the placeholders that the model wrote for them."""
+    """The values that the guards around this tool call hide, by their placeholders."""
     found: dict[str, str] = {}
     for hook in run.hooks["wrap_tool_call"]:
-        if of_guard := getattr(hook.owner, "unstored_values", None):
-            found |= of_guard(run)
+        if (redactor := hook.owner.redactor) is not None:
+            found.update(redactor.values(run))
     return found
 
 
@@ -24,10 +24,10 @@ def concealed(data: Any, hidden: Mapping[str, str]) -> Any:
 
 def swapped(data: Any, texts: Mapping[str, str]) -> Any:
     """JSON data with each key of `texts` replaced by its value."""
-    if not texts:
+    if not any(texts):
         return data
     sizes: dict[str, set[int]] = {}
-    for text in texts:
+    for text in filter(None, texts):
         sizes.setdefault(text[0], set()).add(len(text))
     # One pattern of all the texts would take time for each of them, at each character.
     beginnings = re.compile(f"[{re.escape(''.join(sizes))}]")

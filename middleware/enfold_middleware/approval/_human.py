@@ -26,8 +26,8 @@ from enfold import (
 
 from .._calling import maybe_await
 from .._changed_calls import on_change, tool_of
-from .._edits import note_edit, with_edit_notice
 from .._options import check_count
+from .._privacy import output_is_guarded
 from .._tool_names import refuse_unknown
 from ._decisions import Approve, Decision, Edit, Reject, Respond
 from ._hidden import concealed, hidden_values, swapped
@@ -123,10 +123,16 @@ class HumanInTheLoop(Middleware):
             case Edit(args):
                 hidden = hidden_values(run)
                 edited = call.replace(args=swapped(args, hidden), broken_args=None)
-                if changed := edited.args != call.args:
-                    note_edit(run, concealed(args, hidden))
+                if edited.args == call.args:
+                    yield request.replace(tool_call=edited)
+                    return
+                # If the call raises, a hook further out may make the result, and the note goes
+                # with that. No guard would see the note, so under one it has no arguments.
+                shown = concealed(args, hidden)
+                run.result_notes[self] = _edit_notice(None if output_is_guarded(run) else shown)
                 result = yield request.replace(tool_call=edited)
-                yield with_edit_notice(result, concealed(args, hidden)) if changed else result
+                run.result_notes.pop(self, None)
+                yield _prefixed(result, _edit_notice(shown))
             case Respond(message):
                 yield ToolMessage(message)
             case Reject(message):
@@ -188,6 +194,21 @@ def ask(
         question, key=key, answer_type=rule.answer_type, validate=validate
     )
     return decision
+
+
+def _edit_notice(args: dict[str, Any] | None) -> str:
+    became = "" if args is None else f"Its arguments became {msgspec.json.encode(args).decode()}. "
+    return (
+        f"A person edited this call. {became}"
+        "That replaces your request: do not make the original call. The result:"
+    )
+
+
+def _prefixed(result: ToolMessage, text: str) -> ToolMessage:
+    content = result.content
+    return result.replace(
+        content=f"{text}\n{content}" if isinstance(content, str) else [text, *content]
+    )
 
 
 def _is_approval(payload: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, Literal
 
 from enfold import AssistantMessage, Middleware, RejectedError, Run
@@ -49,6 +50,11 @@ class Limit(Middleware):
     control = True
     _key: str  # the ledger's place in the state
 
+    @property
+    def state_schema(self) -> type:  # type: ignore[override]  # It follows from the options.
+        """A control declares its keys, so that a cache does not take them for a tool's input."""
+        return _schema_with(self._key)
+
     def _ledger(self, run: Run) -> Ledger:
         ledger: Ledger | None = run.locals.get(self)
         if ledger is None:
@@ -59,6 +65,11 @@ class Limit(Middleware):
 
     def _error(self, problem: str) -> LimitError:
         return LimitError(f"{self.name}: {problem}. Raise the limit, or ask less.", limit=self.name)
+
+
+@cache
+def _schema_with(key: str) -> type:
+    return type("LedgerState", (), {"__annotations__": {key: dict[str, Any]}})
 
 
 def can_end_with_notice(run: Run) -> bool:

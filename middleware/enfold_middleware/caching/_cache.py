@@ -136,11 +136,8 @@ class Cache(Middleware):
             return False
         # If an approval comes after the cache, a hit would skip it, and a reviewer's response would
         # be cached as the tool's result.
-        for owner in self._inside(request.run, "wrap_tool_attempt"):
-            reviews = getattr(owner, "reviews", None)
-            if reviews is not None and reviews(request.tool_call.name):
-                return False
-        return True
+        inside = self._inside(request.run, "wrap_tool_attempt")
+        return not any(one.approves and one.reviews(request.tool_call.name) for one in inside)
 
     async def _answer(self, key: Key, request: Request, handler: Handler) -> Answer:
         run = request.run
@@ -203,7 +200,8 @@ class Cache(Middleware):
             return answer, None
         if isinstance(request, ToolRequest):
             changed_state = request.state is not state  # a hit could not repeat that change
-            if changed_state or not await self._still_has(key, request):
+            is_reusable = request.run.cacheable and not changed_state
+            if not is_reusable or not await self._still_has(key, request):
                 return answer, None
         if len(data := pack(answer)) <= MAX_ENTRY_BYTES:
             try:

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import msgspec
 
-from enfold import Message, MiddlewareError, ModelRequest, Run, Tool, ToolRequest
-from enfold.models import Model
+from enfold import (
+    Message,
+    MiddlewareError,
+    Model,
+    ModelRequest,
+    Run,
+    Tool,
+    ToolRequest,
+    WrappedModel,
+)
 
-from ..budgets._ledger import Limit
 from ._fingerprints import Fingerprints, function_identity, joined, plain_function, token
 
 # A context is read for each call, on the loop. One with more parts counts as not comparable.
@@ -25,7 +33,7 @@ class Key(NamedTuple):
 
 
 def model_key(request: ModelRequest, scope: Any) -> Key:
-    model = request.model
+    model = request.model.unwrapped
     parts = (
         scope,
         getattr(model, "base_url", None),
@@ -44,9 +52,19 @@ def model_key(request: ModelRequest, scope: Any) -> Key:
             f"Cache cannot make a key for this call to {model.id}: {error}. Its settings and the "
             "scope must have a JSON form."
         ) from None
-    if (inner := _inside(model)) is None:
+    more = [key for key in (_inside(model), *_wrappers(request.model)) if key is not None]
+    if not more:
         return Key(sha256(data).digest())
-    return Key(joined(data, inner.digest), inner.portable)
+    return Key(joined(data, *(key.digest for key in more)), all(key.portable for key in more))
+
+
+def _wrappers(model: Model) -> Iterator[Key]:
+    """A wrapper that may change the replies is part of the key, with its class and attributes."""
+    while isinstance(model, WrappedModel):
+        if model.changes_replies:
+            own = {name: value for name, value in vars(model).items() if name != "model"}
+            yield _of_settings([type(model), own], model)
+        model = model.model
 
 
 def _as_sent(message: Message) -> dict[str, Any]:
@@ -102,7 +120,7 @@ def tool_key(request: ToolRequest, tool: Tool, scope: Any, *, scoped: bool) -> K
             "holds an object that has no value to compare. Use plain data or dataclasses, and "
             "keep other objects outside the cached function."
         )
-    parts = [Key(asked, given.portable), _function(run, tool)]
+    parts = [Key(asked, given.portable), _function(tool)]
     if not scoped:
         contexts = [one.context for one in _with_ancestors(run) if one.context is not None]
         distinct = [*{id(context): context for context in contexts}.values()]
@@ -112,10 +130,8 @@ def tool_key(request: ToolRequest, tool: Tool, scope: Any, *, scoped: bool) -> K
     return Key(joined(*(part.digest for part in parts)), all(part.portable for part in parts))
 
 
-def _function(run: Run, tool: Tool) -> Key:
-    function = tool.function
-    if run.agent is None:
-        function = getattr(function, "original", function)
+def _function(tool: Tool) -> Key:
+    function = tool.original
     if (digest := plain_function(function)) is not None:
         return Key(digest)
     return Key(function_identity(function, tool), portable=False)
@@ -161,9 +177,7 @@ def _own_state(run: Run) -> dict[str, Any]:
     """The state without the history and the controls' records, which change at every step."""
     left_out = {"messages"}
     for owner in {id(h.owner): h.owner for hooks in run.hooks.values() for h in hooks}.values():
-        if isinstance(owner, Limit):
-            left_out.add(owner._key)
-        elif owner.control and owner.state_schema is not None:
+        if owner.control and owner.state_schema is not None:
             left_out.update(inspect.get_annotations(owner.state_schema))
     return {key: value for key, value in run.state.items() if key not in left_out}
 

@@ -7,14 +7,13 @@ import inspect
 import re
 import secrets
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from enfold import (
     AgentFlow,
     AgentRequest,
     AgentSettings,
     Message,
-    Middleware,
     ModelRequest,
     Run,
     State,
@@ -26,9 +25,9 @@ from ._guard import M, Source
 from ._kinds import KINDS
 from ._patterns import Finder, FunctionDetector, PatternDetector
 from ._placeholders import PlaceholderState, Vault
-from ._reversible import Reverser
+from ._reversible import PauseRedactor, Reverser
 from ._scanning import Detector, Rewriter
-from ._text_guard import TextGuard, rewrite_call, rewrite_data, rewrite_message
+from ._text_guard import TextGuard, rewrite_call, rewrite_message
 
 Strategy = Literal["block", "redact", "mask", "hash", "reversible"]
 
@@ -81,6 +80,8 @@ class PII(TextGuard):
         if strategy == "reversible":
             self._reverser = Reverser(self.name, self._label, key, vault)
             self.state_schema = PlaceholderState
+            detectors = self._detectors if apply_to_tool_results else ()
+            self.redactor = PauseRedactor(self._reverser, detectors)
 
     def uses(self, hook: str) -> bool:
         if self._reverser is None:
@@ -145,31 +146,6 @@ class PII(TextGuard):
         restorer = await self._reverser.restorer(request.run, for_tool=True)
         return request.replace(tool_call=await rewrite_call(request.tool_call, restorer))
 
-    def unstored_values(self, run: Run) -> dict[str, str]:
-        """The values in this tool call, by placeholder. An approval stores only the latter."""
-        placeholders = run.locals.get(self._reverser) if self._reverser else None
-        return placeholders.within(repr(run.tool_call)) if placeholders else {}
-
-    async def store_question(self, data: Any, run: Run) -> Any:
-        if self._reverser is None or (placeholders := run.locals.get(self._reverser)) is None:
-            return data
-        used: dict[str, str] = {}
-        detectors = self._detectors if "tool result" in self._sources else ()
-        data = await rewrite_data(data, self._reverser.hider(placeholders, detectors, used))
-        await placeholders.keep(used)
-        return data
-
-    async def store_answer(self, answer: Any, run: Run) -> Any:
-        return answer if self._reverser is None else self._reverser.sealed(answer, run)
-
-    def read_answer(self, stored: Any, run: Run) -> Any:
-        return stored if self._reverser is None else self._reverser.opened(stored, run)
-
-    def store_key(self, key: str, run: Run) -> str:
-        if self._reverser is None or not self.unstored_values(run):
-            return key
-        return self._reverser.digest(key, run)
-
     async def before_model(self, state: State, run: Run) -> None:
         """A thread that an earlier release paused has more values in the records of its calls."""
         assert self._reverser is not None
@@ -186,9 +162,9 @@ class PII(TextGuard):
 
 async def without_pii(message: M, source: Source, run: Run) -> M:
     """A copy for a third party, less what the run's `PII` guards have yet to take out of it."""
-    for one in run.middleware:
-        while isinstance(inner := getattr(one, "middleware", None), Middleware):
-            one = inner  # under a switch such as `When`
+    # The owners of the hooks include the guards that are inside a switch, such as `When`.
+    owners = {id(hook.owner): hook.owner for hooks in run.hooks.values() for hook in hooks}
+    for one in owners.values():
         if isinstance(one, PII) and source in one._sources:
             message = await one._redacted(message)
     return message

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from enfold import AgentSettings, AssistantMessage, MiddlewareError, OutputSchema, Run, RunResult
+from enfold import (
+    AgentSettings,
+    AssistantMessage,
+    MiddlewareError,
+    OutputSchema,
+    Redactor,
+    Run,
+    RunResult,
+)
 
 from ._patterns import PatternDetector
 from ._placeholders import OutsidePlaceholders, Placeholders, Vault, state_key
@@ -112,6 +120,34 @@ class Reverser:
             return result
         answer = AssistantMessage(msgspec.json.encode(restored).decode())
         return result.replace(output=OutputSchema(output_type).parse(answer))
+
+
+class PauseRedactor(Redactor):
+    """Stores questions with placeholders, for any new values in them too, and seals answers."""
+
+    def __init__(self, reverser: Reverser, detectors: Sequence[Detector]) -> None:
+        self._reverser, self._detectors = reverser, detectors
+
+    def values(self, run: Run) -> dict[str, str]:
+        placeholders = run.locals.get(self._reverser)
+        return placeholders.within(repr(run.tool_call)) if placeholders else {}
+
+    def store_key(self, key: str, run: Run) -> str:
+        return self._reverser.digest(key, run) if self.values(run) else key
+
+    async def store_question(self, data: Any, run: Run) -> Any:
+        if (placeholders := run.locals.get(self._reverser)) is None:
+            return data
+        used: dict[str, str] = {}
+        data = await rewrite_data(data, self._reverser.hider(placeholders, self._detectors, used))
+        await placeholders.keep(used)
+        return data
+
+    async def store_answer(self, answer: Any, run: Run) -> Any:
+        return self._reverser.sealed(answer, run)
+
+    def read_answer(self, stored: Any, run: Run) -> Any:
+        return self._reverser.opened(stored, run)
 
 
 def _dump_model(model: Any) -> Any:

@@ -44,7 +44,7 @@ def of_model(model: Model) -> Attributes:
         "gen_ai.provider.name": provider_name(model),
         "gen_ai.request.model": model.name,
     }
-    url = urlsplit(getattr(model, "base_url", None) or "")
+    url = urlsplit(getattr(model.unwrapped, "base_url", None) or "")
     if url.hostname:
         found["server.address"] = url.hostname
         found["server.port"] = url.port or (443 if url.scheme == "https" else 80)
@@ -52,7 +52,7 @@ def of_model(model: Model) -> Attributes:
 
 
 def of_request(request: ModelRequest) -> Attributes:
-    settings = {**getattr(request.model, "settings", {}), **request.settings}
+    settings = {**getattr(request.model.unwrapped, "settings", {}), **request.settings}
     return {
         **{f"gen_ai.request.{name}": settings.get(name) for name in _SETTINGS},
         "gen_ai.request.stream": (request.run.streaming and request.purpose == "reply") or None,

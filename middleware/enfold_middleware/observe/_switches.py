@@ -82,8 +82,8 @@ class When(Middleware):
 
     def divided(self, parts: int) -> When:
         """For one of a batch's workers: a switched `RateLimit` is shared out like any other."""
-        divided = getattr(self.middleware, "divided", None)
-        return self if divided is None else When(self._predicate, divided(parts))
+        part = self.middleware.divided(parts)
+        return self if part is self.middleware else When(self._predicate, part)
 
     async def _is_on(self, run: Run) -> bool:
         if self not in run.locals:

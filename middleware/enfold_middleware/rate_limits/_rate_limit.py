@@ -27,7 +27,7 @@ from enfold import (
 )
 
 from .._clock import LONGEST_ADVICE, Request, advised_delay
-from .._endpoint import endpoint, innermost
+from .._endpoint import endpoint
 from .._options import check_count, check_numbers
 from .._tool_names import ForTools, Tools
 from ._adaptive import AdaptiveLimit
@@ -163,7 +163,7 @@ class RateLimit(ForTools):
             yield connection
 
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
-        model = innermost(request.model)
+        model = request.model.unwrapped
         name = f"{model.id} {getattr(model, 'base_url', '')}"
         estimate = input_tokens(request) if self._limits.token_rate else 0
         tokens = self._reservation(request, estimate) if self._limits.token_rate else 0

@@ -6,7 +6,6 @@ import msgspec
 
 from enfold import ModelRequest
 
-from .._endpoint import innermost
 from ..context import estimate_tokens
 
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -22,7 +21,7 @@ def input_tokens(request: ModelRequest) -> int:
 
 def output_limit(request: ModelRequest) -> int:
     """The most that the reply may take, or zero if the request does not say."""
-    for settings in (request.settings, getattr(innermost(request.model), "settings", {})):
+    for settings in (request.settings, getattr(request.model.unwrapped, "settings", {})):
         for name in _OUTPUT_LIMITS:
             if isinstance(limit := settings.get(name), int):
                 return limit

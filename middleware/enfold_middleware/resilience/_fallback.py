@@ -6,7 +6,6 @@ from enfold import Middleware, Model, ModelError, ModelFlow, ModelRequest
 from enfold.models import resolve_model
 
 from .._clock import advised_delay
-from .._endpoint import innermost
 from ._matching import Matcher, is_failure, is_transient, matcher
 
 _PORTABLE_SETTINGS = ("max_tokens", "stop", "temperature", "top_p")
@@ -50,7 +49,7 @@ def for_model(request: ModelRequest, model: Model) -> ModelRequest:
 
 
 def _api(model: Model) -> tuple[object, ...]:
-    model = innermost(model)
+    model = model.unwrapped
     return type(model), model.provider, getattr(model, "base_url", None)
 
 

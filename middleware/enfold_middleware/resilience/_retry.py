@@ -14,12 +14,12 @@ from enfold import (
     ModelFlow,
     ModelRequest,
     ToolFlow,
+    ToolMessage,
     ToolRequest,
 )
 
 from .._calling import maybe_await
 from .._clock import LONGEST_ADVICE
-from .._edits import failure_result
 from .._tool_names import ForTools, Tools
 from ._backoff import Backoff, read_retry_on
 from ._budget import RetryBudget
@@ -141,7 +141,7 @@ class ToolRetry(ForTools):
                         text = f"{name} failed after {attempts} attempt(s). {describe(error)}"
                     else:  # around a plain function, too, where there is no model to tell
                         raise
-                    yield failure_result(text, request.run)
+                    yield ToolMessage(text, is_error=True)
                     return
             await anyio.sleep(delay)
 

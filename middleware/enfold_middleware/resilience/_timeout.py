@@ -18,8 +18,10 @@ from enfold import (
     Model,
     ModelFlow,
     ModelRequest,
+    ToolCallDelta,
     ToolFlow,
     ToolRequest,
+    WrappedModel,
 )
 
 from .._options import check_numbers
@@ -89,33 +91,24 @@ class Timeout(ForTools):
         )
 
 
-class _IdleTimeoutModel(Model):
+class _IdleTimeoutModel(WrappedModel):
     """A model whose deltas are timed at the source, before any hook or reader can delay them."""
 
+    changes_replies = False
+
     def __init__(self, model: Model, seconds: float) -> None:
-        self.model, self._seconds = model, seconds
-        self.provider, self.name = model.provider, model.name
-        self.context_window = model.context_window
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.model, name)  # hooks further in may read its settings or its address
-
-    @property
-    def id(self) -> str:
-        return self.model.id
-
-    def supports_output_schema(self, request: ModelRequest) -> bool:
-        return self.model.supports_output_schema(request)
+        super().__init__(model)
+        self._seconds = seconds
 
     async def generate(self, request: ModelRequest, emit: Emit | None) -> AssistantMessage:
-        async def pass_on(delta: Delta) -> None:
+        async def pass_on(delta: Delta | ToolCallDelta) -> None:
             scope.deadline = math.inf  # a slow reader is no fault of the model's
             if emit is not None:
                 await emit(delta)
             scope.deadline = anyio.current_time() + self._seconds
 
         with anyio.move_on_after(self._seconds) as scope:
-            return await self.model.generate(request.replace(model=self.model), pass_on)
+            return await super().generate(request, pass_on)
         raise ModelTimeoutError(
             f"{self.id}: The stream was silent for {self._seconds:g} s.", model=self.id
         )

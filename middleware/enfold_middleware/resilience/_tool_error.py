@@ -7,10 +7,9 @@ from functools import partial
 from inspect import signature
 from typing import cast
 
-from enfold import Image, ToolFlow, ToolRequest
+from enfold import Image, ToolFlow, ToolMessage, ToolRequest
 
 from .._calling import maybe_await
-from .._edits import failure_result
 from .._tool_names import ForTools, Tools
 from ._matching import Errors, error_types, is_one_of, stops_the_run
 from ._outcome import outcome_is_unknown
@@ -43,7 +42,7 @@ class ToolError(ForTools):
             content = await maybe_await(self._on_error(error, request)) if covered else None
             if content is None:
                 raise
-            yield failure_result(content, request.run)
+            yield ToolMessage(content, is_error=True)
 
 
 def _as_handler(given: Errors | Handler) -> Handler:

@@ -15,7 +15,8 @@ from .requests import AgentRequest, ModelRequest, RunResult, ToolRequest
 
 if TYPE_CHECKING:
     from .model import Model
-    from .run import AgentSettings, Run
+    from .redactor import Redactor
+    from .run import AgentSettings
     from .tool import Tool
 
 Update = Mapping[str, Any] | None
@@ -76,6 +77,9 @@ class Middleware:
     inherit: bool = cast(bool, _AnyOf("control"))
     """Whether it also covers the runs that start inside this one, such as those of subagents."""
 
+    redactor: Redactor | None = None
+    """For a guard that gives tools hidden values: what keeps those out of stored pauses."""
+
     models: Sequence[Model] = ()
     """The models that the hooks call, so that middleware bound to those get their `lifespan`."""
 
@@ -129,21 +133,13 @@ class Middleware:
     def check_agent(self, agent: AgentSettings) -> None:
         """See the agent, with its store and model, as it is built. Raise to refuse it."""
 
-    async def store_question(self, data: Any, run: Run) -> Any:
-        """For a guard: what to store of the payload, or the error, with which a call pauses."""
-        return data
+    def reviews(self, tool_name: str) -> bool:
+        """If it `approves`: whether it decides on calls to that tool. No cache may skip it."""
+        return self.approves
 
-    async def store_answer(self, answer: Any, run: Run) -> Any:
-        """For a guard: what to store of an answer to a pause. `read_answer` must undo it."""
-        return answer
-
-    def read_answer(self, stored: Any, run: Run) -> Any:
-        """For a guard: the answer as it was given, from what `store_answer` made of it."""
-        return stored
-
-    def store_key(self, key: str, run: Run) -> str:
-        """For a guard: what to hash in place of a key that may be made of values it hides."""
-        return key
+    def divided(self, parts: int) -> Middleware:
+        """The copy for one of `parts` processes. A limit returns one with its share."""
+        return self
 
 
 class Hook(Struct, frozen=True):

@@ -98,8 +98,14 @@ class _LoneCall(Protocol):
 class WrappedModel(Model):
     """A model that passes its calls on to `model`. Subclass it, and override what you change.
 
-    Caches, breakers and rate limits see through it, and treat it as the model inside.
+    Breakers and rate limits see through it, and treat it as the model inside.
     """
+
+    changes_replies: bool = True
+    """Set it to False if the wrapper only watches, so that it shares its model's cache entries."""
+
+    middleware: Sequence[Middleware] = ()
+    """Those that `with_middleware` has bound to the model, if that made this wrapper."""
 
     def __init__(self, model: Model) -> None:
         self.model = model

@@ -64,6 +64,9 @@ class AgentSettings(Protocol):
 class Run:  # not an ABC, whose isinstance check is slow
     """One run of an agent. Each tool call has its own `Run`, a view of the same run."""
 
+    cacheable: bool = True
+    """In a tool call, set this to False if no cache may keep the result."""
+
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
 
@@ -171,6 +174,14 @@ class Run:  # not an ABC, whose isinstance check is slow
     @abstractmethod
     def locals(self) -> dict[Any, Any]:
         """Scratch space, lost at a pause. A middleware keys its part by `self` or its id."""
+
+    @property
+    @abstractmethod
+    def result_notes(self) -> dict[Any, str]:
+        """In a tool call, texts that go before its result, whichever hook makes that result.
+
+        A middleware keys its note by `self`. The notes are added last, so no guard sees them.
+        """
 
     @abstractmethod
     def update(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> None:

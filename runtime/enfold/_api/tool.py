@@ -61,6 +61,8 @@ class Tool:
             )
         source = function.func if isinstance(function, partial) else function
         self.function = function
+        self.original: Callable[..., Any] = function
+        """The user's function. It differs from `function` only under `with_middleware`."""
         self.name = name or str(getattr(source, "__name__", type(source).__name__))
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
             raise ValueError(

@@ -40,7 +40,7 @@ def with_middleware(
     The hooks see the arguments by name in `request.tool_call.args`, and the value as text or
     JSON in a `ToolMessage`. If they pass that on, the caller gets the value itself. If they
     answer with another, it is read as the function's return type; an error result is raised
-    as `ToolCallError`. The function itself is `request.tool.function.original`.
+    as `ToolCallError`. The function itself is `request.tool.original`.
     """
     runner = Runner(as_middleware(middleware))
     for one in middleware:
@@ -62,14 +62,14 @@ def with_middleware(
             value = await function(*bound.args, **bound.kwargs)
             result = as_message(_shown(value, return_type()), ToolCall("call", tool.name))
             if not _reads_back(result, value, return_type()) and (run := current_run()):
-                run.update(lossy_result=True)  # a cache keeps no call that changes the state
+                run.cacheable = False
             _RETURNED.get().append((result.content, value))
             return result
 
-        vars(body)["original"] = function  # a cache tells functions apart by this
         name = getattr(function, "__name__", "")
         named = name if name.isascii() and name.isidentifier() else "function"
         tool = Tool(body, name=named[:64], description=function.__doc__ or "", parameters={})
+        tool.original = function
         tools = ToolsByName([tool])
 
         @wraps(function)

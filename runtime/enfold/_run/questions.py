@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._api.middleware import Middleware
+from .._api.redactor import Redactor
 from .._support.pause import Pause
 from .._values.schema import SchemaCheck, convert, json_schema, plain
 from ..errors import MiddlewareError, ResumeError, StateError, ThreadError
@@ -102,34 +102,35 @@ def _answers(run: RunView) -> Mapping[str, Any]:
     return journal.saved.answers
 
 
-def _guards(run: RunView) -> list[Middleware]:
-    """Those that stand around tools, which may be given what the store must not have."""
-    return [hook.owner for hook in run.hooks["wrap_tool_call"] if hook.owner.guard]
+def _redactors(run: RunView) -> list[Redactor]:
+    """Those of the middleware around tools, outermost first."""
+    owners = (hook.owner for hook in run.hooks["wrap_tool_call"])
+    return [one.redactor for one in owners if one.redactor is not None]
 
 
 async def stored_question(asked: Interrupt, run: RunView) -> Interrupt:
     payload, error = asked.payload, asked.error
-    for guard in _guards(run):
-        payload, error = [await guard.store_question(part, run) for part in (payload, error)]
+    for redactor in _redactors(run):
+        payload, error = [await redactor.store_question(part, run) for part in (payload, error)]
     return Interrupt(asked.id, payload, asked.schema, error)
 
 
 async def stored_answer(answer: Any, run: RunView) -> Any:
-    for guard in _guards(run):
-        answer = await guard.store_answer(answer, run)
+    for redactor in _redactors(run):
+        answer = await redactor.store_answer(answer, run)
     return answer
 
 
 def stored_key(key: str, run: RunView) -> str:
     """A plain hash of a short value, such as a phone number, is undone by trying them all."""
-    for guard in _guards(run):
-        key = guard.store_key(key, run)
+    for redactor in _redactors(run):
+        key = redactor.store_key(key, run)
     return key
 
 
 def _as_given(stored: Any, run: RunView) -> Any:
-    for guard in reversed(_guards(run)):
-        stored = guard.read_answer(stored, run)
+    for redactor in reversed(_redactors(run)):
+        stored = redactor.read_answer(stored, run)
     return stored
 
 

@@ -34,6 +34,7 @@ class ToolRun(RunView):
     is_undelivered = False  # whether a cancellation kept the hooks from getting that result
 
     _updates: tuple[Changes, ...] = ()
+    _notes: dict[Any, str] | None = None
     _kept_seen: Mapping[str, Any] = NOTHING
     _body_questions: Questions | None = None
 
@@ -64,6 +65,12 @@ class ToolRun(RunView):
     @property
     def idempotency_key(self) -> str:
         return f"{self.id}:{self.step}:{self._position}"
+
+    @property
+    def result_notes(self) -> dict[Any, str]:
+        if self._notes is None:
+            self._notes = {}
+        return self._notes
 
     # Updates
 
@@ -143,6 +150,10 @@ class ToolRun(RunView):
 
     def record_result(self, result: ToolMessage) -> ToolMessage:
         call = self.call
+        if self._notes and self.agent is not None:  # A wrapped function has no model to tell.
+            notes, content = "\n".join(self._notes.values()), result.content
+            content = f"{notes}\n{content}" if isinstance(content, str) else [notes, *content]
+            result = result.replace(content=content)
         if result.tool_call_id != call.id or not result.name:
             result = result.replace(tool_call_id=call.id, name=result.name or call.name)
         self.set_record(CallRecord(False, False, result, self._updates, self.is_invalid))

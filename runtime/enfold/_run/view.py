@@ -115,6 +115,10 @@ class RunView(Run):
     def locals(self) -> dict[Any, Any]:
         return self.turn.locals
 
+    @property
+    def result_notes(self) -> dict[Any, str]:
+        raise MiddlewareError("Only a tool call has result_notes. Use them in a tool or its hooks.")
+
     def update(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         self.turn.update({**(changes or {}), **more})
 

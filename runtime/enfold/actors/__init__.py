@@ -1,7 +1,6 @@
 """Threads as actors: a bounded mailbox for each, under one supervisor."""
 
 from ._actors import Actors
-from ._envelopes import OnBusy
 from ._errors import ActorsClosedError, MailboxFullError, TurnCancelledError
 from ._supervisor import Failure
 
@@ -10,6 +9,5 @@ __all__ = [
     "ActorsClosedError",
     "Failure",
     "MailboxFullError",
-    "OnBusy",
     "TurnCancelledError",
 ]

@@ -7,7 +7,6 @@ from ._items import (
     BatchItem,
     BatchStoppedError,
     IncompleteError,
-    Inputs,
     WorkerLostError,
 )
 
@@ -19,6 +18,5 @@ __all__ = [
     "BatchOptions",
     "BatchStoppedError",
     "IncompleteError",
-    "Inputs",
     "WorkerLostError",
 ]

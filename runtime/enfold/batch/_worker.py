@@ -142,7 +142,7 @@ class _Share:
 
 
 class _Divider:
-    """Swaps each middleware that has a `divided(parts)` method for one worker's part of it."""
+    """Swaps each middleware for one worker's part of it."""
 
     def __init__(self, parts: int) -> None:
         self._parts = parts
@@ -150,7 +150,7 @@ class _Divider:
 
     def all(self, middleware: Sequence[Middleware]) -> list[Middleware]:
         for one in middleware:
-            if id(one) not in self._made and self._parts > 1 and hasattr(one, "divided"):
+            if id(one) not in self._made and self._parts > 1:
                 self._made[id(one)] = one.divided(self._parts)
         return [self._made.get(id(one), one) for one in middleware]
 
