@@ -132,6 +132,8 @@ def _row(info: ThreadInfo) -> str:
 
 def _describe(thread: Thread) -> Iterator[str]:
     yield f"thread   {one_line(thread.id)}"
+    if thread.agent is not None:
+        yield f"agent    {one_line(thread.agent)}"
     yield f"status   {thread.status}"
     yield f"turns    {thread.turns}"
     yield f"updated  {_when(thread.updated_at)}"

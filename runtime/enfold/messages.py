@@ -1,23 +1,24 @@
 """The messages of a conversation, the same for every provider.
 
-Those that hold only text and numbers can be in no cycle, so `gc=False` spares the collector them.
-A subclass that holds more, or has a `__dict__`, says `gc=True`.
+Those that hold only text, numbers and JSON can be in no cycle, so `gc=False` spares the collector
+them. A subclass that holds more, or has a `__dict__`, says `gc=True`.
 """
 
 from __future__ import annotations
 
 import base64
 import re
-from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, NoReturn, Self
 
-from msgspec import Struct, field, structs
+from msgspec import Struct, field, json, structs
 
 StopReason = Literal["length", "limit", "moderation", "error"]
 """Why a reply is no whole answer: it was cut off, or is a notice in the model's place."""
 
 FinishReason = Literal["stop", "tool_calls", "paused", StopReason]
 
+_YEAR_10000 = 253_402_300_800
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+( *;[ -~]*)?", re.ASCII)
 
 
@@ -134,7 +135,76 @@ class ProviderData(_Value, frozen=True):
     data: Any
 
 
-class _Message(_Value, frozen=True, tag_field="role"):
+class _Metadata(dict[str, Any]):
+    """Checked JSON. It is read-only, because copies of a message share it."""
+
+    __slots__ = ()
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("A message is read-only. Use message.replace(metadata={...}).")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return (_Metadata, (dict(self),)) if self else "_NO_METADATA"
+
+
+_NO_METADATA = _Metadata()
+
+
+def _checked_metadata(metadata: Any) -> _Metadata:
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"The metadata of a message is a dict, not {type(metadata).__name__}.")
+    checked: dict[str, Any] = {}
+    for key, value in metadata.items():
+        try:
+            copy = json.decode(json.encode({key: value}))
+            if copy != {key: value}:
+                raise ValueError("it would not come back from JSON as it is")
+        except (TypeError, ValueError, RecursionError) as error:
+            raise TypeError(
+                f"The metadata key {key!r} cannot be stored: {error}. Use strings as keys, and "
+                "strings, finite numbers, booleans, None, lists and dicts as values."
+            ) from None
+        checked |= copy
+    return _Metadata(checked) if checked else _NO_METADATA
+
+
+class _Message(_Value, frozen=True, tag_field="role", kw_only=True, eq=False):
+    """A thread gives each message that it records an `id` and a `created_at`, unless it has one.
+
+    These and `metadata` are the application's. No model gets them, and `==` ignores them.
+    """
+
+    id: str | None = None
+    created_at: float | None = None
+    metadata: Mapping[str, Any] = _NO_METADATA
+
+    def __post_init__(self) -> None:
+        id, created_at = self.id, self.created_at
+        if id is not None and not (isinstance(id, str) and 0 < len(id) <= 512 and id.isprintable()):
+            raise ValueError("The id of a message is a string of 1 to 512 printable characters.")
+        if created_at is not None and not (
+            isinstance(created_at, float | int) and 0 <= created_at < _YEAR_10000
+        ):
+            raise ValueError("The created_at of a message is in seconds, as time.time() gives it.")
+        if type(self.metadata) is not _Metadata:
+            structs.force_setattr(self, "metadata", _checked_metadata(self.metadata))
+
+    def _compared(self) -> tuple[Any, ...]:
+        fields = structs.asdict(self)
+        del fields["id"], fields["created_at"], fields["metadata"]
+        return tuple(fields.values())
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        return self._compared() == other._compared()
+
+    def __hash__(self) -> int:
+        return hash(self._compared())
+
     @property
     def text(self) -> str:
         """The content without its images and files."""
@@ -148,6 +218,8 @@ class _MixedMessage(_Message, frozen=True):
     content: Content
 
     def __post_init__(self) -> None:
+        if self.id is not None or self.created_at is not None or self.metadata is not _NO_METADATA:
+            _Message.__post_init__(self)
         content = self.content
         if isinstance(content, str):
             return
@@ -188,6 +260,8 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
     cached: bool = False
 
     def __post_init__(self) -> None:
+        if self.id is not None or self.created_at is not None or self.metadata is not _NO_METADATA:
+            _Message.__post_init__(self)
         if type(self.tool_calls) is not tuple:
             structs.force_setattr(self, "tool_calls", tuple(self.tool_calls))
         if self.cached:

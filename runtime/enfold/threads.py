@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from ._journal.format import UNTOUCHED, Entry, Kept, Saved, decode
+from ._journal.format import UNTOUCHED, Saved
 from ._journal.journal import check_thread_id, hold, not_found
-from ._values.history import open_calls, repaired
+from ._journal.parts import Unpacker
+from ._journal.timeline import Timeline
+from ._values.history import open_calls, repaired, stamped
 from .errors import ThreadError
 from .events import Interrupt
 from .messages import Message, Usage
@@ -20,7 +22,7 @@ __all__ = ["Thread", "Threads"]
 
 
 class Thread(Struct, frozen=True):
-    """A thread as it stands. `turns` counts its runs, and `usage` is that of the last."""
+    """A thread as it stands. `turns` counts its runs; `usage` and `agent` are of the last."""
 
     id: str
     status: Status
@@ -30,6 +32,7 @@ class Thread(Struct, frozen=True):
     turns: int
     usage: Usage
     updated_at: float
+    agent: str | None = None
 
 
 class Threads:
@@ -49,57 +52,56 @@ class Threads:
         if info.status == "unfinished" and not info.leased:
             calls = open_calls(messages).items()
             outcomes = [saved.calls.get(n, UNTOUCHED).outcome(call) for n, call in calls]
-            messages = repaired([*messages, *outcomes])
+            messages = repaired([*messages, *stamped(outcomes, messages, info.updated_at)])
         state = {key: msgspec.json.decode(data) for key, data in saved.state.items()}
         waiting, turns = [*saved.interrupts()], saved.at.turn
         return Thread(
-            thread_id, info.status, messages, state, waiting, turns, saved.usage, info.updated_at
+            thread_id,
+            info.status,
+            messages,
+            state,
+            waiting,
+            turns,
+            saved.usage,
+            info.updated_at,
+            saved.agent,
         )
 
     async def originals(self, thread_id: str) -> list[Message]:
         """Every message that is kept, in the order written: also those trimmed or summarized."""
-        found = await self._read(thread_id, everything=True)
-        saved = Saved()
-        messages: list[Message] = []
-        for number, data in enumerate(found[1] if found else ()):
-            entry = decode(data, thread_id)
-            if not (entry.format and number):
-                pieces = (*(entry.history or ()), *entry.add)
-                messages += saved.resolve(piece for piece in pieces if not isinstance(piece, Kept))
-            saved.apply(entry, len(data))
-        return messages
+        timeline = await self._timeline(thread_id)
+        return timeline.originals() if timeline else []
 
-    async def fork(self, thread_id: str, new_id: str, *, turn: int | None = None) -> None:
-        """Start `new_id` as `thread_id` was after its turn number `turn`, or its last whole one."""
-        if (found := await self._read(thread_id, everything=turn is not None)) is None:
+    async def fork(
+        self, thread_id: str, new_id: str, *, turn: int | None = None, before: str | None = None
+    ) -> None:
+        """Start `new_id` as `thread_id` once was, by default after its last finished turn.
+
+        A fork from the middle of a turn is unfinished: `resume` has it answered anew.
+
+        Args:
+            turn: Fork after this turn, counted from 1, even if it was cut off. 0 is the start.
+            before: Fork just before the message with this id.
+        """
+        if turn is not None and before is not None:
+            raise ValueError("A fork starts at one point. Give turn or before, not both.")
+        if before is not None and not isinstance(before, str):
+            raise TypeError(f"before is a message's id, not {type(before).__name__}: use its .id.")
+        if (timeline := await self._timeline(thread_id)) is None:
             raise not_found(thread_id)
-        entries = [decode(data, thread_id) for data in found[1]]
-        if turn is None and not any(_ends_turn(entry) for entry in entries):
-            found = await self._read(thread_id, everything=True) or found
-            entries = [decode(data, thread_id) for data in found[1]]
-        ends = {e.at.turn: n for n, e in enumerate(entries) if e.at and _ends_turn(e)}
-        end = ends.get(max(ends, default=0) if turn is None else turn)
-        if end is None:
-            kept = f"{min(ends)} to {max(ends)}" if ends else "none"
-            raise ThreadError(
-                f"Thread {thread_id!r} has no such finished turn to fork. Those kept are: {kept}."
-            )
-        saved = Saved()
-        for entry in entries[: end + 1]:
-            saved.apply(entry, 0)
-        saved.at = structs.replace(saved.at, run="")
+        base = timeline.fork_after(turn) if before is None else timeline.fork_before(before)
+        status: Status = "unfinished" if base.at and base.at.phase != "done" else "done"
         async with hold(self.store, new_id) as journal:
             if journal.lease.seq:
                 raise ThreadError(f"Thread {new_id!r} exists. Choose another id, or delete it.")
-            await journal.write(saved.base(), "done", release=True)
+            await journal.write(base, status, release=True)
 
     async def prune(self, thread_id: str) -> None:
         """Erase all but the thread as it stands: replaced messages, and earlier turns to fork."""
         async with hold(self.store, thread_id) as journal:
             if (found := await self.store.read(thread_id)) is None:
                 raise not_found(thread_id)
-            await journal.write_base(found[0].status)
-            await self.store.prune(journal.lease)
+            await journal.prune(found[0].status)
 
     async def delete(self, thread_id: str) -> bool:
         """Erase the thread, even a damaged one, and return whether there was one."""
@@ -108,12 +110,22 @@ class Threads:
             await self.store.delete(journal.lease)
         return existed
 
+    async def _timeline(self, thread_id: str) -> Timeline | None:
+        found = await self._read(thread_id, everything=True)
+        return found and Timeline((data for data, _ in found[1]), thread_id)
+
     async def _read(
         self, thread_id: str, *, everything: bool = False
-    ) -> tuple[ThreadInfo, list[bytes]] | None:
+    ) -> tuple[ThreadInfo, Unpacker] | None:
         check_thread_id(thread_id)
         async with self.store:
-            return await self.store.read(thread_id, everything=everything)
+            if (found := await self.store.read(thread_id, everything=everything)) is None:
+                return None
+            entries = Unpacker(found[1], thread_id)
+            await entries.fetch(self.store)
+        if entries.missing() and not everything:  # It was pruned or deleted between the reads.
+            return await self._read(thread_id, everything=True)
+        return found[0], entries
 
     async def list(
         self, *, status: Status | None = None, prefix: str = "", after: str = "", limit: int = 100
@@ -121,7 +133,3 @@ class Threads:
         """One page, in the order of the ids. For the next, pass the last id as `after`."""
         async with self.store:
             return await self.store.threads(status=status, prefix=prefix, after=after, limit=limit)
-
-
-def _ends_turn(entry: Entry) -> bool:
-    return entry.at is not None and entry.at.phase == "done"

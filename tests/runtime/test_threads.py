@@ -177,7 +177,7 @@ async def test_fork_and_delete():
     assert await agent.history("late") == await agent.history("t")
     with pytest.raises(ThreadError, match="exists"):
         await agent.threads.fork("t", "late")
-    with pytest.raises(ThreadError, match="1 to 3"):
+    with pytest.raises(ThreadError, match="0 to 3"):
         await agent.threads.fork("t", "other", turn=9)
     assert [await agent.threads.delete("t") for _ in range(2)] == [True, False]
     assert texts((await agent.run("new", thread_id="t")).messages) == ["new", "re new"]

@@ -71,7 +71,7 @@ async def test_deleting_removes_the_rows(postgres, dsn):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("UPDATE enfold_format SET version = 2", "format 2.*Upgrade enfold"),
+        ("UPDATE enfold_format SET version = 99", "format 99.*Upgrade enfold"),
         ("DROP TABLE enfold_format", "incomplete, or another program's"),
         ("DROP TABLE enfold_entries", "incomplete, or another program's"),
     ],

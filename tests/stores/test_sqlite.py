@@ -119,7 +119,7 @@ async def make_foreign(path):
 
 async def make_newer(path):
     await write(SQLiteStore(path), "t", b"a")
-    run_sql(path, "PRAGMA user_version = 2")
+    run_sql(path, "PRAGMA user_version = 99")
 
 
 async def make_cut_short(path):
@@ -132,7 +132,7 @@ async def make_cut_short(path):
     [
         (make_text, "not a SQLite database"),
         (make_foreign, "another program's SQLite database"),
-        (make_newer, "format 2.*Upgrade enfold"),
+        (make_newer, "format 99.*Upgrade enfold"),
         (make_cut_short, "damaged"),
     ],
 )

@@ -19,7 +19,8 @@ def is_whole(answer: Answer) -> bool:
 
 
 def pack(answer: Answer) -> bytes:
-    return msgspec.json.encode(answer)
+    """Without the id and the time, which each thread gives a hit anew."""
+    return msgspec.json.encode(answer.replace(id=None, created_at=None))
 
 
 def unpack(data: bytes) -> Answer:

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
-from .._values.history import NOT_RUN, OUTCOME_UNKNOWN, error_result
+from .._values.history import NOT_RUN, OUTCOME_UNKNOWN, derived_id, error_result
 from .._values.untagged import tag_images
 from ..errors import StoreFormatError
 from ..events import Interrupt
@@ -90,6 +90,7 @@ class Entry(Struct, omit_defaults=True):
     """`format` marks a base, which starts from nothing. `history` replaces and `add` appends.
 
     Of the state, `set` replaces values, `extend` appends to lists and `merge` updates dicts.
+    `agent` is given when it changes. Only the first entry of a fork has a `past`.
     """
 
     format: int = 0
@@ -102,6 +103,15 @@ class Entry(Struct, omit_defaults=True):
     usage: Usage | None = None
     calls: dict[int, CallRecord] = {}
     answers: dict[str, Any] = {}
+    agent: str | None = None
+    past: list[Step] = []
+
+
+class Step(Struct, omit_defaults=True):
+    """A change of the state, and the ids of the messages that were added before the next."""
+
+    change: Entry = field(default_factory=Entry)
+    before: list[str] = []
 
 
 class _Version(Struct):
@@ -113,6 +123,13 @@ fields_of = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode = msgspec.json.Decoder(Entry).decode
 
 
+def damaged(thread_id: str, problem: object) -> StoreFormatError:
+    return StoreFormatError(
+        f"An entry of thread {thread_id!r} is damaged: {problem}. Restore it from a backup, "
+        "or delete the thread."
+    )
+
+
 def decode(data: bytes, thread_id: str) -> Entry:
     try:
         try:
@@ -122,10 +139,7 @@ def decode(data: bytes, thread_id: str) -> Entry:
             if entry.format <= FORMAT:
                 entry = _decode(encode(tag_images(msgspec.json.decode(data), Entry)))
     except msgspec.DecodeError as error:
-        raise StoreFormatError(
-            f"An entry of thread {thread_id!r} is damaged: {error}. Restore it from a backup, "
-            "or delete the thread."
-        ) from None
+        raise damaged(thread_id, error) from None
     if entry.format > FORMAT:
         raise StoreFormatError(
             f"Thread {thread_id!r} has format {entry.format}, and this enfold reads up to "
@@ -137,7 +151,10 @@ def decode(data: bytes, thread_id: str) -> Entry:
 class Saved:
     """A thread as its entries add up. State values stay JSON, so that runs never share them."""
 
-    __slots__ = ("answers", "at", "calls", "format", "messages", "size", "state", "usage")
+    __slots__ = (
+        "_seed", "_unnamed", "agent", "answers", "at", "calls", "format", "messages", "parts",
+        "size", "state", "usage",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self._clear()
@@ -151,19 +168,28 @@ class Saved:
         self.answers: dict[str, Any] = {}
         self.format = FORMAT  # of the newest base
         self.size = 0  # bytes of entries from the newest base on
+        self.agent: str | None = None
+        self.parts: dict[str, int] = {}  # the number of the entry that keeps each large part
+        self._seed, self._unnamed = "", 0
 
-    def read(self, entries: Iterable[bytes], thread_id: str) -> None:
-        for data in entries:
+    def read(self, entries: Iterable[tuple[bytes, dict[str, int]]], thread_id: str) -> None:
+        for data, parts in entries:
             self.apply(decode(data, thread_id), len(data))
+            self.parts |= parts
 
-    def apply(self, entry: Entry, size: int) -> None:
+    def apply(self, entry: Entry, size: int) -> list[Message]:
+        """Take in an entry, and return the messages that it brought."""
         if entry.format:
             self._clear()
             self.format = entry.format
+            self._seed = f"{entry.at.run}/{entry.at.step}/{size}" if entry.at else ""
         self.size += size
+        added: list[Message] = []
         if entry.history is not None:
-            self.messages = self.resolve(entry.history)
-        self.messages += self.resolve(entry.add)
+            self.messages = self._resolve(entry.history, added)
+        self.messages += self._resolve(entry.add, added)
+        if entry.agent is not None:
+            self.agent = entry.agent
         state = self.state
         for key, value in entry.set.items():
             state[key] = bytes(value)
@@ -184,20 +210,28 @@ class Saved:
             self.calls[position] = record
             self._ask_anew(record.waiting)
         self.answers.update(entry.answers)
+        return added
 
     def _ask_anew(self, interrupts: Iterable[Interrupt]) -> None:
         for interrupt in interrupts:
             self.answers.pop(interrupt.id, None)
 
-    def resolve(self, pieces: Iterable[Piece]) -> list[Message]:
+    def _resolve(self, pieces: Iterable[Piece], added: list[Message]) -> list[Message]:
         messages: list[Message] = []
         for piece in pieces:
             if isinstance(piece, Kept):
                 messages += self.messages[piece.start : piece.stop]
-            elif not isinstance(piece, Recorded):
-                messages.append(piece)
-            elif result := self.calls[piece.call].result:
-                messages.append(result)
+                continue
+            message = self.calls[piece.call].result if isinstance(piece, Recorded) else piece
+            if message is None:
+                continue
+            if message.id is None:
+                # Format 1 stored no ids. Every reader counts from the same base to the same id,
+                # and the first write of format 2 stores it.
+                self._unnamed += 1
+                message = message.replace(id=derived_id(f"{self._seed}/{self._unnamed}"))
+            messages.append(message)
+            added.append(message)
         return messages
 
     def interrupts(self) -> tuple[Interrupt, ...]:
@@ -221,6 +255,7 @@ class Saved:
             usage=self.usage,
             calls=dict(self.calls),
             answers=dict(self.answers),
+            agent=self.agent,
         )
 
     def note_history(self, entry: Entry, messages: list[Message], *, rewritten: bool) -> None:

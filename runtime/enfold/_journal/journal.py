@@ -15,6 +15,7 @@ from ..errors import StateError, StoreError, StoreTimeoutError, ThreadBusyError,
 from ..messages import Usage
 from ..stores import Lease, Status, Store
 from .format import FORMAT, CallRecord, Entry, Saved, encode
+from .parts import Unpacker, pack
 
 MAX_THREAD_ID = 512
 CACHED_THREADS = 256
@@ -104,7 +105,7 @@ async def hold(store: Store, thread_id: str, *, read: bool = True) -> AsyncItera
             try:
                 entries = await journal.acquire()
                 if read:
-                    journal.saved.read(entries, thread_id)
+                    await journal.read(entries)
                 yield journal
             except anyio.get_cancelled_exc_class():
                 cancelled = True
@@ -131,6 +132,7 @@ class Journal:
         self.store = store
         self.lease = Lease(thread_id)
         self.saved = Saved()
+        self.agent: str | None = None  # the name of the one that runs, for the next entry
         self._check_size_at = SMALL_THREAD
         if cached is not None:
             self.lease.epoch, self.lease.seq = cached.lease.epoch, cached.lease.seq
@@ -156,6 +158,12 @@ class Journal:
         if not lease.seq:
             self.saved = Saved()
         return entries
+
+    async def read(self, entries: list[bytes]) -> None:
+        if entries:
+            unpacker = Unpacker(entries, self.lease.thread_id)
+            await unpacker.fetch(self.store)
+            self.saved.read(unpacker, self.lease.thread_id)
 
     async def close(self) -> None:
         """Record what tools finished and hooks kept as the run failed, then let the thread go."""
@@ -193,6 +201,12 @@ class Journal:
     async def write_base(self, status: Status, *, release: bool = False) -> None:
         await self._append(self.saved.base(), status, release=release)
 
+    async def prune(self, status: Status) -> None:
+        """Write a base that needs no earlier entry for its parts, then erase those entries."""
+        self.saved.parts = {}
+        await self.write_base(status)
+        await self.store.prune(self.lease)
+
     def note(self, position: int, record: CallRecord) -> None:
         """Queue a call's record. It is written by the next `flush`, or at the latest by `close`."""
         self._records[position] = record
@@ -219,6 +233,8 @@ class Journal:
             await self.write_base(self.saved.status())
         if kept := self._kept:
             self.saved.note_state(entry, kept)
+        if self.agent is not None and self.agent != self.saved.agent:
+            entry.agent = self.agent
         try:
             data = encode(entry)
         except (TypeError, ValueError) as error:
@@ -227,9 +243,11 @@ class Journal:
                 "arguments of its tool calls plain JSON."
             ) from None
         seq = self.lease.seq
+        stands_alone = entry.format and not self.store.keeps_history
+        packed, parts = pack(data, seq + 1, {} if stands_alone else self.saved.parts)
         try:
             await self.store.append(
-                self.lease, data, status, base=bool(entry.format), release=release
+                self.lease, packed, status, base=bool(entry.format), release=release
             )
         except StoreError as error:
             self._failure = error  # it is not known what the store has: write no more
@@ -237,6 +255,7 @@ class Journal:
         finally:
             if self.lease.seq > seq:  # also when a cancellation came as the write finished
                 self.saved.apply(entry, len(data))
+                self.saved.parts |= parts
                 if kept:
                     self._kept = {k: v for k, v in self._kept.items() if kept.get(k) is not v}
                 if entry.calls:

@@ -1,18 +1,27 @@
-"""Keeping a history valid: each tool call has exactly one result, right after it."""
+"""Keeping a history valid: each call has one result right after it, and each id is unique."""
 
 from __future__ import annotations
 
 import os
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from hashlib import sha256
+from itertools import chain
+from typing import TypeVar
 
+from ..errors import ThreadError
 from ..messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
+
+M = TypeVar("M", bound=Message)
 
 OUTCOME_UNKNOWN = (
     "No result was recorded for this call: outcome unknown. It may or may not have taken effect."
 )
 NOT_RUN = "This call was not run."
 CUT_OFF = "This call was not run, because the reply was cut off at the length limit."
+
+_DERIVED = "v1-"
 
 
 def error_result(call: ToolCall, text: str) -> ToolMessage:
@@ -78,3 +87,58 @@ def with_distinct_ids(reply: AssistantMessage) -> AssistantMessage:
         calls.append(call.replace(id=f"call_{os.urandom(8).hex()}") if call.id in taken else call)
         taken.add(call.id)
     return reply.replace(tool_calls=tuple(calls))
+
+
+def stamped(messages: Sequence[M], history: Sequence[Message], now: float | None = None) -> list[M]:
+    """The messages as a thread records them after `history`, each with a time and its own id.
+
+    One whose id is taken is a copy of an earlier message, and gets a new id and time.
+    """
+    now = time.time() if now is None else now
+    has_ids = any(message.id is not None for message in messages)
+    taken = {message.id for message in history} if has_ids else set()
+    done: list[M] = []
+    for message in messages:
+        id, created_at = message.id, message.created_at
+        if id is None and isinstance(message, ToolMessage):
+            id = _result_id(message, chain(reversed(done), reversed(history)))
+        if id in taken:
+            id = created_at = None
+        if id is None or message.id is None:
+            id, created_at = id or os.urandom(12).hex(), now if created_at is None else created_at
+            message = message.replace(id=id, created_at=created_at)  # type: ignore[assignment]
+        elif created_at is None and not id.startswith(_DERIVED):
+            message = message.replace(created_at=now)  # type: ignore[assignment]
+        taken.add(id)
+        done.append(message)
+    return done
+
+
+def derived_id(seed: str) -> str:
+    """The id of a message that format 1 stored, when nobody noted its time."""
+    return _DERIVED + sha256(seed.encode()).hexdigest()[:24]
+
+
+def _result_id(result: ToolMessage, newest_first: Iterable[Message]) -> str | None:
+    """It follows from the call, so that a reader can name a result that no run has yet recorded."""
+    for message in newest_first:
+        if isinstance(message, AssistantMessage):
+            seed = f"{message.id}/{result.tool_call_id}".encode(errors="replace")
+            return sha256(seed).hexdigest()[:24]
+    return None
+
+
+def check_new_ids(input: Sequence[Message], history: Sequence[Message]) -> None:
+    """Refuse an id that the caller chose and that is in use, as when a request is sent twice."""
+    chosen = [
+        m.id for m in input if m.id and m.created_at is None and not m.id.startswith(_DERIVED)
+    ]
+    taken = {message.id for message in history} if chosen else set()
+    for id in chosen:
+        if id in taken:
+            raise ThreadError(
+                f"The message id {id!r} is already used on this thread, so nothing was added. "
+                "Give each message its own id. To finish a turn that failed, resume the thread; "
+                "to edit a message, fork before it."
+            )
+        taken.add(id)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Literal, Self
 
 from msgspec import Struct, field
@@ -67,6 +68,12 @@ class Store(ABC):
     durable = True
     """Whether threads outlive the process."""
 
+    keeps_history = False
+    """Whether entries before the newest base stay until `prune`.
+
+    If so, a base leaves large files and images in the entries that first had them.
+    """
+
     lease_wait = 30.0
     """Seconds that a run waits for a thread which another process holds."""
 
@@ -105,6 +112,11 @@ class Store(ABC):
         self, thread_id: str, *, everything: bool = False
     ) -> tuple[ThreadInfo, list[bytes]] | None:
         """The entries from the newest base on, or all that are kept. Takes no lease."""
+
+    async def read_entries(self, thread_id: str, numbers: Sequence[int]) -> list[bytes]:
+        """At least the kept entries with these numbers. Override it to spare reading them all."""
+        found = await self.read(thread_id, everything=True)
+        return found[1] if found else []
 
     @abstractmethod
     async def threads(

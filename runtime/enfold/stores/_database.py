@@ -27,7 +27,7 @@ class Database(ABC):
 
     @abstractmethod
     def begin(self, write: bool, deadline: float) -> None:
-        """Start a transaction. Connect first if need be, and check or create the tables.
+        """Start a transaction. Connect first if need be, and create or migrate the tables.
 
         No wait for a lock or a server, here or up to the commit, lasts past `deadline`, which is
         on the clock of `time.monotonic`.
@@ -36,6 +36,14 @@ class Database(ABC):
     @abstractmethod
     def execute(self, statement: str, values: Sequence[object] = ()) -> Cursor:
         """`?` stands for a value, and `{now}` for the database's clock in milliseconds."""
+
+    @abstractmethod
+    def set_format(self, number: int) -> None:
+        """Record the format's number, as a part of the open transaction."""
+
+    @abstractmethod
+    def refuse(self, name: str, event: str, condition: str, message: str) -> None:
+        """Create or replace a trigger, which fails `event` for each row that meets `condition`."""
 
     @abstractmethod
     def commit(self) -> None: ...

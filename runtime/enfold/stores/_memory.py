@@ -6,6 +6,7 @@ import heapq
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import ThreadEvictedError, ThreadFullError
@@ -65,6 +66,7 @@ class MemoryStore(Store):
     """
 
     durable = False
+    keeps_history = True
 
     def __init__(self, *, max_threads: int = 10_000, max_bytes: int = 256 * 2**20) -> None:
         if max_threads < 1 or max_bytes < 1:
@@ -168,6 +170,13 @@ class MemoryStore(Store):
                     raise self._was_evicted(thread_id)
                 return None
             return self._info(thread_id), thread.entries[0 if everything else thread.base :]
+
+    async def read_entries(self, thread_id: str, numbers: Sequence[int]) -> list[bytes]:
+        with self._lock:
+            if (thread := self._threads.get(thread_id)) is None:
+                return []
+            first = thread.pruned + 1
+            return [thread.entries[n - first] for n in numbers if first <= n <= thread.seq]
 
     async def threads(
         self, *, status: Status | None = None, prefix: str = "", after: str = "", limit: int = 100

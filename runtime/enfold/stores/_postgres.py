@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._support.extras import needs_extra
 from ..errors import StoreError, StoreFormatError, StoreTimeoutError
-from . import _tables
+from . import _migrations
 from ._database import Cursor, Database
 from ._sql import SQLStore
 
@@ -30,7 +30,8 @@ class PostgresStore(SQLStore):
 
     Args:
         dsn: A `postgresql://` URL or `key=value` pairs, as libpq reads them.
-        create: Whether missing tables are made. If not, they are an error.
+        create: Whether missing tables are made. If not, they are an error, and an older format is
+            migrated only at the first write.
         max_connections: The most connections that this store opens, each as the load needs it.
         timeout: Seconds that a read or a write waits for the server, connecting included.
         lease_ttl: Seconds after which a holder that has stopped renewing loses its thread.
@@ -118,13 +119,20 @@ class _Postgres(Database):
         ).encode()
         self._connection: Connection | None = None
         self._writing = self._in_doubt = False
+        self._format = 0
 
     def begin(self, write: bool, deadline: float) -> None:
+        self._in_doubt, self._writing = False, write
+        self._begin_or_connect(deadline)
+        # Reading with create=False, as `enfold threads` does, must not shut older replicas out.
+        while self._format < _migrations.FORMAT and (write or self._create):
+            self._migrate()
+
+    def _begin_or_connect(self, deadline: float) -> None:
         import psycopg
 
         from ._psycopg import connect
 
-        self._in_doubt, self._writing = False, write
         if self._connection is not None:
             self._connection.deadline = deadline
             try:
@@ -134,13 +142,31 @@ class _Postgres(Database):
                 self.close()  # it broke while idle, as in a restart, and nothing is lost
         self._connection = connect(self._settings, deadline)
         self._connection.execute(self._begin, prepare=False)
-        if not self._has_tables():
-            self._make_tables()
-            self._connection.execute(b"COMMIT; " + self._begin, prepare=False)
+        self._format = self._read_format()
+        if not self._format and not self._create:
+            raise StoreError(f"There is no store in {self.name}: it has no enfold tables.")
 
     def execute(self, statement: str, values: Sequence[object] = ()) -> Cursor:
         assert self._connection is not None
         return self._connection.execute(_in_dialect(statement), values, binary=True)
+
+    def set_format(self, number: int) -> None:
+        if number == 1:
+            self.execute("CREATE TABLE enfold_format (version INTEGER NOT NULL)")
+            self.execute("INSERT INTO enfold_format VALUES (1)")
+        else:
+            self.execute("UPDATE enfold_format SET version = ?", (number,))
+
+    def refuse(self, name: str, event: str, condition: str, message: str) -> None:
+        self.execute(f"DROP FUNCTION IF EXISTS {name} CASCADE")  # and with it, its trigger
+        self.execute(
+            f"CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql "
+            f"AS $$ BEGIN RAISE EXCEPTION '{message}'; END $$"
+        )
+        self.execute(
+            f"CREATE TRIGGER {name} BEFORE {event} FOR EACH ROW WHEN ({condition}) "
+            f"EXECUTE FUNCTION {name}()"
+        )
 
     def commit(self) -> None:
         assert self._connection is not None
@@ -155,33 +181,34 @@ class _Postgres(Database):
     def scrub(self) -> None:
         """Dead rows, the server's log and its backups are beyond a client's reach."""
 
-    def _has_tables(self) -> bool:
+    def _read_format(self) -> int:
+        """0 if there are no tables yet."""
         found = self.execute(
             "SELECT relname::text FROM pg_class WHERE pg_table_is_visible(oid) "
             "AND relname IN ('enfold_format', 'enfold_threads', 'enfold_entries')"
         ).fetchall()
         if not found:
-            return False
+            return 0
         version = None
         if ("enfold_format",) in found:
             (version,) = self.execute("SELECT max(version) FROM enfold_format").fetchone()
-        _tables.check_format(version or 0, self.name)
+        _migrations.check_format(version or 0, self.name)
         if version is None or len(found) < 3:
             raise StoreFormatError(
                 f"The enfold_ tables in {self.name} are incomplete, or another program's. "
                 "Restore them from a backup, or give the store a schema of its own."
             )
-        return True
+        return int(version)
 
-    def _make_tables(self) -> None:
-        if not self._create:
-            raise StoreError(f"There is no store in {self.name}: it has no enfold tables.")
+    def _migrate(self) -> None:
+        """Run the next migration, unless another connection was quicker, and begin anew."""
+        assert self._connection is not None
         self.execute("SELECT pg_advisory_xact_lock(?)", (_SETUP_LOCK,))
-        if not self._has_tables():  # unless another connection was quicker
-            self.execute(_tables.THREADS)
-            self.execute(_tables.ENTRIES)
-            self.execute("CREATE TABLE enfold_format (version INTEGER NOT NULL)")
-            self.execute("INSERT INTO enfold_format VALUES (?)", (_tables.FORMAT,))
+        self._format = self._read_format()
+        if self._format < _migrations.FORMAT:
+            _migrations.migrate(self, self._format + 1)
+            self._format += 1
+        self._connection.execute(b"COMMIT; " + self._begin, prepare=False)
 
     def explain(self, error: Exception) -> StoreError:
         """The driver's error is not chained: it, and its frames, hold the password."""
@@ -202,6 +229,8 @@ class _Postgres(Database):
             return StoreTimeoutError(f"{message} {in_doubt}" if self._in_doubt else message)
         if state == "53100":
             remedy = "Free some space on the server, then try again."
+        elif state == "42501" and 0 < self._format < _migrations.FORMAT:
+            remedy = "The store needs an upgrade: open it once as the role that owns its tables."
         elif state == "42501":
             remedy = "Grant this role the enfold tables, and CREATE on the schema for first use."
         elif not isinstance(error, psycopg.OperationalError) or state[:2] not in ("", "08", "57"):

@@ -6,7 +6,7 @@ import copy
 import os
 import threading
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar, TypeVarTuple, cast
 
 from ..errors import StoreTimeoutError
@@ -31,6 +31,7 @@ class _Use:
 
 
 class SQLStore(Store):
+    keeps_history = True
     _group = 1  # jobs in one transaction
     _size = 1  # connections
 
@@ -87,6 +88,9 @@ class SQLStore(Store):
         self, thread_id: str, *, everything: bool = False
     ) -> tuple[ThreadInfo, list[bytes]] | None:
         return await self._read(lambda db: _tables.read(db, thread_id, everything))
+
+    async def read_entries(self, thread_id: str, numbers: Sequence[int]) -> list[bytes]:
+        return await self._read(lambda db: _tables.read_entries(db, thread_id, numbers))
 
     async def threads(
         self, *, status: Status | None = None, prefix: str = "", after: str = "", limit: int = 100

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import StoreError, StoreFormatError, StoreTimeoutError
-from . import _tables
+from . import _migrations
 from ._database import Cursor, Database
 from ._sql import SQLStore
 
@@ -29,7 +29,8 @@ class SQLiteStore(SQLStore):
 
     Args:
         path: The file, on a local disk. Its folder must exist.
-        create: Whether a missing store is made. If not, it is an error.
+        create: Whether a missing store is made. If not, it is an error, and an older format is
+            migrated only at the first write.
         timeout: Seconds to wait while another connection has the file locked.
         lease_ttl: Seconds after which a holder that has stopped renewing loses its thread.
         lease_wait: Seconds that a run waits for a thread which another process holds.
@@ -81,10 +82,14 @@ class _SQLite(Database):
         self._path, self._create, self._timeout = path, create, timeout
         self._connection: sqlite3.Connection | None = None
         self._busy_timeout = 0  # in milliseconds
+        self._format = 0
 
     def begin(self, write: bool, deadline: float) -> None:
         if self._connection is None:
             self._connect(deadline)
+        # Reading with create=False, as `enfold threads` does, must not shut older replicas out.
+        while self._format < _migrations.FORMAT and (write or self._create):
+            self._migrate(deadline)
         self._wait_until(deadline)
         self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
 
@@ -100,6 +105,17 @@ class _SQLite(Database):
     def execute(self, statement: str, values: Sequence[object] = ()) -> Cursor:
         assert self._connection is not None
         return self._connection.execute(_in_dialect(statement), values)
+
+    def set_format(self, number: int) -> None:
+        self.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+        self.execute(f"PRAGMA user_version = {number}")
+
+    def refuse(self, name: str, event: str, condition: str, message: str) -> None:
+        self.execute(f"DROP TRIGGER IF EXISTS {name}")
+        self.execute(
+            f"CREATE TRIGGER {name} BEFORE {event} WHEN {condition} "
+            f"BEGIN SELECT RAISE(ABORT, '{message}'); END"
+        )
 
     def commit(self) -> None:
         self.execute("COMMIT")
@@ -140,7 +156,7 @@ class _SQLite(Database):
         if size <= _COMPACT_UP_TO and erased > max(100, (rows or 0) / 2):
             self.execute("BEGIN IMMEDIATE")
             self.execute("ALTER TABLE enfold_entries RENAME TO old")
-            self.execute(_tables.ENTRIES)
+            self.execute(_migrations.ENTRIES)
             self.execute("INSERT INTO enfold_entries SELECT * FROM old WHERE thread IS NOT NULL")
             self.execute("DROP TABLE old")
             self.commit()
@@ -154,7 +170,8 @@ class _SQLite(Database):
         )
         self._busy_timeout = 0
         self._wait_until(deadline)
-        empty = self._is_empty()  # first of all, so that a foreign file is left as it was
+        self._format = self._read_format()  # first of all, so that a foreign file is left as it was
+        empty = not self._format
         if empty and not self._create:
             raise StoreError(f"There is no store in {self.name}: the file is empty.")
         self.execute("PRAGMA synchronous = FULL")
@@ -163,31 +180,32 @@ class _SQLite(Database):
         if empty:
             self.execute("PRAGMA page_size = 8192")  # wastes less room around 1 KB entries
         self._use_wal(deadline)
-        if empty:
-            self._wait_until(deadline)
-            self.execute("BEGIN IMMEDIATE")
-            if self._is_empty():  # unless another process was quicker
-                self.execute(_tables.THREADS)
-                self.execute(_tables.ENTRIES)
-                self.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                self.execute(f"PRAGMA user_version = {_tables.FORMAT}")
-            self.commit()
 
-    def _is_empty(self) -> bool:
-        """Whether the file holds nothing yet. Raise unless it is empty or a store we can read."""
+    def _migrate(self, deadline: float) -> None:
+        """Run the next migration, unless another process was quicker."""
+        self._wait_until(deadline)
+        self.execute("BEGIN IMMEDIATE")
+        self._format = self._read_format()
+        if self._format < _migrations.FORMAT:
+            self._format += 1
+            _migrations.migrate(self, self._format)
+        self.commit()
+
+    def _read_format(self) -> int:
+        """0 if the file holds nothing yet. Raise unless it is empty or a store we can read."""
         application, version, tables = self.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) "
             "FROM pragma_application_id, pragma_user_version"
         ).fetchall()[0]
         if application == _APPLICATION_ID:
-            _tables.check_format(version, self.name)
-            return False
+            _migrations.check_format(version, self.name)
+            return int(version)
         if application or version or tables:
             raise StoreFormatError(
                 f"{self.name} is another program's SQLite database, not an enfold store. "
                 "Give the store a file of its own."
             )
-        return True
+        return 0
 
     def _use_wal(self, deadline: float) -> None:
         while True:

@@ -1,4 +1,4 @@
-"""The two tables of the SQL stores, and every statement that touches them.
+"""The statements that read and write the tables of the SQL stores.
 
 These functions block: each runs on a worker thread, inside a transaction. They raise a
 `StoreError` only before they have changed anything, so that a refusal cannot spoil the other
@@ -14,31 +14,7 @@ from ..errors import StoreFormatError
 from . import _holders
 from ._base import Lease, Status, ThreadInfo, stale
 from ._database import Database
-
-FORMAT = 1
-
-# Ids are UTF-8 bytes, which sort by code point whatever the database's locale, and may hold any
-# character. Times are in milliseconds. Entries `first` to `seq` are kept. A free thread has no
-# token.
-THREADS = """CREATE TABLE enfold_threads (
-    key {key} PRIMARY KEY,
-    id {bytes} NOT NULL UNIQUE,
-    epoch TEXT NOT NULL,
-    first BIGINT NOT NULL DEFAULT 1,
-    base BIGINT NOT NULL DEFAULT 1,
-    seq BIGINT NOT NULL DEFAULT 0,
-    status TEXT NOT NULL DEFAULT 'unfinished',
-    updated BIGINT NOT NULL DEFAULT 0,
-    token TEXT NOT NULL,
-    holder TEXT NOT NULL,
-    expires BIGINT NOT NULL
-)"""
-ENTRIES = """CREATE TABLE enfold_entries (
-    thread BIGINT,
-    seq BIGINT NOT NULL,
-    entry {bytes} NOT NULL,
-    PRIMARY KEY (thread, seq)
-)"""
+from ._migrations import writer
 
 _INFO = "id, status, t.seq - first + 1, updated, token, holder, expires - {now}"
 _FREE = "token = '', holder = '', expires = 0"
@@ -47,15 +23,7 @@ _APPEND = (
     "updated = {now}%s WHERE id = ? AND token = ? AND seq = ?"
 )
 _APPEND_AND_KEEP, _APPEND_AND_FREE = _APPEND % "", _APPEND % f", {_FREE}"
-_RENEWALS_AT_ONCE = 400  # old SQLite takes 999 parameters
-
-
-def check_format(found: int, name: str) -> None:
-    if found > FORMAT:
-        raise StoreFormatError(
-            f"{name} is in format {found}, and this version of enfold reads up to format "
-            f"{FORMAT}. Upgrade enfold to open it."
-        )
+_ROWS_AT_ONCE = 400  # old SQLite takes 999 parameters
 
 
 def acquire(db: Database, lease: Lease, ttl: int) -> list[bytes] | None:
@@ -69,9 +37,9 @@ def acquire(db: Database, lease: Lease, ttl: int) -> list[bytes] | None:
     if row is None:
         epoch, seq = lease.token, 0
         taken = db.execute(
-            "INSERT INTO enfold_threads (id, epoch, token, holder, expires) "
-            "VALUES (?, ?, ?, ?, {now} + ?) ON CONFLICT (id) DO NOTHING",
-            (thread_id, epoch, lease.token, me, ttl),
+            "INSERT INTO enfold_threads (id, epoch, token, writer, holder, expires) "
+            "VALUES (?, ?, ?, ?, ?, {now} + ?) ON CONFLICT (id) DO NOTHING",
+            (thread_id, epoch, lease.token, writer(lease.token), me, ttl),
         )
     else:
         key, epoch, base, seq, token, holder, expires, now = row
@@ -95,9 +63,9 @@ def acquire(db: Database, lease: Lease, ttl: int) -> list[bytes] | None:
                 return None
         epoch = epoch if seq else lease.token
         taken = db.execute(
-            "UPDATE enfold_threads SET epoch = ?, token = ?, holder = ?, expires = {now} + ? "
-            "WHERE key = ? AND seq = ? AND token = ? AND expires = ?",
-            (epoch, lease.token, me, ttl, key, seq, token, expires),
+            "UPDATE enfold_threads SET epoch = ?, token = ?, writer = ?, holder = ?, "
+            "expires = {now} + ? WHERE key = ? AND seq = ? AND token = ? AND expires = ?",
+            (epoch, lease.token, writer(lease.token), me, ttl, key, seq, token, expires),
         )
     if not taken.rowcount:
         return None  # another process was quicker
@@ -133,8 +101,8 @@ def release(db: Database, lease: Lease) -> None:
 
 def renew(db: Database, held: Sequence[tuple[str, str]], ttl: int) -> None:
     """Extend the leases, given as (token, thread id), that are still this holder's."""
-    for start in range(0, len(held), _RENEWALS_AT_ONCE):
-        tokens, ids = zip(*held[start : start + _RENEWALS_AT_ONCE], strict=True)
+    for start in range(0, len(held), _ROWS_AT_ONCE):
+        tokens, ids = zip(*held[start : start + _ROWS_AT_ONCE], strict=True)
         marks = ", ".join("?" * len(ids))
         db.execute(
             "UPDATE enfold_threads SET expires = {now} + ? "
@@ -157,6 +125,19 @@ def read(db: Database, thread_id: str, everything: bool) -> tuple[ThreadInfo, li
     if first_entry is None or len(rows) != expected:
         raise _damaged(db, thread_id)
     return _info(info), [row[-1] for row in rows]
+
+
+def read_entries(db: Database, thread_id: str, numbers: Sequence[int]) -> list[bytes]:
+    entries: list[bytes] = []
+    for start in range(0, len(numbers), _ROWS_AT_ONCE):
+        some = numbers[start : start + _ROWS_AT_ONCE]
+        rows = db.execute(
+            "SELECT entry FROM enfold_threads JOIN enfold_entries e ON thread = key "
+            f"WHERE id = ? AND e.seq IN ({', '.join('?' * len(some))}) ORDER BY e.seq",
+            (_encode(thread_id), *some),
+        )
+        entries += [entry for (entry,) in rows.fetchall()]
+    return entries
 
 
 def threads(

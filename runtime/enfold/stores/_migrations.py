@@ -1,0 +1,87 @@
+"""The tables of the SQL stores, as numbered migrations.
+
+To change the tables, add an item to `MIGRATIONS`, and never edit one that is released. The
+database runs each in a transaction of its own, under a lock, together with the change of the
+format's number. So a process that is killed midway leaves the earlier format whole.
+"""
+
+from __future__ import annotations
+
+from ..errors import StoreFormatError
+from ._database import Database
+
+# Ids are UTF-8 bytes, which sort by code point whatever the database's locale, and may hold any
+# character. Times are in milliseconds. Entries `first` to `seq` are kept. A free thread has no
+# token.
+THREADS = """CREATE TABLE enfold_threads (
+    key {key} PRIMARY KEY,
+    id {bytes} NOT NULL UNIQUE,
+    epoch TEXT NOT NULL,
+    first BIGINT NOT NULL DEFAULT 1,
+    base BIGINT NOT NULL DEFAULT 1,
+    seq BIGINT NOT NULL DEFAULT 0,
+    status TEXT NOT NULL DEFAULT 'unfinished',
+    updated BIGINT NOT NULL DEFAULT 0,
+    token TEXT NOT NULL,
+    holder TEXT NOT NULL,
+    expires BIGINT NOT NULL
+)"""
+ENTRIES = """CREATE TABLE enfold_entries (
+    thread BIGINT,
+    seq BIGINT NOT NULL,
+    entry {bytes} NOT NULL,
+    PRIMARY KEY (thread, seq)
+)"""
+
+MIGRATIONS = {
+    1: [THREADS, ENTRIES],
+    2: ["ALTER TABLE enfold_threads ADD COLUMN writer TEXT NOT NULL DEFAULT ''"],
+}
+FORMAT = max(MIGRATIONS)
+
+
+def check_format(found: int, name: str) -> None:
+    if found > FORMAT:
+        raise StoreFormatError(
+            f"{name} is in format {found}, and this version of enfold reads up to format "
+            f"{FORMAT}. Upgrade enfold to open it."
+        )
+
+
+def migrate(db: Database, number: int) -> None:
+    """Make format `number` from the one before it. The caller holds the lock, and commits."""
+    for statement in MIGRATIONS[number]:
+        db.execute(statement)
+    if number > 1:
+        _shut_out_older_writers(db, number)
+    db.set_format(number)
+
+
+def writer(token: str) -> str:
+    """What a holder puts into the column `writer` as it takes a lease."""
+    return f"{FORMAT}:{token}"
+
+
+def _shut_out_older_writers(db: Database, number: int) -> None:
+    """A process checks the format only as it connects, so the database must stop one that runs.
+
+    Such a process can still renew and release a lease. So no other run takes the thread while
+    its tool is at work, and none has to wait once it has failed.
+    """
+    message = (
+        f"the store has been upgraded to format {number}, which this version of enfold cannot "
+        "write. Nothing was written. Upgrade enfold in this process"
+    )
+    prefix = f"'{number}:' ||"
+    db.refuse(
+        "enfold_old_insert",
+        "INSERT ON enfold_threads",
+        f"NEW.token <> '' AND NEW.writer <> {prefix} NEW.token",
+        message,
+    )
+    db.refuse(
+        "enfold_old_update",
+        "UPDATE OF epoch, seq, first ON enfold_threads",
+        f"NEW.writer <> {prefix} coalesce(nullif(NEW.token, ''), OLD.token)",
+        message,
+    )
