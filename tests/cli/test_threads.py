@@ -78,6 +78,7 @@ def test_show(threads, db):
 
     data = json.loads(threads("show", db, "done", "--json"))
     assert (data["turns"], data["state"]["unit"]) == (2, "°C")
+    assert data["messages"][3].pop("id")
     assert data["messages"][3] == {"role": "assistant", "content": "Cold."}
 
 
