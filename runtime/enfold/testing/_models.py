@@ -9,20 +9,22 @@ from types import AsyncGeneratorType, CoroutineType
 from typing import Any
 
 from .._api.requests import ModelRequest
-from ..events import Emit, ReasoningDelta, TextDelta
+from .._values.deltas import whole_calls
+from ..events import Emit, ReasoningDelta, TextDelta, ToolCallDelta
 from ..messages import AssistantMessage, ToolCall
 from ..models import Model
 
 Answer = str | AssistantMessage | ToolCall | list[ToolCall]
 
 _words = re.compile(r"\s*\S+|\s+").findall
+_json_pieces = re.compile(r"[^:,]*[:,]|[^:,]+").findall
 
 
 class FunctionModel(Model):
     """Answers with what `function(request)` returns: text, tool calls or a whole message.
 
-    Streamed, the text comes word by word. To choose the deltas, or to fail midway, make
-    `function` an async generator of strings; it may end with a whole message.
+    Streamed, the text comes word by word, and arguments in pieces. To choose the deltas, or to
+    fail midway, make `function` an async generator of strings; it may end with a whole message.
     """
 
     provider = "test"
@@ -55,6 +57,7 @@ class FunctionModel(Model):
                 await emit(ReasoningDelta(word))
             for word in _words(reply.content):
                 await emit(TextDelta(word))
+            await _emit_calls(reply, emit)
         return reply
 
 
@@ -115,4 +118,12 @@ async def _collect(pieces: Any, emit: Emit | None) -> AssistantMessage:
             text.append(piece)
             if emit is not None:
                 await emit(TextDelta(piece))
+    if emit is not None:
+        await _emit_calls(reply, emit)
     return reply if reply.content else reply.replace(content="".join(text))
+
+
+async def _emit_calls(reply: AssistantMessage, emit: Emit) -> None:
+    for call in whole_calls(reply):
+        for piece in _json_pieces(call.text):
+            await emit(ToolCallDelta(call.index, call.id, call.name, piece))

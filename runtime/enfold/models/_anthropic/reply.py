@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 import msgspec
 
 from ...errors import RefusalError
-from ...events import Delta, ReasoningDelta, TextDelta
+from ...events import ReasoningDelta, TextDelta
 from ...messages import AssistantMessage, Usage
 from .._common.failures import error_from_body
-from .._common.wire import KEEP_ALIVE, SIGN_OF_LIFE, Decoder, Json, decode_object, tool_call
+from .._common.wire import (
+    KEEP_ALIVE,
+    SIGN_OF_LIFE,
+    Decoder,
+    Deltas,
+    Json,
+    StreamedCalls,
+    decode_object,
+    tool_call,
+)
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -35,7 +43,7 @@ class AnthropicDecoder(Decoder):
         self._usage: Json = {}
         self._stop: Json = {}
 
-    def feed(self, data: bytes) -> Sequence[Delta]:
+    def feed(self, data: bytes) -> Deltas:
         if data.startswith(b"[DONE]"):
             return KEEP_ALIVE
         event = _decode_event(data)
@@ -45,6 +53,8 @@ class AnthropicDecoder(Decoder):
             raise error_from_body(data)
         if event.type == "content_block_start" and (block := event.content_block):
             self._blocks[event.index] = block
+            if block.get("type") == "tool_use":
+                return (self.streamed.begin(event.index, block.get("id"), block.get("name")),)
             if block.get("text"):
                 return (TextDelta(block["text"]),)
             if block.get("thinking"):
@@ -61,7 +71,7 @@ class AnthropicDecoder(Decoder):
             return KEEP_ALIVE
         return ()
 
-    def _add(self, index: int, delta: Json) -> Sequence[Delta]:
+    def _add(self, index: int, delta: Json) -> Deltas:
         kind = delta["type"]
         if kind == "text_delta":
             self._pieces[index, "text"].append(delta["text"])
@@ -71,7 +81,8 @@ class AnthropicDecoder(Decoder):
             return (ReasoningDelta(delta["thinking"]),) if delta["thinking"] else SIGN_OF_LIFE
         if kind == "input_json_delta":
             self._pieces[index, "input"].append(delta["partial_json"])
-        elif kind == "signature_delta":
+            return self.streamed.add(index, delta["partial_json"])
+        if kind == "signature_delta":
             self._pieces[index, "signature"].append(delta["signature"])
         elif kind == "citations_delta":
             block = self._blocks[index]
@@ -90,6 +101,7 @@ class AnthropicDecoder(Decoder):
     def _take(self, reply: Json) -> None:
         self._blocks = dict(enumerate(reply.get("content") or ()))
         self._pieces.clear()  # a gateway that retries starts the message again
+        self.streamed = StreamedCalls()
         self._usage = reply.get("usage") or {}
         self._stop = reply
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from base64 import b64decode, b64encode
 from collections import defaultdict
-from collections.abc import Sequence
 
-from ...events import Delta, ReasoningDelta, TextDelta
+from ...events import ReasoningDelta, TextDelta
 from ...messages import AssistantMessage, Usage
-from .._common.wire import KEEP_ALIVE, SIGN_OF_LIFE, Decoder, Json, decode_object, tool_call
+from .._common.wire import KEEP_ALIVE, SIGN_OF_LIFE, Decoder, Deltas, Json, decode_object, tool_call
 
 _NEWS = {"role", "contentBlockIndex", "stopReason", "usage"}
 
@@ -46,24 +45,28 @@ class BedrockDecoder(Decoder):
         self._usage: Json | None = None
         self._reason: str | None = None
 
-    def feed(self, data: bytes) -> Sequence[Delta]:
+    def feed(self, data: bytes) -> Deltas:
         event = decode_object(data)  # the events' fields tell them apart
         if "delta" in event:
             return self._add(self._open[event["contentBlockIndex"]], event["delta"])
         if "start" in event:
-            self._open[event["contentBlockIndex"]].start = event["start"]
+            block = self._open[event["contentBlockIndex"]]
+            block.start = event["start"]
+            if (use := block.start.get("toolUse")) and use.get("type") != "server_tool_use":
+                return (self.streamed.begin(block, use.get("toolUseId"), use.get("name")),)
             return SIGN_OF_LIFE
         self._reason = event.get("stopReason", self._reason)
         self._usage = event.get("usage", self._usage)
         self.done = self._reason is not None and self._usage is not None
         return () if event.keys() & _NEWS else KEEP_ALIVE
 
-    def _add(self, block: _OpenBlock, delta: Json) -> Sequence[Delta]:
+    def _add(self, block: _OpenBlock, delta: Json) -> Deltas:
         if "text" in delta:
             block.pieces["text"].append(delta["text"])
             return (TextDelta(delta["text"]),)
         if "toolUse" in delta:
             block.pieces["input"].append(delta["toolUse"]["input"])
+            return self.streamed.add(block, delta["toolUse"]["input"])
         block.results += delta.get("toolResult", ())
         thought = delta.get("reasoningContent", {})
         for key in thought.keys() & {"signature", "redactedContent"}:

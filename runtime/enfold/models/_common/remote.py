@@ -12,6 +12,7 @@ from zlib import crc32
 import anyio
 
 from ..._api.model import Model
+from ..._values.deltas import whole_calls
 from ...errors import AuthError, ModelError, TransportError
 from ...events import Emit, ReasoningDelta, TextDelta
 from ...messages import AssistantMessage
@@ -153,6 +154,9 @@ class RemoteModel(Model):
                 await emit(ReasoningDelta(message.reasoning))
             if message.content:
                 await emit(TextDelta(message.content))
+        if emit is not None:
+            for delta in whole_calls(message, decoder.streamed.with_arguments if streamed else ()):
+                await emit(delta)
         return message
 
 

@@ -22,7 +22,7 @@ from ...errors import (
     RefusalError,
     ServerError,
 )
-from ...events import Delta, TextDelta
+from ...events import Delta, TextDelta, ToolCallDelta
 from ...messages import (
     AssistantMessage,
     FinishReason,
@@ -44,8 +44,12 @@ Json = dict[str, Any]
 encode = msgspec.json.Encoder().encode
 decode_object = msgspec.json.Decoder(Json).decode
 
-SIGN_OF_LIFE: Sequence[Delta] = (TextDelta(""),)
-KEEP_ALIVE: Sequence[Delta] = []  # no deltas, like (), but from an event that adds nothing
+Deltas = Sequence[Delta | ToolCallDelta]
+
+# The model is writing something that is not shown, such as a signature.
+SIGN_OF_LIFE: Deltas = (TextDelta(""),)
+# The event was only a ping. It is compared by identity, so that pings do not reset the timeout.
+KEEP_ALIVE: Deltas = []
 
 # Fillers for the turns that a provider insists on. They never enter the history.
 GO_ON = "Continue."
@@ -61,6 +65,32 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}").fullmatch
 
 
+class StreamedCalls:
+    """Numbers the calls of a stream as they begin, and makes the deltas of their arguments.
+
+    A `key` is whatever the provider tells its calls apart by, such as the index of a block.
+    """
+
+    def __init__(self) -> None:
+        self.with_arguments: set[int] = set()  # the indexes of the calls that have had any
+        self._calls: dict[object, ToolCallDelta] = {}
+
+    def begin(self, key: object, call_id: str | None, name: str | None) -> ToolCallDelta:
+        """Start a call, or give it the id or name that it lacked when it started."""
+        index = self._calls[key].index if key in self._calls else len(self._calls)
+        self._calls[key] = ToolCallDelta(index, call_id or "", name or "", "")
+        return self._calls[key]
+
+    def add(self, key: object, text: str) -> Deltas:
+        """A call that was never begun is to one of the provider's own tools, and is not shown."""
+        call = self._calls.get(key)
+        if call is None:
+            return SIGN_OF_LIFE
+        if text.strip():
+            self.with_arguments.add(call.index)
+        return (ToolCallDelta(call.index, call.id, call.name, text),)
+
+
 class Decoder(ABC):
     """Builds one reply, from the events of a stream or from a whole body.
 
@@ -73,9 +103,10 @@ class Decoder(ABC):
         self.issuer = issuer
         self.prefix = prefix
         self.done = False  # the stream's last event has come
+        self.streamed = StreamedCalls()
 
     @abstractmethod
-    def feed(self, data: bytes) -> Sequence[Delta]:
+    def feed(self, data: bytes) -> Deltas:
         """Take one event of a stream. For a ping, or an empty event, return `KEEP_ALIVE`."""
 
     @abstractmethod
@@ -85,7 +116,7 @@ class Decoder(ABC):
     @abstractmethod
     def message(self) -> AssistantMessage: ...
 
-    def flush(self) -> Sequence[Delta]:
+    def flush(self) -> Deltas:
         """What was held back until the end of the stream."""
         return ()
 

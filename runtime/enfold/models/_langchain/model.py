@@ -10,6 +10,7 @@ import msgspec
 from ..._api.model import Model
 from ..._support.concurrency import run_to_end
 from ..._support.extras import needs_extra
+from ..._values.deltas import whole_calls
 from ...errors import (
     AuthError,
     BadReplyError,
@@ -21,14 +22,16 @@ from ...errors import (
     ServerError,
     TransportError,
 )
-from ...events import Delta, Emit, ReasoningDelta, TextDelta
+from ...events import Delta, Emit, ReasoningDelta, TextDelta, ToolCallDelta
 from ...langchain import needs_asyncio, to_blocks
 from ...messages import AssistantMessage, Message, ToolMessage, Usage, UserMessage
 from .._common.failures import MAX_DETAIL, error_from_body, is_too_large
 from .._common.wire import (
     SIGN_OF_LIFE,
     Cutter,
+    Deltas,
     Json,
+    StreamedCalls,
     build_reply,
     is_cut_off,
     merged_settings,
@@ -79,13 +82,20 @@ class LangChainModel(Model):
 
     async def generate(self, request: ModelRequest, emit: Emit | None) -> AssistantMessage:
         needs_asyncio(f"The LangChain model {self.name}")
+        streamed = _ChunkedCalls()
         try:
-            return self._reply(await self._call(request, emit))
+            reply = self._reply(await self._call(request, emit, streamed))
         except ModelError as error:
             error.model = error.model or self.id
             raise
+        if emit is not None:
+            for delta in whole_calls(reply, streamed.with_arguments):
+                await emit(delta)
+        return reply
 
-    async def _call(self, request: ModelRequest, emit: Emit | None) -> lc.AIMessage:
+    async def _call(
+        self, request: ModelRequest, emit: Emit | None, streamed: _ChunkedCalls
+    ) -> lc.AIMessage:
         messages = [self._message(message) for message in with_unique_ids(request.messages, bool)]
         if request.system_prompt:
             messages.insert(0, lc.SystemMessage(request.system_prompt))
@@ -100,7 +110,7 @@ class LangChainModel(Model):
         try:
             while (chunk := await _next(stream)) is not None:
                 chunks.append(chunk)
-                for delta in _deltas(chunk):
+                for delta in _deltas(chunk, streamed):
                     await emit(delta)
         finally:
             await run_to_end(stream.aclose)  # a cancelled run must not leak its response
@@ -189,10 +199,34 @@ async def _next(stream: AsyncGenerator[Any]) -> Any:
         raise _translate(error) from error
 
 
-def _deltas(chunk: lc.AIMessage) -> Sequence[Delta]:
+class _ChunkedCalls(StreamedCalls):
+    """Groups the chunks of calls as LangChain does when it adds them up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: dict[object, list[tuple[object, ToolCallDelta]]] = {}
+
+    def take(self, chunk: lc.ToolCallChunk) -> Deltas:
+        # A chunk joins the first call with its index, unless the two have different ids.
+        index, call_id, name = chunk.get("index"), chunk.get("id") or "", chunk.get("name") or ""
+        calls = [] if index is None else self._seen.setdefault(index, [])
+        for at, (key, call) in enumerate(calls):
+            if not (call_id and call.id) or call_id == call.id:
+                calls[at] = key, self.begin(key, call.id or call_id, call.name + name)
+                break
+        else:
+            key = object()
+            calls.append((key, self.begin(key, call_id, name)))
+        return self.add(key, chunk.get("args") or "")
+
+
+def _deltas(chunk: lc.AIMessage, streamed: _ChunkedCalls) -> Deltas:
     blocks = cast(list[Json], chunk.content_blocks)
-    deltas = ReasoningDelta(_joined(blocks, "reasoning")), TextDelta(_joined(blocks, "text"))
-    return [delta for delta in deltas if delta.text] or SIGN_OF_LIFE
+    texts = ReasoningDelta(_joined(blocks, "reasoning")), TextDelta(_joined(blocks, "text"))
+    deltas: list[Delta | ToolCallDelta] = [delta for delta in texts if delta.text]
+    for piece in getattr(chunk, "tool_call_chunks", ()):
+        deltas += streamed.take(piece)
+    return deltas or SIGN_OF_LIFE
 
 
 def _joined(blocks: list[Json], kind: str) -> str:

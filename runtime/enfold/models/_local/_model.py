@@ -14,8 +14,9 @@ from anyio.streams.memory import MemoryObjectSendStream
 
 from ..._api.model import Model
 from ..._support.concurrency import task_group
+from ..._values.deltas import whole_calls
 from ...errors import BadReplyError, ModelError
-from ...events import Delta, Emit, TextDelta
+from ...events import Delta, Emit, TextDelta, ToolCallDelta
 from .._common.wire import encode, writing_json
 from .._openai.chat_reply import ChatDecoder
 from .._openai.chat_request import Dialect, chat_request
@@ -73,11 +74,11 @@ class LocalModel(Model):
         model that is made to answer through a tool writes prose instead, which it may not end.
         """
 
-        async def unseen(delta: Delta) -> None:
+        async def calls_only(delta: Delta | ToolCallDelta) -> None:
             if emit is not None:
-                await emit(TextDelta(""))
+                await emit(delta if isinstance(delta, ToolCallDelta) else TextDelta(""))
 
-        draft = await self._generate(self._encode(request.replace(output=None)), unseen)
+        draft = await self._generate(self._encode(request.replace(output=None)), calls_only)
         if draft.tool_calls:
             return draft
         answer = await self._generate(self._encode(request.replace(tools=[])), emit)
@@ -108,10 +109,11 @@ class LocalModel(Model):
                                 await emit(delta)
         if not decoder.is_complete():
             raise BadReplyError("llama.cpp stopped before the end of the reply.")
+        held_back, reply = decoder.flush(), decoder.message()
         if emit is not None:
-            for delta in decoder.flush():
+            for delta in (*held_back, *whole_calls(reply, decoder.streamed.with_arguments)):
                 await emit(delta)
-        return decoder.message()
+        return reply
 
     async def _produce(self, body: bytes, send: MemoryObjectSendStream[bytes]) -> None:
         def offer(chunk: bytes) -> bool:

@@ -12,7 +12,16 @@ from ...errors import BadReplyError, RefusalError
 from ...events import Delta, ReasoningDelta, TextDelta
 from ...messages import NO_USAGE, AssistantMessage, Usage
 from .._common.failures import error_from_body
-from .._common.wire import KEEP_ALIVE, SIGN_OF_LIFE, Decoder, Json, encode, is_cut_off, tool_call
+from .._common.wire import (
+    KEEP_ALIVE,
+    SIGN_OF_LIFE,
+    Decoder,
+    Deltas,
+    Json,
+    encode,
+    is_cut_off,
+    tool_call,
+)
 
 
 class _Function(Struct, gc=False):
@@ -64,6 +73,7 @@ class _OpenCall:
         self.id = self.name = ""
         self.arguments: list[str] = []
         self.extra: Any = None
+        self.index = -1  # its place in the reply, once it has a name or arguments
 
     def is_followed_by(self, call: _Call, function: _Function) -> bool:
         """Whether a delta starts another call. Some servers give every call the same index."""
@@ -129,7 +139,7 @@ class ChatDecoder(Decoder):
         self._reason: str | None = None
         self._answered = False
 
-    def feed(self, data: bytes) -> Sequence[Delta]:
+    def feed(self, data: bytes) -> Deltas:
         if data.startswith(b"[DONE]"):
             self.done = True
             return ()
@@ -156,7 +166,7 @@ class ChatDecoder(Decoder):
     def is_complete(self) -> bool:
         return self.done or bool(self._reason and self._usage)
 
-    def flush(self) -> Sequence[Delta]:
+    def flush(self) -> Deltas:
         return self._record(*self._tags.close())
 
     def _choice(self, data: bytes) -> _Choice | None:
@@ -176,7 +186,7 @@ class ChatDecoder(Decoder):
                 return choice
         return None
 
-    def _add(self, part: _Part) -> Sequence[Delta]:
+    def _add(self, part: _Part) -> Deltas:
         self._answered = True
         text = part.content or ""
         thought = part.reasoning_content or part.reasoning
@@ -198,12 +208,11 @@ class ChatDecoder(Decoder):
         if part.extra_content:
             self._private["extra_content"] = part.extra_content
         if part.tool_calls:
-            for call in part.tool_calls:
-                self._add_call(call)
-            return self._record(thought, text) or SIGN_OF_LIFE
+            pieces = [piece for call in part.tool_calls for piece in self._add_call(call)]
+            return [*self._record(thought, text), *pieces]
         return self._record(thought, text)
 
-    def _record(self, thought: str, text: str) -> Sequence[Delta]:
+    def _record(self, thought: str, text: str) -> Deltas:
         deltas: list[Delta] = []
         if thought:
             self._reasoning.append(thought)
@@ -213,7 +222,7 @@ class ChatDecoder(Decoder):
             deltas.append(TextDelta(text))
         return deltas
 
-    def _add_call(self, call: _Call) -> None:
+    def _add_call(self, call: _Call) -> Deltas:
         function = call.function or _Function()
         current = self._call_at.get(call.index)
         if call.index is None and call.id and not function.name:
@@ -225,9 +234,14 @@ class ChatDecoder(Decoder):
         current.extra = call.extra_content or current.extra
         if function.name and function.name != current.name:  # else it is only repeated
             current.name += function.name
-        if arguments := function.arguments:
-            is_text = isinstance(arguments, str)
-            current.arguments.append(arguments if is_text else encode(arguments).decode())
+        arguments = function.arguments or ""
+        text = arguments if isinstance(arguments, str) else encode(arguments).decode()
+        if text:
+            current.arguments.append(text)
+        if not (current.name or current.arguments):  # some servers send calls that stay empty
+            return SIGN_OF_LIFE
+        current.index = self.streamed.begin(current, current.id, current.name).index
+        return self.streamed.add(current, text)
 
     def _add_detail(self, detail: Json) -> str:
         """Join a piece of OpenRouter's `reasoning_details` to its block, and give its text."""
@@ -252,7 +266,7 @@ class ChatDecoder(Decoder):
             raise RefusalError(f"The model declined to answer: {''.join(self._refusal)}")
         if not (self._answered or self._reason):
             raise BadReplyError("The reply has no message in it.")
-        calls = [call for call in self._calls if call.name or call.arguments]
+        calls = sorted((call for call in self._calls if call.index >= 0), key=lambda c: c.index)
         private = self._private
         if any(call.extra for call in calls):
             private["calls"] = [call.extra for call in calls]

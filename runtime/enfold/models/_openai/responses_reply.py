@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from ...errors import BadReplyError, RefusalError
-from ...events import Delta, ReasoningDelta, TextDelta
+from ...events import ReasoningDelta, TextDelta
 from ...messages import AssistantMessage, ToolCall, Usage
 from .._common.failures import error_from_body
-from .._common.wire import KEEP_ALIVE, SIGN_OF_LIFE, Decoder, Json, decode_object, tool_call
+from .._common.wire import KEEP_ALIVE, SIGN_OF_LIFE, Decoder, Deltas, Json, decode_object, tool_call
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -34,7 +33,7 @@ class ResponsesDecoder(Decoder):
         self._finished: list[tuple[int, Json]] = []
         self._response: Json = {}
 
-    def feed(self, data: bytes) -> Sequence[Delta]:
+    def feed(self, data: bytes) -> Deltas:
         if data.startswith(b"[DONE]"):
             return KEEP_ALIVE
         event = _decode_event(data)
@@ -43,8 +42,15 @@ class ResponsesDecoder(Decoder):
             return (TextDelta(event.delta or ""),)
         if kind in ("response.reasoning_text.delta", "response.reasoning_summary_text.delta"):
             return (ReasoningDelta(event.delta or ""),)
+        if kind == "response.function_call_arguments.delta":
+            return self.streamed.add(event.output_index, event.delta or "")
         if kind == "error" or event.error:
             raise error_from_body(data)
+        if event.item and event.item.get("type") == "function_call":
+            item = event.item
+            call = self.streamed.begin(event.output_index, item.get("call_id"), item.get("name"))
+            if kind == "response.output_item.added":
+                return (call,)
         if kind == "response.output_item.done" and event.item:
             self._finished.append((event.output_index or 0, event.item))
         elif kind in _ENDS:
