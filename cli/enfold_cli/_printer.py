@@ -12,6 +12,7 @@ from enfold import (
     Paused,
     Progress,
     Reply,
+    SubagentEvent,
     TextDelta,
     ToolEnd,
     ToolStart,
@@ -55,6 +56,9 @@ class EventPrinter:
                 self.note(f"-> {describe_call(call)}")
             case ToolEnd(call, result):
                 self.note(f"<- {call.name}{' failed' if result.is_error else ''}: {result.text}")
+            case SubagentEvent(path, ToolStart(call)):
+                names = " > ".join(step.partition(":")[0] for step in path)
+                self.note(f"{names} -> {describe_call(call)}")
             case Progress(data):
                 self.note(as_text(data))
             case Paused(interrupts):

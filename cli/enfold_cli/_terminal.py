@@ -11,6 +11,7 @@ import msgspec
 
 from enfold import (
     AssistantMessage,
+    File,
     Image,
     Message,
     StopReason,
@@ -65,6 +66,12 @@ def describe_call(call: ToolCall) -> str:
     return one_line(f"{call.name} {call.broken_args or as_text(call.args)}")
 
 
+def describe_part(part: str | Image | File) -> str:
+    if isinstance(part, File):
+        return f"[file {one_line(part.name or part.media_type, 60)}, {len(part.data):,} bytes]"
+    return f"[image {one_line(part.url, 60)}]" if isinstance(part, Image) else safe(part)
+
+
 def describe_message(message: Message) -> Iterator[str]:
     heading = message.role
     if isinstance(message, ToolMessage):
@@ -74,7 +81,6 @@ def describe_message(message: Message) -> Iterator[str]:
     yield f"{one_line(heading)}:"
     # Indented, so that no text can pass for another message.
     for part in [message.content] if isinstance(message.content, str) else message.content:
-        text = f"[image {one_line(part.url, 60)}]" if isinstance(part, Image) else safe(part)
-        yield from (f"  {line}" for line in text.splitlines())
+        yield from (f"  {line}" for line in describe_part(part).splitlines())
     if isinstance(message, AssistantMessage):
         yield from (f"  -> {describe_call(call)}" for call in message.tool_calls)

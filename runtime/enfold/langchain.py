@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
@@ -12,8 +13,10 @@ import msgspec
 from ._api.run import Run
 from ._api.tool import ForeignTool, Tool
 from ._support.extras import needs_extra
+from ._values.files import bare_type, wire_filename
+from ._values.input import file_part
 from .errors import EnfoldError
-from .messages import Content, Image, ToolMessage
+from .messages import Content, File, Image, Part, ToolMessage
 
 with needs_extra("langchain"):
     from langchain_core import messages as lc
@@ -134,11 +137,18 @@ def _result(tool: BaseTool, output: Any, returned: list[Any]) -> Any:
     return ToolMessage(content, is_error=output.status == "error")
 
 
-def _part(block: Any) -> str | Image:
+def _part(block: Any) -> Part:
     if block["type"] == "text":
         return str(block["text"])
     if block["type"] == "image" and (block.get("url") or block.get("base64")):
         return Image(block.get("url") or f"data:{block.get('mime_type')};base64,{block['base64']}")
+    if block["type"] == "text-plain" and block.get("text") is not None:
+        data = str(block["text"]).encode(errors="replace")
+        return File(data, "text/plain", str(block.get("title") or ""))
+    if block["type"] in ("file", "text-plain") and block.get("base64"):
+        with suppress(ValueError):
+            return file_part({"filename": block.get("title"), **block})
+        return "[A file that cannot be read: it has no media type, or its data is not base64.]"
     return msgspec.json.encode(block.get("value", block), enc_hook=str).decode()
 
 
@@ -147,9 +157,12 @@ def to_blocks(content: Content) -> str | list[Any]:
     return content if isinstance(content, str) else [_block(part) for part in content]
 
 
-def _block(part: str | Image) -> dict[str, str]:
+def _block(part: Part) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
+    if isinstance(part, File):
+        file = {"type": "file", "mime_type": bare_type(part), "base64": part.base64}
+        return file | {"extras": {"filename": wire_filename(part)}}
     if inline := part.inline():
         return {"type": "image", "mime_type": inline[0], "base64": inline[1]}
     return {"type": "image", "url": part.url}

@@ -6,10 +6,10 @@ import os
 import re
 import shutil
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 from zlib import crc32
 
 import anyio
@@ -19,8 +19,9 @@ import msgspec
 from ._api.tool import ForeignTool, Tool, Toolset
 from ._support.concurrency import task_group, unwrap
 from ._support.extras import needs_extra
+from ._values.files import from_base64
 from .errors import EnfoldError
-from .messages import Image, ToolMessage
+from .messages import Image, Part, ToolMessage
 
 with needs_extra("mcp"):
     import mcp
@@ -225,7 +226,7 @@ async def _list_tools(client: mcp.Client) -> list[types.Tool]:
     return tools
 
 
-def _part(block: types.ContentBlock) -> str | Image:
+def _part(block: types.ContentBlock) -> Part:
     match block:
         case types.TextContent():
             return block.text
@@ -233,7 +234,10 @@ def _part(block: types.ContentBlock) -> str | Image:
             return Image(f"data:{block.mime_type};base64,{block.data}")
         case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
             return resource.text
-        case types.EmbeddedResource(resource=resource):
+        case types.EmbeddedResource(resource=types.BlobResourceContents() as resource):
+            with suppress(ValueError):
+                name = unquote(urlsplit(str(resource.uri)).path.rpartition("/")[2])
+                return from_base64(resource.blob, resource.mime_type, name)
             return f"[A binary resource that cannot be shown: {resource.uri}]"
         case types.ResourceLink():
             return f"[A link to the resource {block.name}: {block.uri}]"

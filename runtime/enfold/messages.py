@@ -7,6 +7,7 @@ them. A subclass that holds more, or has a `__dict__`, says `gc=True`.
 from __future__ import annotations
 
 import base64
+import codecs
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, NoReturn, Self
@@ -20,6 +21,13 @@ FinishReason = Literal["stop", "tool_calls", "paused", StopReason]
 
 _YEAR_10000 = 253_402_300_800
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+( *;[ -~]*)?", re.ASCII)
+_TEXT_TYPE = re.compile(
+    r"(text/[^;]+|[^;]+\+(json|xml|yaml)|message/rfc822|application/(x-)?"
+    r"(json|jsonl|ndjson|xml|yaml|toml|csv|sql|javascript|typescript|sh|tex|latex)) *(;|$)"
+)
+_CHARSET = re.compile(r';\s*charset="?([^";\s]+)')
+# Python has these codecs too, but they are not character sets, and some take quadratic time.
+_NOT_CHARSETS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape"}
 
 
 class _Value(Struct, frozen=True, omit_defaults=True):
@@ -106,6 +114,23 @@ class File(_Value, frozen=True, tag="file", gc=False):
     def base64(self) -> str:
         """The data as base64 text, which is made at each use."""
         return base64.b64encode(self.data).decode()
+
+    @property
+    def text(self) -> str | None:
+        """The content of a text file, read as UTF-8 or in the `charset` of its media type.
+
+        It is None for any other type, and for data that is not valid in that charset.
+        """
+        if not _TEXT_TYPE.match(self.media_type):
+            return None
+        charset = _CHARSET.search(self.media_type)
+        try:
+            codec = codecs.lookup(charset[1] if charset else "utf-8").name
+            if codec in _NOT_CHARSETS:
+                return None
+            return self.data.decode(codec).removeprefix("\ufeff")
+        except (LookupError, ValueError):
+            return None
 
     def __repr__(self) -> str:
         return f"File(<{len(self.data)} bytes>, {self.media_type!r}, name={self.name!r})"

@@ -10,11 +10,13 @@ from enfold import (
     AssistantMessage,
     BadReplyError,
     ContextOverflowError,
+    File,
     Message,
     Model,
     ToolMessage,
 )
 
+from .._text_files import split_text
 from ._tokens import estimate_tokens, fitting
 
 PROMPT = """\
@@ -71,9 +73,9 @@ def _next_piece(transcript: str, start: int, tokens: int) -> str:
 
 
 def _line(message: Message) -> str:
-    content = message.content
-    if not isinstance(content, str):
-        content = " ".join(part if isinstance(part, str) else "(an image)" for part in content)
+    content, others = split_text(message)
+    for part in others:
+        content += f" (a file {part.name})" if isinstance(part, File) else " (an image)"
     if isinstance(message, ToolMessage):
         return f"{'error' if message.is_error else 'result'} of {message.name or 'tool'}: {content}"
     if isinstance(message, AssistantMessage):

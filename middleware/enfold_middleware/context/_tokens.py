@@ -5,17 +5,19 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable
 
-from enfold import AssistantMessage, Message
+from enfold import AssistantMessage, File, Image, Message
 
 _PER_MESSAGE = 4
 _PER_IMAGE = 1000
+_BYTES_PER_TOKEN = 100  # in a document such as a PDF, most of which is fonts and pictures
 
 
 def estimate_tokens(messages: Iterable[Message] | str) -> int:
     """About how many tokens some messages, or one string, take.
 
     Four ASCII characters count as one token, as do two of Cyrillic, Greek or Arabic, or one of
-    Chinese, Japanese or Korean. An image counts as 1,000.
+    Chinese, Japanese or Korean. An image counts as 1,000 and a text file as its text. Any other
+    file counts as one token for 100 bytes, and at least as an image.
     """
     if isinstance(messages, str):
         return _text_tokens(messages)
@@ -32,12 +34,22 @@ def _text_tokens(text: str) -> int:
     return (quarters + 3) // 4
 
 
+def _part_tokens(part: str | Image | File) -> int:
+    if isinstance(part, str):
+        return _text_tokens(part)
+    if isinstance(part, Image):
+        return _PER_IMAGE
+    if (text := part.text) is not None:
+        return _text_tokens(part.name) + _text_tokens(text)
+    return max(_PER_IMAGE, len(part.data) // _BYTES_PER_TOKEN)
+
+
 def _message_tokens(message: Message) -> int:
     content = message.content
     if isinstance(content, str):
         tokens = _text_tokens(content)
     else:
-        tokens = sum(_text_tokens(p) if isinstance(p, str) else _PER_IMAGE for p in content)
+        tokens = sum(map(_part_tokens, content))
     if isinstance(message, AssistantMessage):
         for call in message.tool_calls:
             args = call.broken_args or repr(call.args)

@@ -25,6 +25,7 @@ from enfold import (
 
 from .._instructions import with_instructions
 from .._options import check_count, check_numbers
+from .._text_files import split_text
 from .._tool_names import names_of
 from ..context import estimate_tokens
 from ._deadline import Deadline, OutOfTime
@@ -107,7 +108,8 @@ class Filesystem(Middleware):
                 break
             if not isinstance(message, ToolMessage) or message.name == "read_file":
                 continue
-            if estimate_tokens(message.text) > limit and not message.text.startswith(_MOVED):
+            text, _ = split_text(message)
+            if estimate_tokens(text) > limit and not text.startswith(_MOVED):
                 try:
                     moved[index] = self._evict(run, message, limit)
                 except Refused as error:
@@ -115,7 +117,7 @@ class Filesystem(Middleware):
         return {"messages": [moved.get(n, m) for n, m in enumerate(messages)]} if moved else None
 
     def _evict(self, run: Run, result: ToolMessage, limit: int) -> ToolMessage:
-        text = result.text
+        text, others = split_text(result)
         data = self._encoded(text)
         path = f"{FOLDER}/{sha256(data).hexdigest()[:16]}.txt"
         self._storage.write_private(run, path, data)
@@ -124,9 +126,7 @@ class Filesystem(Middleware):
             f"{_MOVED} All {len(text):,} characters are in the file {path}: use read_file. "
             f"Its start and its end follow.]\n{text[:size]}\n[...]\n{text[-size:]}"
         )
-        images = [] if isinstance(result.content, str) else result.content
-        images = [part for part in images if not isinstance(part, str)]
-        return result.replace(content=[preview, *images] if images else preview)
+        return result.replace(content=[preview, *others] if others else preview)
 
     def _encoded(self, text: str) -> bytes:
         data = printable(text).encode()

@@ -11,7 +11,7 @@ import anyio
 import msgspec
 from anyio import to_thread
 
-from enfold import AssistantMessage, Message, MiddlewareError, Run, State, ToolMessage, Update
+from enfold import AssistantMessage, File, Message, MiddlewareError, Run, State, ToolMessage, Update
 
 from .._calling import maybe_await
 from .._options import check_numbers, one_of
@@ -149,6 +149,9 @@ async def _classify(classifier: Classifier, text: str) -> Verdict:
 
 async def _text_of(message: Message) -> str:
     parts = [message.text]
+    for file in () if isinstance(message.content, str) else message.content:
+        if isinstance(file, File):
+            parts += file.name, file.text or ""
     if isinstance(message, AssistantMessage):
         parts.append(message.reasoning)
         for call in message.tool_calls:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Any, cast
 
-from enfold import AssistantMessage, Delta, Message, Run, ToolCall
+from enfold import AssistantMessage, Delta, File, Message, Run, ToolCall
 
 from ._guard import Guard, M, Source
 from ._pacing import give_way
@@ -72,11 +72,24 @@ async def rewrite_call(call: ToolCall, rewriter: Rewriter) -> ToolCall:
     return call.replace(args=args, broken_args=broken)
 
 
+async def rewrite_file(file: File, rewriter: Rewriter) -> File:
+    """The name of any file is rewritten, and the content of a text file."""
+    if (name := await rewriter.whole(file.name)) != file.name:
+        file = file.replace(name=name)
+    text = file.text
+    if text is None or (rewritten := await rewriter.whole(text)) == text:
+        return file
+    # The file's own charset may lack the characters of a replacement, so it becomes UTF-8.
+    return File(rewritten.encode(errors="replace"), file.media_type.partition(";")[0].strip(), name)
+
+
 async def rewrite_data(data: Any, rewriter: Rewriter, key: str = "") -> Any:
     """JSON data of the same shape. A number that is a value, as a card's may be, turns text."""
     await give_way()
     if isinstance(data, str):
         return await rewriter.whole(data, key)
+    if isinstance(data, File):
+        return await rewrite_file(data, rewriter)
     if type(data) in (int, float):
         text = await rewriter.whole(str(data), key)
         return data if text == str(data) else text

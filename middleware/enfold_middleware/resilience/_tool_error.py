@@ -7,14 +7,14 @@ from functools import partial
 from inspect import signature
 from typing import cast
 
-from enfold import Image, ToolFlow, ToolMessage, ToolRequest
+from enfold import File, Image, ToolFlow, ToolMessage, ToolRequest
 
 from .._calling import maybe_await
 from .._tool_names import ForTools, Tools
 from ._matching import Errors, error_types, is_one_of, stops_the_run
 from ._outcome import outcome_is_unknown
 
-ErrorContent = str | Sequence[str | Image] | None
+ErrorContent = str | Sequence[str | Image | File] | None
 Handler = Callable[[Exception, ToolRequest], ErrorContent | Awaitable[ErrorContent]]
 
 _MAX_DETAIL = 2000

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from .._values.input import Input, to_messages
 from ..errors import MiddlewareError
 from ..events import Emit
-from ..messages import AssistantMessage
+from ..messages import AssistantMessage, File
 from .driver import compose
 from .hook_checks import as_middleware, checked_hooks
 from .middleware import Hook, Middleware
@@ -44,13 +44,20 @@ class Model:  # not an ABC, whose isinstance check is slow
         """Make one attempt, with no retry, and raise a `ModelError` if it fails.
 
         The history in `request` is valid. If `emit` is given, await it with each delta as it
-        arrives. An empty `TextDelta` is a sign of life while something else, such as a tool
-        call, is being written. Get connections from `request.run.connection`.
+        arrives. An empty `TextDelta` is a sign of life while something that is not shown is
+        being written. Get connections from `request.run.connection`.
         """
         raise NotImplementedError(f"{type(self).__name__} is a Model, so define `generate`.")
 
     def supports_output_schema(self, request: ModelRequest) -> bool:
         """Whether `generate` can enforce `request.output`. If not, a tool stands in for it."""
+        return False
+
+    def supports_file(self, file: File) -> bool:
+        """Whether `generate` takes this file as it is. It is never given one that it does not.
+
+        Otherwise a text file reaches it as text, and any other is refused before it is stored.
+        """
         return False
 
     async def ask(
@@ -122,6 +129,9 @@ class WrappedModel(Model):
 
     def supports_output_schema(self, request: ModelRequest) -> bool:
         return self.model.supports_output_schema(request)
+
+    def supports_file(self, file: File) -> bool:
+        return self.model.supports_file(file)
 
     async def generate(self, request: ModelRequest, emit: Emit | None) -> AssistantMessage:
         return await self.model.generate(request.replace(model=self.model), emit)

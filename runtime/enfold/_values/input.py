@@ -10,17 +10,21 @@ import msgspec
 from ..messages import (
     AssistantMessage,
     Content,
+    File,
     Image,
     Message,
+    Part,
     SystemMessage,
     ToolCall,
     ToolMessage,
     UserMessage,
     _Message,
 )
+from .files import from_base64
 
-Input = str | Message | Mapping[str, Any] | Sequence[str | Image | _Message | Mapping[str, Any]]
+Input = Part | Message | Mapping[str, Any] | Sequence[Part | _Message | Mapping[str, Any]]
 _KINDS = set(get_args(Message))
+_PART_TYPES = ("text", "image_url", "file")
 
 
 def encodable(text: str) -> str:
@@ -34,10 +38,18 @@ def to_messages(input: Input) -> list[Message]:
         return [UserMessage(encodable(input))]
     if not isinstance(input, list | tuple):
         return [_message(input)]
-    kinds = set(map(type, input))
-    if Image in kinds:
-        return [UserMessage(input)]
-    return [*input] if kinds <= _KINDS else [_message(item) for item in input]
+    if set(map(type, input)) <= _KINDS:
+        return [*input]
+    if any(map(_is_part, input)):
+        return [_message({"role": "user", "content": input})]
+    return [_message(item) for item in input]
+
+
+def _is_part(item: Any) -> bool:
+    """Whether an item can only be a part of a message. A string can be a message as well."""
+    if isinstance(item, Mapping):
+        return "role" not in item and item.get("type") in _PART_TYPES
+    return isinstance(item, Image | File)
 
 
 def _message(item: Any) -> Message:
@@ -45,6 +57,8 @@ def _message(item: Any) -> Message:
         return item
     if isinstance(item, str):
         return UserMessage(encodable(item))
+    if isinstance(item, Image | File):
+        return UserMessage([item])
     if not isinstance(item, Mapping):
         raise TypeError(
             f"A message cannot be made from {type(item).__name__}. Pass a string, a message, "
@@ -66,15 +80,22 @@ def _from_dict(item: Mapping[str, Any]) -> Message:
     role = item["role"]
     if role in ("assistant", "ai"):
         calls = [_call(call) for call in item.get("tool_calls") or ()]
-        return AssistantMessage(UserMessage(_content(item.get("content") or "")).text, calls)
+        return AssistantMessage(_text(item.get("content") or ""), calls)
     if role in ("user", "human"):
         return UserMessage(_content(item["content"]))
     if role in ("system", "developer"):
-        return SystemMessage(UserMessage(_content(item["content"])).text)
+        return SystemMessage(_text(item["content"]))
     if role == "tool":
         content, failed = _content(item["content"]), bool(item.get("is_error"))
         return ToolMessage(content, str(item["tool_call_id"]), failed, str(item.get("name") or ""))
     raise ValueError(f"Unknown role {role!r}. Use user, assistant, system or tool.")
+
+
+def _text(content: Any) -> str:
+    message = UserMessage(_content(content))
+    if not isinstance(message.content, str) and File in map(type, message.content):
+        raise ValueError("Only a user's message or a tool's result can hold a file. Move it there.")
+    return message.text
 
 
 def _content(content: Any) -> Content:
@@ -85,15 +106,34 @@ def _content(content: Any) -> Content:
     return [_part(part) for part in content]
 
 
-def _part(part: Any) -> str | Image:
-    if isinstance(part, str | Image):
+def _part(part: Any) -> Part:
+    if isinstance(part, str):
+        return encodable(part)
+    if isinstance(part, Image | File):
         return part
     if part["type"] == "text":
         return encodable(part["text"])
     if part["type"] == "image_url":
         image = part["image_url"]
         return Image(encodable(image if isinstance(image, str) else image["url"]))
-    raise ValueError(f"Content of type {part['type']!r} is not supported. Use text or image_url.")
+    if part["type"] == "file":
+        return file_part(part)
+    raise ValueError(
+        f"Content of type {part['type']!r} is not supported. Use text, image_url or file."
+    )
+
+
+def file_part(part: Mapping[str, Any]) -> File | Image:
+    """A "file" part in OpenAI's form or in LangChain's."""
+    file = part.get("file") or part
+    data = file.get("file_data", file.get("base64"))
+    if data is None:
+        raise ValueError(
+            "A file cannot be given by id or by address. Put its content in `file_data`, as "
+            "'data:application/pdf;base64,...'."
+        )
+    name = file.get("filename") or (file.get("extras") or {}).get("filename")
+    return from_base64(data, file.get("mime_type"), name)
 
 
 def _call(call: Mapping[str, Any]) -> ToolCall:

@@ -27,7 +27,7 @@ from typing import Any
 
 import msgspec
 
-from ..messages import Image
+from ..messages import File, Image
 from .input import encodable
 from .schema import is_pydantic
 
@@ -69,6 +69,7 @@ class Converter:
 
     def __init__(self) -> None:
         self.unread: deque[tuple[Source, list[Any]]] = deque()
+        self.has_files = False
 
     def convert(self, value: Any) -> Any:
         # Most values are plain already, which msgspec can tell several times faster than a walk.
@@ -81,6 +82,9 @@ class Converter:
     def _plain(self, value: Any) -> Any:
         kind, plain = type(value), self._plain
         if kind in _AS_IS:
+            return value
+        if kind is File:
+            self.has_files = True
             return value
         if kind is float:  # JSON has no number for these three, and null would hide which it was
             return value if math.isfinite(value) else json.dumps(value)

@@ -9,7 +9,8 @@ from typing import Any
 
 from anyio.lowlevel import checkpoint
 
-from ..messages import Content, Image, ToolCall, ToolMessage
+from ..messages import Content, File, Image, Part, ToolCall, ToolMessage
+from .files import described
 from .input import encodable
 from .json_forms import Converter, NoJSONForm, Source, encode
 
@@ -80,7 +81,7 @@ def to_result(value: Any, call: ToolCall) -> ToolMessage:
     try:
         data = (reader := _Reader()).convert(value)
         reader.read()
-        return as_message(_content(value, data), call)
+        return as_message(_content(value, data, reader), call)
     except Exception as error:
         return _unreadable(error, value, call)
 
@@ -93,7 +94,7 @@ async def read_result(value: Any, call: ToolCall) -> ToolMessage:
         data = (reader := _Reader()).convert(value)
         if reader.unread:
             await reader.read_in_turns()
-        return as_message(_content(value, data), call)
+        return as_message(_content(value, data, reader), call)
     except Exception as error:
         return _unreadable(error, value, call)
 
@@ -110,21 +111,41 @@ def as_message(content: Content | ToolMessage, call: ToolCall) -> ToolMessage:
 def _encodable(content: Content) -> Content:
     if isinstance(content, str):
         return encodable(str.__str__(content))
-    return [
-        encodable(str.__str__(part)) if isinstance(part, str) else Image(encodable(part.url))
-        for part in content
-    ]
+    return [*map(_encodable_part, content)]
 
 
-def _content(value: Any, data: Any) -> Content:
-    """Text and images stay as they are, and anything else becomes JSON."""
-    if isinstance(data, Image):
+def _encodable_part(part: Part) -> Part:
+    if isinstance(part, str):
+        return encodable(str.__str__(part))
+    return Image(encodable(part.url)) if isinstance(part, Image) else part
+
+
+def _content(value: Any, data: Any, converter: Converter) -> Content:
+    """Text, images and files stay as they are, and anything else becomes JSON."""
+    if isinstance(data, Image | File):
         return [data]
     if isinstance(data, str) and isinstance(value, bytes | bytearray | memoryview):
         return data
-    if isinstance(data, list) and Image in map(type, data):
-        return [part if isinstance(part, str | Image) else encode(part) for part in data]
-    return encode(data)
+    is_parts = isinstance(data, list) and not {Image, File}.isdisjoint(map(type, data))
+    if not (is_parts or converter.has_files):
+        return encode(data)
+    parts: list[Part] = []
+    for item in data if is_parts else [data]:
+        files: list[File] = []
+        parts += [item if isinstance(item, Part) else encode(_without_files(item, files)), *files]
+    return parts
+
+
+def _without_files(data: Any, files: list[File]) -> Any:
+    """Move the files out of JSON data, where neither a model nor a guard could read them."""
+    if isinstance(data, File):
+        files.append(data)
+        return f"[See {described(data)}, which follows.]"
+    if isinstance(data, list):
+        return [_without_files(item, files) for item in data]
+    if isinstance(data, dict):
+        return {key: _without_files(item, files) for key, item in data.items()}
+    return data
 
 
 def _unreadable(error: Exception, value: Any, call: ToolCall) -> ToolMessage:
@@ -151,5 +172,6 @@ class _Previewer(Converter):
 def preview(value: Any) -> Content:
     """A value that must stay untouched. A part with no JSON form, or an iterator, is "<Type>"."""
     with suppress(Exception):
-        return _content(value, _Previewer().convert(value))
+        previewer = _Previewer()
+        return _content(value, previewer.convert(value), previewer)
     return encode(f"<{type(value).__name__}>")

@@ -11,7 +11,7 @@ import msgspec
 
 from .._api.requests import RunResult
 from .._values.schema import encode_other
-from ..events import Event, Paused, Progress, Reply, ToolEnd, ToolStart
+from ..events import Event, Paused, Progress, Reply, SubagentEvent, ToolEnd, ToolStart
 from ._outgoing import Offer, answer, message, tool_call
 from ._responses import SSEResponse, Write, frame
 
@@ -54,6 +54,8 @@ def _fields(event: Event, offer: Offer) -> dict[str, Any]:
             return {"type": "tool_end", "call": tool_call(call), "result": message(result)}
         case Paused(interrupts):
             return {"type": "paused", "interrupts": offer(interrupts)}
+        case SubagentEvent(path, inner):
+            return {"type": "subagent", "path": path, "event": _fields(inner, offer)}
         case Progress(data):
             return {"type": "progress", "data": progress_data(data)}
     fields: dict[str, Any] = msgspec.to_builtins(event)

@@ -28,12 +28,29 @@ class ImagePart(Struct, tag="image_url"):
     image_url: str | ImageAddress
 
 
+class FileData(Struct, omit_defaults=True):
+    """`file_data` is a `data:` URL, or base64 text whose type the `filename` tells."""
+
+    file_data: str | None = None
+    filename: str | None = None
+
+
+class FilePart(Struct, tag="file", omit_defaults=True):
+    """It has `file`, as in OpenAI's format, or `base64` and `mime_type`, as in LangChain's."""
+
+    file: FileData | None = None
+    base64: str | None = None
+    mime_type: str | None = None
+    filename: str | None = None
+    extras: FileData | None = None
+
+
 class IncomingMessage(Struct, omit_defaults=True):
     """It needs a `role`, as in OpenAI's format, or a `type`, as in LangChain's."""
 
     role: Role | None = None
     type: Role | None = None
-    content: str | list[TextPart | ImagePart] | None = None
+    content: str | list[TextPart | ImagePart | FilePart] | None = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
     name: str | None = None

@@ -13,6 +13,7 @@ from ..events import (
     ReasoningDelta,
     Reply,
     TextDelta,
+    ToolCallDelta,
     ToolEnd,
     ToolStart,
     Withdrawn,
@@ -47,12 +48,16 @@ class EventFilter(Struct, kw_only=True):
 
 
 class Tracer:
-    """The run is a chain, whose children are its model calls and tool calls."""
+    """The run is a chain, whose children are its model calls and tool calls.
+
+    A subagent's events are left out: clients join every `on_chat_model_stream` into one answer.
+    """
 
     def __init__(self, name: str, wanted: EventFilter, write: Write) -> None:
         self._wanted, self._write = wanted, write
         self._root = _Span("chain", name)
         self._model: _Span | None = None
+        self._named: set[int] = set()  # the calls of this reply whose name has been sent
         self._tools: dict[str, _Span] = {}
 
     async def start(self, input: Any) -> None:
@@ -70,6 +75,9 @@ class Tracer:
                 await self._of_model("stream", {"chunk": chunk(text)})
             case ReasoningDelta(text):
                 await self._of_model("stream", {"chunk": chunk("", reasoning_content=text)})
+            case ToolCallDelta():
+                pieces = {"tool_call_chunks": [self._call_chunk(event)]}
+                await self._of_model("stream", {"chunk": chunk("") | pieces})
             case Reply(reply):
                 await self._of_model("end", {"output": message(reply)})
             case Withdrawn() if self._model:
@@ -85,6 +93,14 @@ class Tracer:
                 span = _Span("progress", "progress", self._root.id)
                 await self._send(span, "on_custom_event", progress_data(payload))
 
+    def _call_chunk(self, delta: ToolCallDelta) -> dict[str, Any]:
+        """LangChain concatenates the names of a call's chunks, so only the first has one."""
+        piece = {"type": "tool_call_chunk", "index": delta.index, "args": delta.text}
+        if delta.index in self._named or not delta.name:
+            return piece | {"id": None, "name": None}
+        self._named.add(delta.index)
+        return piece | {"id": delta.id or None, "name": delta.name}
+
     async def _of_model(self, step: str, data: Any) -> None:
         if self._model is None:
             self._model = _Span("chat_model", "model")
@@ -92,6 +108,7 @@ class Tracer:
         await self._send(self._model, f"on_chat_model_{step}", data)
         if step == "end":
             self._model = None
+            self._named.clear()
 
     async def _send(self, span: _Span, event: str, data: Any) -> None:
         if self._wanted.passes(span):

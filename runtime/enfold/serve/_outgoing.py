@@ -12,11 +12,14 @@ from msgspec import UNSET, Struct, UnsetType, field
 
 from .._api.requests import RunResult
 from .._loop.result import stop_reason
+from .._values.files import data_url
 from .._values.schema import json_schema, to_json
 from ..events import Event, Interrupt, Reply, TextDelta, Withdrawn
 from ..messages import (
     AssistantMessage,
+    Image,
     Message,
+    Part,
     StopReason,
     ToolCall,
     ToolMessage,
@@ -107,15 +110,18 @@ def tool_call(call: ToolCall) -> dict[str, Any]:
     return {"type": "tool_call", "id": call.id, "name": call.name, "args": call.args}
 
 
+def _part(part: Part) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, Image):
+        return {"type": "image_url", "image_url": {"url": part.url}}
+    return {"type": "file", "file": {"filename": part.name, "file_data": data_url(part)}}
+
+
 def message(one: Message) -> dict[str, Any]:
     fields: dict[str, Any] = {"type": "system", "content": one.content, "additional_kwargs": {}}
     if not isinstance(one.content, str):
-        fields["content"] = [
-            {"type": "text", "text": part}
-            if isinstance(part, str)
-            else {"type": "image_url", "image_url": {"url": part.url}}
-            for part in one.content
-        ]
+        fields["content"] = [*map(_part, one.content)]
     if isinstance(one, UserMessage):
         fields["type"] = "human"
     elif isinstance(one, ToolMessage):

@@ -78,7 +78,11 @@ class Deleted(Struct):
     deleted: bool
 
 
-_EVENTS = "The answer; with `stream`, the run's events and then `end` or `error`."
+_EVENTS = (
+    "The answer; with `stream`, the run's events and then `end` or `error`. The events are `text`, "
+    "`reasoning`, `tool_call`, `withdrawn`, `reply`, `tool_start`, `tool_end`, `progress`, "
+    "`paused`, and `subagent`, whose `event` is one of a subagent's."
+)
 
 
 class ThreadRoutes:

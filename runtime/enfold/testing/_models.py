@@ -11,7 +11,7 @@ from typing import Any
 from .._api.requests import ModelRequest
 from .._values.deltas import whole_calls
 from ..events import Emit, ReasoningDelta, TextDelta, ToolCallDelta
-from ..messages import AssistantMessage, ToolCall
+from ..messages import AssistantMessage, File, ToolCall
 from ..models import Model
 
 Answer = str | AssistantMessage | ToolCall | list[ToolCall]
@@ -44,6 +44,9 @@ class FunctionModel(Model):
 
     def supports_output_schema(self, request: ModelRequest) -> bool:
         return self.native_output
+
+    def supports_file(self, file: File) -> bool:
+        return True
 
     async def generate(self, request: ModelRequest, emit: Emit | None) -> AssistantMessage:
         answer: Any = self.function(request)

@@ -6,7 +6,8 @@ import os
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from ...messages import AssistantMessage, Content, Image, Message, ToolCall, ToolMessage
+from ..._values.files import bare_type
+from ...messages import AssistantMessage, Content, File, Image, Message, Part, ToolCall, ToolMessage
 from .._common.remote import RemoteModel
 from .._common.schema import strict_schema
 from .._common.turns import (
@@ -152,14 +153,22 @@ def _image(image: Image) -> Json:
     return {"type": "image", "source": source}
 
 
+def _document(file: File) -> Json:
+    source = {"type": "base64", "media_type": bare_type(file), "data": file.base64}
+    title = {"title": file.name[:200]} if file.name.strip() else {}
+    return {"type": "document", "source": source, **title}
+
+
+def _part(part: Part) -> Json:
+    if isinstance(part, str):
+        return _text(part)
+    return _image(part) if isinstance(part, Image) else _document(part)
+
+
 def _content(content: Content) -> list[Json]:
     if isinstance(content, str):
         return [_text(content if content.strip() else EMPTY)]
-    blocks = [
-        _image(part) if isinstance(part, Image) else _text(part)
-        for part in content
-        if isinstance(part, Image) or part.strip()
-    ]
+    blocks = [_part(part) for part in content if not isinstance(part, str) or part.strip()]
     return blocks or [_text(EMPTY)]
 
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Collection, Iterator
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import anyio.to_thread
 
+from ..._values.files import EXTENSIONS, bare_type, described
 from ...errors import BadRequestError
-from ...messages import AssistantMessage, Content, Image, Message, ToolCall, ToolMessage
+from ...messages import AssistantMessage, Content, File, Image, Message, ToolCall, ToolMessage
 from .._common.remote import RemoteModel
 from .._common.schema import strict_schema
 from .._common.turns import (
@@ -33,7 +36,7 @@ from .._common.wire import (
     merged_settings,
     private_data,
     wire_name,
-    with_images_moved,
+    with_attachments_moved,
     with_mistral_ids,
     with_unique_ids,
 )
@@ -61,6 +64,12 @@ _FIELDS = {
     "requestMetadata",
     "serviceTier",
 }
+_DOCUMENT_TYPES = {
+    kind for kind, format in EXTENSIONS.items() if format in ("pdf", "doc", "docx", "xls", "xlsx")
+}
+_WITHOUT_DOCUMENTS = re.compile(
+    r"nova-micro|titan-text-premier|mistral-small|cohere\.command-light"
+)
 _AWS_URL = re.compile(
     r"https://[^/]*bedrock-runtime(?:-fips)?\.([\w-]+)\.(?:vpce\.)?amazonaws\.com(?:/|$)"
 )
@@ -68,8 +77,8 @@ _AWS_URL = re.compile(
 
 @cached_encoding
 def _tool(tool: Tool) -> Json:
-    described = {"description": tool.description} if tool.description else {}
-    return {"toolSpec": {"name": tool.name, **described, "inputSchema": {"json": tool.parameters}}}
+    about = {"description": tool.description} if tool.description else {}
+    return {"toolSpec": {"name": tool.name, **about, "inputSchema": {"json": tool.parameters}}}
 
 
 class Bedrock(RemoteModel):
@@ -129,6 +138,9 @@ class Bedrock(RemoteModel):
         # Converse refuses a schema for later Claudes, though Anthropic's own API takes one.
         return self._claude.version <= (4, 6) and self._claude.enforces(request)
 
+    def _known_file_types(self) -> Collection[str]:
+        return () if _WITHOUT_DOCUMENTS.search(self.name) else _DOCUMENT_TYPES
+
     def _prepare(self, request: ModelRequest, stream: bool) -> tuple[str, Json, Decoder]:
         settings = merged_settings(self.settings, request)
         tools: list[Any] = [*map(_tool, request.tools), *settings.pop("tools", ())]
@@ -136,7 +148,7 @@ class Bedrock(RemoteModel):
             tools = []
         texts, messages = split_system(request)
         messages = self._fitted(messages)
-        render = partial(self._blocks, has_tools=bool(tools))
+        render = partial(self._blocks, has_tools=bool(tools), numbers=count(1))
         turns, prefix = alternate(messages, render, (texts, tools))
         system: list[Json] = [{"text": text} for text in texts]
         if (hint := request.hints.get("cache")) is not None:
@@ -157,11 +169,12 @@ class Bedrock(RemoteModel):
 
     def _fitted(self, messages: list[Message]) -> list[Message]:
         """The history within the rules of the model's vendor."""
-        if self._is_nova_or_claude:
+        if self._claude.version[0] > 0:
             return messages
+        if self._is_nova:
+            return with_attachments_moved(with_unique_ids(messages), images=False)
         messages = (with_mistral_ids if "mistral." in self.name else with_unique_ids)(messages)
-        if "meta." not in self.name:
-            messages = with_images_moved(messages)
+        messages = with_attachments_moved(messages, images="meta." not in self.name)
         if re.search(r"(meta|mistral|writer)\.", self.name):
             messages = _with_tool_turns_apart(messages)
         return messages
@@ -183,12 +196,14 @@ class Bedrock(RemoteModel):
             if blocks and not (self._is_nova and "toolResult" in blocks[-1]):
                 blocks.append({"cachePoint": point})
 
-    def _blocks(self, message: Message, prefix: int, *, has_tools: bool) -> list[Json]:
+    def _blocks(
+        self, message: Message, prefix: int, *, has_tools: bool, numbers: Iterator[int]
+    ) -> list[Json]:
         """Tool blocks are refused in a request without tools, so there they become text."""
         if isinstance(message, ToolMessage):
-            return self._result(message, has_tools)
+            return self._result(message, has_tools, numbers)
         if not isinstance(message, AssistantMessage):
-            return _content(message.content)
+            return _content(message.content, numbers)
         data = private_data(message, self._issuer)
         if data is not None and data["prefix"] == prefix:
             blocks = _restored(message, data["blocks"])
@@ -196,8 +211,8 @@ class Bedrock(RemoteModel):
         text = [{"text": message.content}] if message.content.strip() else []
         return [*text, *map(_call if has_tools else _call_as_text, message.tool_calls)]
 
-    def _result(self, message: ToolMessage, has_tools: bool) -> list[Json]:
-        call_id, content = message.tool_call_id, _content(message.content)
+    def _result(self, message: ToolMessage, has_tools: bool, numbers: Iterator[int]) -> list[Json]:
+        call_id, content = message.tool_call_id, _content(message.content, numbers)
         if not has_tools:
             outcome = "failed" if message.is_error else "returned"
             return [{"text": f"[The call {call_id} {outcome}:]"}, *content]
@@ -252,12 +267,29 @@ def _image(image: Image) -> Json:
     return {"image": {"format": kind.lower().replace("jpg", "jpeg"), "source": source}}
 
 
-def _content(content: Content) -> list[Json]:
-    blocks = [
-        _image(part) if isinstance(part, Image) else {"text": part}
-        for part in ((content,) if isinstance(content, str) else content)
-        if isinstance(part, Image) or part.strip()
+def _document(file: File, number: int) -> list[Json]:
+    """A document's name must be plain and unique in the request, so the real one follows as text.
+
+    Converse also wants text beside a document, and refuses a cache point straight after one.
+    """
+    kind, name = bare_type(file), f"document-{number}"
+    format = EXTENSIONS.get(kind) or kind.rpartition("/")[2]
+    return [
+        {"document": {"format": format, "name": name, "source": {"bytes": file.base64}}},
+        {"text": f"[{name} is {described(file)}.]"},
     ]
+
+
+def _content(content: Content, numbers: Iterator[int]) -> list[Json]:
+    """`numbers` counts the documents of the whole request."""
+    blocks: list[Json] = []
+    for part in (content,) if isinstance(content, str) else content:
+        if isinstance(part, Image):
+            blocks.append(_image(part))
+        elif isinstance(part, File):
+            blocks += _document(part, next(numbers))
+        elif part.strip():
+            blocks.append({"text": part})
     return blocks or [{"text": EMPTY}]
 
 

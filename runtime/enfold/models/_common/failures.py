@@ -55,6 +55,7 @@ _TOO_LARGE = re.compile(
     r"|string too long|string_above_max_length|'(messages|input)': array too long"
     r"|image (size |dimensions? )?exceeds? |image.{0,40}(must|should) be (below|less than|under)"
     r"|too many images|too much media|too many total text bytes|(payload|request) size exceeds"
+    r"|more than \d+ documents|maximum document size|maximum of \d+ pdf pages"
     r"|string value length.{0,20} exceeds the maximum"
 )
 # A tool's description or a call's id can be too long as well, and no shorter history helps then.

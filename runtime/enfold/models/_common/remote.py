@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 from zlib import crc32
 
@@ -13,9 +13,10 @@ import anyio
 
 from ..._api.model import Model
 from ..._values.deltas import whole_calls
+from ..._values.files import PDF, bare_type
 from ...errors import AuthError, ModelError, TransportError
 from ...events import Emit, ReasoningDelta, TextDelta
-from ...messages import AssistantMessage
+from ...messages import AssistantMessage, File
 from .._transport import Response
 from . import http as _http
 from .sse import SSEParser
@@ -49,6 +50,7 @@ class RemoteModel(Model):
         connect_timeout: float = 10.0,
         context_window: int | None = None,
         native_output: bool | None = None,
+        file_types: Collection[str] | None = None,
         settings: Mapping[str, Any] | None = None,
         **more_settings: Any,
     ) -> None:
@@ -66,6 +68,9 @@ class RemoteModel(Model):
         if "max_retries" in self.settings:
             raise ValueError("A model makes one attempt. For retries, add ModelRetry middleware.")
         self._native_output = native_output
+        if isinstance(file_types, str):
+            file_types = [file_types]
+        self._file_types = None if file_types is None else {kind.lower() for kind in file_types}
         url, self._key_variables = self._locate(base_url)
         base, self._query = _http.split_url(url)
         self.base_url = base.rstrip("/")
@@ -86,6 +91,14 @@ class RemoteModel(Model):
     def _enforces(self, request: ModelRequest) -> bool:
         """Whether the provider is known to enforce this request's output schema."""
 
+    def _known_file_types(self) -> Collection[str]:
+        """The media types that this model takes as documents.
+
+        Text types are never among them. As text, such a file reaches the model whole and as the
+        guards read it, whereas providers cap the number of documents and the rows of a table.
+        """
+        return (PDF,)
+
     def _key_headers(self, key: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"}
 
@@ -104,6 +117,10 @@ class RemoteModel(Model):
 
     def supports_output_schema(self, request: ModelRequest) -> bool:
         return self._enforces(request) if self._native_output is None else self._native_output
+
+    def supports_file(self, file: File) -> bool:
+        known = self._known_file_types() if self._file_types is None else self._file_types
+        return bare_type(file) in known and file.text is None
 
     async def generate(self, request: ModelRequest, emit: Emit | None) -> AssistantMessage:
         headers: dict[str, str] = {}

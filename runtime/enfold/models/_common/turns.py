@@ -9,7 +9,7 @@ from zlib import crc32
 
 from ...messages import AssistantMessage, Message, SystemMessage, UserMessage
 from .schema import is_recursive, strict_schema
-from .wire import GO_ON, Json, encode, with_images_moved, with_unique_ids
+from .wire import GO_ON, Json, encode, with_attachments_moved, with_unique_ids
 
 if TYPE_CHECKING:
     from ..._api.requests import ModelRequest
@@ -51,7 +51,7 @@ def alternate(
             turns.append({"role": role, "content": blocks})
 
     # Claude takes only text in the result of a failed call.
-    for message in with_images_moved(with_unique_ids(messages), only_errors=True):
+    for message in with_attachments_moved(with_unique_ids(messages), only_errors=True):
         if not isinstance(message, AssistantMessage):
             add("user", render(message, prefix))
             awaits_user = False

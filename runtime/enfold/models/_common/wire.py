@@ -25,9 +25,11 @@ from ...errors import (
 from ...events import Delta, TextDelta, ToolCallDelta
 from ...messages import (
     AssistantMessage,
+    File,
     FinishReason,
     Image,
     Message,
+    Part,
     ProviderData,
     ToolCall,
     ToolMessage,
@@ -270,24 +272,34 @@ def with_mistral_ids(messages: list[Message]) -> list[Message]:
     return with_unique_ids(messages, _MISTRAL_ID, 9)
 
 
-def with_images_moved(messages: list[Message], *, only_errors: bool = False) -> list[Message]:
-    """Where a tool's result can hold only text, its images follow the batch, as the user's."""
+def with_attachments_moved(
+    messages: list[Message], *, images: bool = True, only_errors: bool = False
+) -> list[Message]:
+    """Move files, and `images`, out of tool results and into a user's message after the results.
+
+    This is for the APIs whose results cannot hold them.
+    """
     if all(isinstance(message.content, str) for message in messages):
         return messages
+    kinds = (File, Image) if images else File
     ordered: list[Message] = []
-    images: list[str | Image] = []
+    moved: list[Part] = []
     for message in messages:
         if isinstance(message, ToolMessage):
             parts = () if isinstance(message.content, str) else message.content
-            found = [part for part in parts if isinstance(part, Image)]
+            found = [part for part in parts if isinstance(part, kinds)]
             if found and (message.is_error or not only_errors):
-                images += [f"Images from the call {message.tool_call_id}:", *found]
-                message = message.replace(content=message.text)
-        elif images:
-            ordered.append(UserMessage(images))
-            images = []
+                what = "Files" if File in map(type, found) else "Images"
+                moved += [f"{what} from the call {message.tool_call_id}:", *found]
+                kept = [part for part in parts if not isinstance(part, kinds)]
+                message = message.replace(
+                    content=kept if Image in map(type, kept) else message.text
+                )
+        elif moved:
+            ordered.append(UserMessage(moved))
+            moved = []
         ordered.append(message)
-    return [*ordered, UserMessage(images)] if images else ordered
+    return [*ordered, UserMessage(moved)] if moved else ordered
 
 
 def cached_encoding(describe: Callable[[Tool], Json]) -> Callable[[Tool], msgspec.Raw]:

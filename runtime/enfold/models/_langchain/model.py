@@ -11,6 +11,7 @@ from ..._api.model import Model
 from ..._support.concurrency import run_to_end
 from ..._support.extras import needs_extra
 from ..._values.deltas import whole_calls
+from ..._values.files import PDF, bare_type
 from ...errors import (
     AuthError,
     BadReplyError,
@@ -24,7 +25,7 @@ from ...errors import (
 )
 from ...events import Delta, Emit, ReasoningDelta, TextDelta, ToolCallDelta
 from ...langchain import needs_asyncio, to_blocks
-from ...messages import AssistantMessage, Message, ToolMessage, Usage, UserMessage
+from ...messages import AssistantMessage, File, Message, ToolMessage, Usage, UserMessage
 from .._common.failures import MAX_DETAIL, error_from_body, is_too_large
 from .._common.wire import (
     SIGN_OF_LIFE,
@@ -38,6 +39,7 @@ from .._common.wire import (
     private_data,
     tool_call,
     wire_name,
+    with_attachments_moved,
     with_unique_ids,
 )
 from .._openai.chat_request import function_tool
@@ -77,8 +79,14 @@ class LangChainModel(Model):
         self.chat_model = chat_model
         names = (getattr(chat_model, key, None) for key in ("model_name", "model", "model_id"))
         self.name = next((n for n in names if n and isinstance(n, str)), type(chat_model).__name__)
-        self.context_window = (getattr(chat_model, "profile", None) or {}).get("max_input_tokens")
+        profile = getattr(chat_model, "profile", None) or {}
+        self.context_window = profile.get("max_input_tokens")
+        # A profile that lists the model's inputs may leave out those that it lacks.
+        self._takes_pdf = bool(profile.get("pdf_inputs", "image_inputs" not in profile))
         self._issuer = f"langchain:{type(chat_model).__name__}:{self.name}"
+
+    def supports_file(self, file: File) -> bool:
+        return self._takes_pdf and bare_type(file) == PDF
 
     async def generate(self, request: ModelRequest, emit: Emit | None) -> AssistantMessage:
         needs_asyncio(f"The LangChain model {self.name}")
@@ -96,7 +104,8 @@ class LangChainModel(Model):
     async def _call(
         self, request: ModelRequest, emit: Emit | None, streamed: _ChunkedCalls
     ) -> lc.AIMessage:
-        messages = [self._message(message) for message in with_unique_ids(request.messages, bool)]
+        history = with_attachments_moved(with_unique_ids(request.messages, bool), images=False)
+        messages = [self._message(message) for message in history]
         if request.system_prompt:
             messages.insert(0, lc.SystemMessage(request.system_prompt))
         model, settings = self._with_tools(request), merged_settings({}, request)

@@ -9,7 +9,8 @@ from zlib import crc32
 
 from msgspec import Struct
 
-from ...messages import AssistantMessage, Content, Message, ToolMessage, UserMessage
+from ..._values.files import data_url, wire_filename
+from ...messages import AssistantMessage, Content, Image, Message, Part, ToolMessage, UserMessage
 from .._common.schema import strict_schema
 from .._common.wire import (
     GO_ON,
@@ -21,7 +22,7 @@ from .._common.wire import (
     merged_settings,
     private_data,
     wire_name,
-    with_images_moved,
+    with_attachments_moved,
     with_mistral_ids,
     with_unique_ids,
 )
@@ -150,7 +151,7 @@ def cache_options(body: Json, request: ModelRequest, dialect: Dialect) -> bool:
 
 def _messages(request: ModelRequest, dialect: Dialect, tools: list[Any]) -> tuple[list[Any], int]:
     wire: list[Any] = [_Said("system", request.system_prompt)] if request.system_prompt else []
-    messages = with_images_moved(dialect.with_call_ids(request.messages))
+    messages = with_attachments_moved(dialect.with_call_ids(request.messages))
     if dialect.mistral:
         messages = _padded(messages)
     # Behind a gateway too, Claude binds its signatures to everything before them.
@@ -165,7 +166,7 @@ def _messages(request: ModelRequest, dialect: Dialect, tools: list[Any]) -> tupl
         elif isinstance(message, ToolMessage):
             wire.append(_Result(message.tool_call_id, message.text))
         else:
-            wire.append(_Said(message.role, _content(message.content)))
+            wire.append(_Said(message.role, _content(message.content, dialect)))
     if dialect.claude and wire and isinstance(wire[-1], _Reply):  # it would be taken for a prefill
         wire.append(_Said("user", GO_ON))
     return wire, crc32(encode(wire[summed:]), prefix) if dialect.claude else 0
@@ -185,15 +186,21 @@ def _padded(messages: list[Message]) -> list[Message]:
     return padded
 
 
-def _content(content: Content) -> str | list[Json]:
+def _content(content: Content, dialect: Dialect) -> str | list[Json]:
     if isinstance(content, str):
         return content
-    return [
-        {"type": "text", "text": part}
-        if isinstance(part, str)
-        else {"type": "image_url", "image_url": {"url": part.url}}
-        for part in content
-    ]
+    return [_part(part, dialect) for part in content]
+
+
+def _part(part: Part, dialect: Dialect) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, Image):
+        return {"type": "image_url", "image_url": {"url": part.url}}
+    name, url = wire_filename(part), data_url(part)
+    if dialect.provider == "mistral":
+        return {"type": "document_url", "document_url": url, "document_name": name}
+    return {"type": "file", "file": {"filename": name, "file_data": url}}
 
 
 def _reply(message: AssistantMessage, dialect: Dialect, prefix: int) -> _Reply:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from ..._values.files import EXTENSIONS, PDF
 from .._common.remote import RemoteModel
 from .._common.wire import Decoder, Json
 from .chat_reply import ChatDecoder
@@ -16,6 +19,8 @@ from .servers import COMPATIBLE, SERVERS, provider_at
 
 if TYPE_CHECKING:
     from ..._api.requests import ModelRequest
+
+_WITHOUT_VISION = re.compile(r"gpt-3|gpt-4(-\d|$)|o[13]-mini")
 
 
 class _OpenAIModel(RemoteModel):
@@ -50,6 +55,10 @@ class _OpenAIModel(RemoteModel):
         if self.provider == "azure" or "api-version=" in self._query:
             return {"api-key": key}
         return super()._key_headers(key)
+
+    def _known_file_types(self) -> Collection[str]:
+        takes_pdf = self.provider == COMPATIBLE or SERVERS[self.provider].pdf
+        return (PDF,) if takes_pdf and not _WITHOUT_VISION.match(self.name) else ()
 
     def _enforces(self, request: ModelRequest) -> bool:
         if self._dialect.openai:
@@ -91,6 +100,10 @@ class OpenAIResponses(_OpenAIModel):
     def _prepare(self, request: ModelRequest, stream: bool) -> tuple[str, Json, Decoder]:
         body = responses_request(request, self._dialect, self.settings, stream=stream)
         return "/responses", body, ResponsesDecoder(self.id, self._issuer)
+
+    def _known_file_types(self) -> Collection[str]:
+        known = super()._known_file_types()
+        return EXTENSIONS.keys() if known and self._dialect.openai else known
 
     def _enforces(self, request: ModelRequest) -> bool:
         return self._dialect.openai and super()._enforces(request)

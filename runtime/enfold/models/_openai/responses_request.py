@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ...messages import AssistantMessage, Content, ToolCall, ToolMessage
+from ..._values.files import data_url, wire_filename
+from ...messages import AssistantMessage, Content, Image, Part, ToolCall, ToolMessage
 from .._common.wire import (
     Cutter,
     Json,
@@ -87,14 +88,15 @@ def responses_request(
 
 
 def _content(content: Content) -> str | list[Json]:
-    if isinstance(content, str):
-        return content
-    return [
-        {"type": "input_text", "text": part}
-        if isinstance(part, str)
-        else {"type": "input_image", "image_url": part.url, "detail": "auto"}
-        for part in content
-    ]
+    return content if isinstance(content, str) else [*map(_part, content)]
+
+
+def _part(part: Part) -> Json:
+    if isinstance(part, str):
+        return {"type": "input_text", "text": part}
+    if isinstance(part, Image):
+        return {"type": "input_image", "image_url": part.url, "detail": "auto"}
+    return {"type": "input_file", "filename": wire_filename(part), "file_data": data_url(part)}
 
 
 def _call(call: ToolCall) -> Json:

@@ -11,11 +11,13 @@ class Server(NamedTuple):
     url: str
     key_variables: tuple[str, ...]
     json_schema: bool = False  # whether all of its current models take a response schema
+    pdf: bool = False  # whether it takes a PDF in a message
 
 
 SERVERS = {
-    "openai": Server("https://api.openai.com/v1", ("OPENAI_API_KEY",), True),
-    "azure": Server("", ("AZURE_OPENAI_API_KEY",), True),  # each resource has its own address
+    "openai": Server("https://api.openai.com/v1", ("OPENAI_API_KEY",), True, pdf=True),
+    # Each Azure resource has its own address.
+    "azure": Server("", ("AZURE_OPENAI_API_KEY",), True, pdf=True),
     "cerebras": Server("https://api.cerebras.ai/v1", ("CEREBRAS_API_KEY",)),
     "dashscope": Server(
         "https://dashscope-intl.aliyuncs.com/compatible-mode/v1", ("DASHSCOPE_API_KEY",)
@@ -29,9 +31,9 @@ SERVERS = {
     ),
     "groq": Server("https://api.groq.com/openai/v1", ("GROQ_API_KEY",)),
     "huggingface": Server("https://router.huggingface.co/v1", ("HF_TOKEN",)),
-    "mistral": Server("https://api.mistral.ai/v1", ("MISTRAL_API_KEY",), True),
+    "mistral": Server("https://api.mistral.ai/v1", ("MISTRAL_API_KEY",), True, pdf=True),
     "ollama": Server("http://localhost:11434/v1", ("OLLAMA_API_KEY",), True),
-    "openrouter": Server("https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",)),
+    "openrouter": Server("https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",), pdf=True),
     "together": Server("https://api.together.xyz/v1", ("TOGETHER_API_KEY",)),
     "xai": Server("https://api.x.ai/v1", ("XAI_API_KEY",), True),
 }

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import io
 import ssl
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from types import SimpleNamespace
 
 import aiohttp
 from yarl import URL
@@ -15,20 +16,26 @@ from ...errors import TransportError
 from . import IDLE_SECONDS, MAX_CONNECTING, MAX_CONNECTIONS, closes_unannounced
 
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_LARGE_BODY = 2**20
 
 
 class AiohttpTransport:
     def __init__(self, proxy: str | None, tls: ssl.SSLContext | None) -> None:
+        self._connecting = asyncio.Semaphore(MAX_CONNECTING)
         self._session = aiohttp.ClientSession(
-            connector=_Connector(tls),
+            connector=aiohttp.TCPConnector(
+                limit=MAX_CONNECTIONS, keepalive_timeout=IDLE_SECONDS, ssl=tls or True
+            ),
             cookie_jar=aiohttp.DummyCookieJar(),
             proxy=proxy,
             response_class=_ClientResponse,
+            trace_configs=[_limit_on_connecting()],
         )
 
     async def post(
         self, url: str, headers: dict[str, str], body: bytes, timeout: float, connect_timeout: float
     ) -> _Response:
+        slot = _ConnectSlot(self._connecting)
         try:
             # aiohttp's read timeout does not cover a server that stops reading the request, and
             # it sets a new timer for every packet.
@@ -36,14 +43,17 @@ class AiohttpTransport:
                 response = await self._session.post(
                     _url(url),
                     headers=headers,
-                    data=_Body(body),
+                    data=_payload(body),
                     timeout=_connect_within(connect_timeout),
                     allow_redirects=False,
+                    trace_request_ctx=slot,
                 )
         except _FAILURES as error:
             failure = _failure(error)
         else:
             return _Response(response, timeout)
+        finally:
+            slot.release()  # a connection that fails or is cancelled gives no signal of its end
         raise failure
 
     async def aclose(self) -> None:
@@ -60,7 +70,7 @@ class _Response:
         self._timeout = timeout
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._deadline: float | None = None  # of the read under way
+        self._deadline: float | None = None  # None unless a read is under way
         self.status = response.status
         self.headers: Mapping[str, str] = response.headers
 
@@ -79,7 +89,7 @@ class _Response:
 
     def _check(self) -> None:
         self._timer = None
-        if self._deadline is None:  # the silence is the reader's own
+        if self._deadline is None:  # nobody is reading, so the server is not the one who is slow
             return
         if self._deadline > self._loop.time():
             self._timer = self._loop.call_at(self._deadline, self._check)
@@ -104,22 +114,45 @@ class _ClientResponse(aiohttp.ClientResponse):
         return self
 
 
-class _Body(aiohttp.BytesPayload):
-    """Bytes, without the warning that aiohttp gives for more than a megabyte of them."""
+def _payload(body: bytes) -> aiohttp.Payload:
+    """aiohttp warns of large bytes, and writes a stream in pieces that leave the loop free."""
+    if len(body) <= _LARGE_BODY:
+        return aiohttp.BytesPayload(body, content_type="application/json")
+    return aiohttp.BytesIOPayload(io.BytesIO(body), content_type="application/json")
 
-    def __init__(self, body: bytes) -> None:
-        aiohttp.Payload.__init__(self, body, content_type="application/json")
-        self._size = len(body)
+
+class _ConnectSlot:
+    """One request's share of `MAX_CONNECTING`, which it holds only while it opens a connection."""
+
+    __slots__ = ("_is_held", "_slots")
+
+    def __init__(self, slots: asyncio.Semaphore) -> None:
+        self._slots = slots
+        self._is_held = False
+
+    async def acquire(self) -> None:
+        await self._slots.acquire()
+        self._is_held = True
+
+    def release(self) -> None:
+        if self._is_held:
+            self._is_held = False
+            self._slots.release()
 
 
-class _Connector(aiohttp.TCPConnector):
-    def __init__(self, tls: ssl.SSLContext | None) -> None:
-        super().__init__(limit=MAX_CONNECTIONS, keepalive_timeout=IDLE_SECONDS, ssl=tls or True)
-        self._connecting = asyncio.Semaphore(MAX_CONNECTING)
+def _limit_on_connecting() -> aiohttp.TraceConfig:
+    """aiohttp awaits these signals around a new connection, and not around one from its pool."""
 
-    async def _create_connection(self, *args: Any, **kwargs: Any) -> Any:
-        async with self._connecting:
-            return await super()._create_connection(*args, **kwargs)
+    async def on_start(session: object, context: SimpleNamespace, params: object) -> None:
+        await context.trace_request_ctx.acquire()
+
+    async def on_end(session: object, context: SimpleNamespace, params: object) -> None:
+        context.trace_request_ctx.release()
+
+    config = aiohttp.TraceConfig()
+    config.on_connection_create_start.append(on_start)
+    config.on_connection_create_end.append(on_end)
+    return config
 
 
 @lru_cache(maxsize=256)

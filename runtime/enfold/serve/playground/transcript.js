@@ -11,8 +11,9 @@ const STOP_REASONS = {
   error: "The model failed, and this reply stands in for its answer.",
 };
 
-export const textOf = ({ content }) =>
-  typeof content === "string" ? content : content.map((part) => part.text ?? "[image]").join("\n");
+const partText = (part) => part.text ?? (part.file ? `[${part.file.filename || "file"}]` : "[image]");
+
+export const textOf = ({ content }) => (typeof content === "string" ? content : content.map(partText).join("\n"));
 
 function block(label, text) {
   const pre = el("pre", { tabIndex: 0 }, text.slice(0, SHOWN_CHARACTERS));
@@ -91,6 +92,9 @@ export class Transcript {
         return this.#card(event.call).finish(event.result);
       case "progress":
         return this.say("progress", typeof event.data === "string" ? event.data : pretty(event.data, 0));
+      case "subagent":
+        if (event.event.type !== "tool_start") return;
+        return this.say("progress", `${event.path.map((step) => step.split(":")[0]).join(" › ")}: ${event.event.call.name}`);
       case "end":
         if (!this.#stopReason) this.#incomplete(event.output);
         if ("parsed" in event.output.additional_kwargs) {
