@@ -134,7 +134,7 @@ class Chat:
             text, thread_id=self.thread_id, context=self.context, discard_pause=discard_pause
         )
         try:
-            self.answer(self.play(stream))
+            self.answer(self.show_run(stream))
         except ThreadPausedError:
             raise CommandError(
                 "The thread is waiting for an answer. Use /resume or /discard."
@@ -147,7 +147,9 @@ class Chat:
         elif thread.status == "paused":
             self.answer(thread.interrupts)
         else:
-            self.answer(self.play(self.agent.stream_resume(self.thread_id, context=self.context)))
+            self.answer(
+                self.show_run(self.agent.stream_resume(self.thread_id, context=self.context))
+            )
 
     def answer(self, waiting: Sequence[Interrupt]) -> None:
         """Send each answer as it is given, so that leaving halfway loses none."""
@@ -156,17 +158,18 @@ class Chat:
             answers = {waiting[0].id: answer_to(waiting[0])}
             stream = self.agent.stream_resume(self.thread_id, answers, context=self.context)
             try:
-                waiting = self.play(stream)
+                waiting = self.show_run(stream)
             except ResumeError as error:
                 if not sys.stdin.isatty():
                     raise
-                if waiting[0].id not in str(error):  # no other answer would do better
+                # The error is not about this question, so asking it again would not help.
+                if waiting[0].id not in str(error):
                     raise
                 tell(one_line(str(error)))
                 thread = self.portal.call(self.agent.threads.get, self.thread_id)
                 waiting = thread.interrupts if thread else []
 
-    def play(self, stream: EventStream[Any]) -> Sequence[Interrupt]:
+    def show_run(self, stream: EventStream[Any]) -> Sequence[Interrupt]:
         """Show a run, and return what it paused on. Ctrl-C cancels it and waits for its end."""
         scope = self.portal.call(anyio.CancelScope)
         running = self.portal.start_task_soon(self._show, stream, scope)

@@ -56,7 +56,7 @@ class _LangChainTool(ForeignTool):
     function: partial[Any]
 
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
-        """Check the arguments early, so that a misfit goes back to the model."""
+        """Check the arguments early, so that a mistake in them goes back to the model."""
         tool: BaseTool = self.function.args[0]
         if forged := args.keys() & _injected(tool):
             raise ValueError(f"Unknown argument {min(forged)!r}.")

@@ -173,7 +173,8 @@ class MCPTools(Toolset):
             return await link.call(listed.name, args)
 
         name = re.sub(r"[^A-Za-z0-9_-]", "_", self._prefix + listed.name)
-        if len(name) > 64 or not listed.name.isascii():  # keep apart what would come out alike
+        # Shortening or replacing characters could give two tools one name, so add a checksum.
+        if len(name) > 64 or not listed.name.isascii():
             name = f"{name[:55]}_{crc32(listed.name.encode()):08x}"
         return ForeignTool(
             call,

@@ -26,8 +26,8 @@ _TEXT_TYPE = re.compile(
     r"(json|jsonl|ndjson|xml|yaml|toml|csv|sql|javascript|typescript|sh|tex|latex)) *(;|$)"
 )
 _CHARSET = re.compile(r';\s*charset="?([^";\s]+)')
-# Python has these codecs too, but they are not character sets, and some take quadratic time.
-_NOT_CHARSETS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape"}
+# These codecs can take quadratic time, or give lone surrogates, which cannot be sent.
+_NOT_CHARSETS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape", "utf-7"}
 
 
 class _Value(Struct, frozen=True, omit_defaults=True):

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 from langchain_anthropic import ChatAnthropic
 from langchain_core.language_models import FakeListChatModel
+from langchain_core.tools import tool as langchain_tool
 from langchain_openai import ChatOpenAI
 
 from enfold import (
@@ -15,12 +16,15 @@ from enfold import (
     BadRequestError,
     ContextOverflowError,
     EnfoldError,
+    File,
     Image,
     QuotaError,
     RateLimitError,
     ReasoningDelta,
     RefusalError,
+    RejectedError,
     ServerError,
+    ToolCallDelta,
     TransportError,
     Usage,
     UserMessage,
@@ -29,6 +33,7 @@ from enfold import (
 )
 from enfold.models import LangChainModel
 from support.http_server import CUT, HANG, Answer, Server, sse
+from support.wire import joined_calls, reply, sdk_complaints
 
 pytestmark = pytest.mark.anyio
 
@@ -245,3 +250,51 @@ async def test_a_model_without_tools_pickles_and_says_what_it_lacks():
 def test_trio_gets_a_clear_error():
     with pytest.raises(EnfoldError, match="asyncio only"):
         Agent(FakeListChatModel(responses=["hello"])).run_sync("hi", backend="trio")
+
+
+async def test_arguments_stream_in_pieces(server, openai):
+    def piece(index, arguments, **head):
+        function = {"arguments": arguments} | ({"name": "weather"} if head else {})
+        return chunk(tool_calls=[{"index": index, "function": function, **head}])
+
+    pieces = piece(0, '{"city":', id="a"), piece(1, "", id="b"), piece(0, '"Oslo"}')
+    server.answer(
+        sse(*pieces, chunk("tool_calls"), "[DONE]"), sse(chunk("stop", content="Fog."), "[DONE]")
+    )
+    async with Agent(openai, tools=[weather]).stream("Hi") as stream:
+        deltas = [event async for event in stream if isinstance(event, ToolCallDelta)]
+    assert joined_calls(deltas) == [("weather", {"city": "Oslo"}), ("weather", {})]
+    assert [d.text for d in deltas if d.id == "a" and d.text] == ['{"city":', '"Oslo"}']
+
+
+async def test_files_reach_the_provider(server, openai, claude):
+    pdf = File.from_bytes(b"%PDF-1.7", "application/pdf", name="q3.pdf")
+
+    @langchain_tool
+    def fetch() -> list:
+        """Get the report."""
+        return [{"type": "file", "base64": pdf.base64, "mime_type": "application/pdf"}]
+
+    server.answer(
+        whole(
+            "tool_calls",
+            content="",
+            tool_calls=[
+                {"id": "a", "type": "function", "function": {"name": "fetch", "arguments": "{}"}}
+            ],
+        ),
+        whole(content="Read."),
+    )
+    result = await Agent(openai, tools=[fetch]).run(["Compare.", pdf])
+    assert result.messages[2].content == (pdf.replace(name=""),)
+    assert sdk_complaints("openai-chat", server.sent) is None
+    names = [m["content"][-1]["file"]["filename"] for m in server.sent["messages"][::3]]
+    assert names == ["q3.pdf", "document.pdf"]
+
+    usage = {"input_tokens": 1, "output_tokens": 1}
+    server.answer(reply("anthropic", "Read.") | {"role": "assistant", "usage": usage})
+    await Agent(claude).run(["Read.", pdf])
+    assert server.sent["messages"][0]["content"][1]["source"]["data"] == pdf.base64
+    openai.profile = {"image_inputs": False}
+    with pytest.raises(RejectedError, match="application/pdf"):
+        await Agent(openai).run(["Read.", pdf])

@@ -8,7 +8,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from enfold import Agent, AssistantMessage, Image, ToolCall, task_group, wrap_tool_call
+from enfold import Agent, AssistantMessage, File, Image, ToolCall, task_group, wrap_tool_call
 from enfold.mcp import MCPServerError, MCPTools
 from enfold.testing import FunctionModel
 from support.http_server import Answer, Server
@@ -226,3 +226,8 @@ async def test_schemas_are_enforced_and_one_that_cannot_be_is_left_to_its_server
         assert (await call(agent, "greet", name="Zoë")).text == "Zoë"
         assert (await call(agent, "greet", name="1")).is_error
     assert caplog.text.count("the tool greet cannot be used") == 1
+
+
+async def test_a_binary_resource_becomes_a_file(url):
+    result = await call(agent_with(MCPTools(url)), "report")
+    assert result.content == (File(b"%PDF", "application/pdf", "q 1.pdf"),)

@@ -7,9 +7,9 @@ import pytest
 
 from enfold._api.requests import ModelRequest
 from enfold.errors import BadReplyError, BadRequestError, ModelError, RateLimitError, TransportError
-from enfold.events import ReasoningDelta, TextDelta
+from enfold.events import ReasoningDelta, TextDelta, ToolCallDelta
 from enfold.messages import Usage, UserMessage
-from support.wire import Chunks, model_for, recording, replay
+from support.wire import Chunks, joined_calls, model_for, recording, replay
 
 pytestmark = pytest.mark.anyio
 
@@ -29,9 +29,9 @@ def summary(message):
     }
 
 
-async def streamed(recorded, chunks):
+async def streamed(recorded, chunks, deltas=None):
     model = model_for(recorded["api"], "http://127.0.0.1:1", "any")
-    deltas = []
+    deltas = [] if deltas is None else deltas
 
     async def emit(delta):
         deltas.append(delta)
@@ -40,6 +40,7 @@ async def streamed(recorded, chunks):
     message = await model.generate(ModelRequest(run, model, [UserMessage("Hi")]), emit)
     assert "".join(d.text for d in deltas if isinstance(d, TextDelta)) == message.text
     assert "".join(d.text for d in deltas if isinstance(d, ReasoningDelta)) == message.reasoning
+    assert joined_calls(deltas) == [(call.name, call.args) for call in message.tool_calls]
     assert all(call.id for call in message.tool_calls)
     return message
 
@@ -69,6 +70,17 @@ async def test_every_recording_split_anywhere(shared, api):
             for edges in ([0], range(len(data)), [0, *cuts]):
                 chunks = [data[a:b] for a, b in zip(edges, [*edges[1:], None], strict=True)]
                 assert await outcome(streamed(recorded, chunks)) == recorded["expect"], name
+
+
+@pytest.mark.parametrize("api", ["openai-chat", "openai-responses", "anthropic"])
+async def test_recorded_arguments_come_in_pieces(shared, api):
+    pieces = calls = 0
+    for recorded in recordings(shared, api, streams=True).values():
+        if recorded["expect"].get("tool_calls"):
+            deltas = []
+            calls += len((await streamed(recorded, [recorded["body"].encode()], deltas)).tool_calls)
+            pieces += sum(isinstance(d, ToolCallDelta) and bool(d.text) for d in deltas)
+    assert pieces > calls > 0
 
 
 @pytest.mark.parametrize("api", ["openai-chat", "openai-responses", "anthropic"])

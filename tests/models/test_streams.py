@@ -7,11 +7,28 @@ import threading
 import pytest
 from botocore.eventstream import EventStreamBuffer
 
-from enfold import Agent, ModelRequest, TextDelta, ToolCall, TransportError, Usage, UserMessage
+from enfold import (
+    Agent,
+    ModelRequest,
+    TextDelta,
+    ToolCall,
+    ToolCallDelta,
+    TransportError,
+    Usage,
+    UserMessage,
+)
 from enfold.models._common.sse import SSEParser
 from enfold.models._openai.chat_reply import ChatDecoder
 from support.http_server import CUT, HANG, sse
-from support.wire import Chunks, aws_frame, aws_stream, model_for, sdk_complaints
+from support.wire import (
+    Chunks,
+    aws_frame,
+    aws_stream,
+    joined_calls,
+    model_for,
+    reply,
+    sdk_complaints,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -90,6 +107,9 @@ def test_parallel_calls_are_kept_apart(pieces):
     calls = decode(*pieces).tool_calls
     assert [(call.name, call.args) for call in calls] == [("f", {"n": 1}), ("g", {"n": 2})]
     assert all(call.id for call in calls)
+    decoder = ChatDecoder("m", "m")
+    deltas = [d for fields in pieces for d in decoder.feed(json.dumps(delta(**fields)).encode())]
+    assert joined_calls(deltas) == [("f", {"n": 1}), ("g", {"n": 2})]
 
 
 @pytest.mark.parametrize(
@@ -159,6 +179,31 @@ async def converse(chunks):
     model = model_for("bedrock", "http://127.0.0.1:1")
     run = Chunks(chunks, aws_stream().headers)
     return await model.generate(ModelRequest(run, model, [UserMessage("Hi")]), None)
+
+
+async def emitted(api, chunks, headers):
+    model, deltas = model_for(api, "http://127.0.0.1:1"), []
+
+    async def emit(delta):
+        deltas.append(delta)
+
+    await model.generate(ModelRequest(Chunks(chunks, headers), model, [UserMessage("Hi")]), emit)
+    return deltas
+
+
+async def test_bedrock_streams_arguments_as_they_come():
+    deltas = await emitted("bedrock", CONVERSE, aws_stream().headers)
+    assert [d for d in deltas if isinstance(d, ToolCallDelta) and d.text] == [
+        ToolCallDelta(0, "f", "f", A[:4]),
+        ToolCallDelta(0, "f", "f", A[4:]),
+        ToolCallDelta(1, "g", "g", "{}"),
+    ]
+
+
+async def test_a_server_that_does_not_stream_gives_each_calls_arguments_whole(api):
+    body = json.dumps(reply(api, calls=[("a", "f", {"n": 1}), ("b", "g", {})])).encode()
+    deltas = await emitted(api, [body], {"content-type": "application/json"})
+    assert deltas == [ToolCallDelta(0, "a", "f", '{"n":1}'), ToolCallDelta(1, "b", "g", "{}")]
 
 
 def test_botocore_reads_these_frames():

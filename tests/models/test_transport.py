@@ -12,6 +12,7 @@ from contextlib import aclosing
 import anyio
 import pytest
 import trustme
+from anyio.abc import SocketAttribute
 
 from enfold.errors import TransportError
 from enfold.models._transport import open_transport
@@ -151,6 +152,37 @@ async def test_requests_overlap_up_to_the_cap(server, back_end, monkeypatch, cap
         for _ in range(40):
             group.start_soon(fetch, transport, server.url)
     assert (len(server.requests), server.connections) == (40, cap)
+
+
+async def test_only_so_many_connections_are_opened_at_once(back_end, monkeypatch):
+    """The listener never answers a handshake, so each connection stays in the making."""
+    monkeypatch.setattr(back_end, "MAX_CONNECTING", 2)
+    async with await anyio.create_tcp_listener(local_host="127.0.0.1") as listeners:
+        listener = listeners.listeners[0]
+        url = f"https://127.0.0.1:{listener.extra(SocketAttribute.local_port)}"
+        async with aclosing(open_transport(url)) as transport, anyio.create_task_group() as group:
+
+            async def fail():
+                with pytest.raises(TransportError):
+                    await fetch(transport, url)
+
+            for _ in range(6):
+                group.start_soon(fail)
+            for _ in range(3):  # each failure makes room for another attempt
+                with anyio.fail_after(20):
+                    pair = [await listener.accept(), await listener.accept()]
+                with pytest.raises(TimeoutError), anyio.fail_after(0.05):
+                    await listener.accept()
+                for connection in pair:
+                    await connection.aclose()
+
+
+@pytest.mark.parametrize("size", [2**20, 3 * 2**20])
+async def test_a_large_body_arrives_whole_and_without_a_warning(server, size):
+    server.answer(Answer(b"ok"))
+    async with aclosing(open_transport(server.url)) as transport:
+        await fetch(transport, server.url, b"x" * size)
+    assert server.requests[0].data == b"x" * size
 
 
 @pytest.mark.parametrize("answer", [CUT, Answer((b"half", CUT))], ids=["head", "body"])

@@ -10,6 +10,7 @@ import anyio
 import uvicorn
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import BlobResourceContents, EmbeddedResource
 
 server = MCPServer("test", log_level="CRITICAL")
 
@@ -23,6 +24,14 @@ def add(a: int, b: int) -> int:
 @server.tool(name="files.read")
 def read(run: str) -> list:
     return [f"Größe {run}", Image(data=b"png", format="png")]
+
+
+@server.tool()
+def report() -> EmbeddedResource:
+    blob = BlobResourceContents(
+        uri="file:///q%201.pdf", mime_type="application/pdf", blob="JVBERg=="
+    )
+    return EmbeddedResource(resource=blob)
 
 
 @server.tool()

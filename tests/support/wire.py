@@ -10,6 +10,7 @@ from zlib import crc32
 
 import typing_extensions
 
+from enfold import ToolCallDelta
 from enfold.models import Anthropic, Bedrock, OpenAIChat, OpenAIResponses
 from support.http_server import Answer
 
@@ -61,6 +62,16 @@ def reply(api, text="", calls=(), thought=None):
     blocks = [signed] * bool(thought) + [{"text": text}] * bool(text)
     blocks += [{"toolUse": {"toolUseId": i, "name": n, "input": a}} for i, n, a in calls]
     return {"output": {"message": {"content": blocks}}, "stopReason": "end_turn"}
+
+
+def joined_calls(events):
+    """The (name, args) of each call, as a consumer of `ToolCallDelta`s puts them together."""
+    names, texts = {}, collections.defaultdict(str)
+    for event in events:
+        if isinstance(event, ToolCallDelta):
+            names[event.index] = event.name
+            texts[event.index] += event.text
+    return [(names[index], json.loads(texts[index])) for index in range(len(names))]
 
 
 def recording(shared, name):
@@ -121,7 +132,7 @@ def sdk_complaints(api, body):
         from openai.types.chat import CompletionCreateParams as Params
     else:
         from openai.types.responses import ResponseCreateParams as Params
-    return _misfit(body, Params, "$")
+    return _mismatch(body, Params, "$")
 
 
 @cache
@@ -138,14 +149,14 @@ def _fields(kind):
     return typing_extensions.get_type_hints(kind, include_extras=True)
 
 
-def _misfit(value, kind, path):
+def _mismatch(value, kind, path):
     origin, args = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Required, typing.NotRequired, typing.Annotated):
-        return _misfit(value, args[0], path)
+        return _mismatch(value, args[0], path)
     if isinstance(kind, typing_extensions.TypeAliasType):
-        return _misfit(value, kind.__value__, path)
+        return _mismatch(value, kind.__value__, path)
     if origin in (typing.Union, types.UnionType):
-        problems = [_misfit(value, option, path) for option in args]
+        problems = [_mismatch(value, option, path) for option in args]
         return max(problems, key=lambda p: len(p.partition(" ")[0])) if all(problems) else None
     if origin is typing.Literal:
         return None if value in args else f"{path} is {value!r}"
@@ -162,4 +173,4 @@ def _misfit(value, kind, path):
     else:
         fits = kind in (object, typing.Any, type(value)) or (kind is float and type(value) is int)
         return None if fits else f"{path} is not a {kind}"
-    return next(filter(None, (_misfit(*part) for part in parts)), None)
+    return next(filter(None, (_mismatch(*part) for part in parts)), None)

@@ -49,7 +49,8 @@ class Tally:
 
     def _advance(self, messages: list[Message]) -> None:
         seen, shared = self._seen, len(self._seen)
-        if messages[:shared] != seen:  # compares identities first, so no text is read
+        # This is cheap, because lists compare their items by identity before equality.
+        if messages[:shared] != seen:
             pairs = enumerate(zip(seen, messages, strict=False))
             shared = next((at for at, (old, new) in pairs if old != new), len(messages))
             if shared < max(self.start, 1):

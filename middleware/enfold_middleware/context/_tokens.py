@@ -46,10 +46,7 @@ def _part_tokens(part: str | Image | File) -> int:
 
 def _message_tokens(message: Message) -> int:
     content = message.content
-    if isinstance(content, str):
-        tokens = _text_tokens(content)
-    else:
-        tokens = sum(map(_part_tokens, content))
+    tokens = _text_tokens(content) if isinstance(content, str) else sum(map(_part_tokens, content))
     if isinstance(message, AssistantMessage):
         for call in message.tool_calls:
             args = call.broken_args or repr(call.args)

@@ -33,7 +33,8 @@ class Deadline:
         workers, left = current_default_thread_limiter(), self.left
         with Countdown.stopped(self._run):
             await workers.acquire()
-        self._at = time.monotonic() + left  # the wait for a thread is not this deadline's either
+        # Start the clock here, so that the wait for a worker thread does not count.
+        self._at = time.monotonic() + left
         try:
             await self._stoppable(work)
         finally:

@@ -98,7 +98,8 @@ class Filesystem(Middleware):
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
         yield with_instructions(request, self.system_prompt)
 
-    # Not in `wrap_tool_call`: a guard outside that hook would see a result only once it is filed.
+    # Results are moved here and not in `wrap_tool_call`, so that every guard has checked a result
+    # before it is written to a file.
     def before_model(self, state: State, run: Run) -> Update:
         messages, limit = state["messages"], self.tool_token_limit_before_evict
         assert limit is not None

@@ -47,7 +47,8 @@ class Matcher:
 
     async def matching(self, text: bytes) -> bytes:
         """Of lines in UTF-8 that each end in a newline, those that match, as "number:line"."""
-        # A file, because a program that refuses its pattern would break a pipe.
+        # The input is a file and not a pipe, which would break if the program exits early over a
+        # bad pattern.
         with await run_sync(tempfile.TemporaryFile) as source:
             await run_sync(source.write, text)
             for command in await run_sync(self._commands, text):
@@ -64,7 +65,8 @@ class Matcher:
         ripgrep = shutil.which("rg") if self._use_ripgrep else None
         if ripgrep is None or not _COMMON_SYNTAX.fullmatch(pattern) or not _compiles(pattern):
             return [python]
-        if "(?i)" in pattern and not pattern.isascii():  # they fold a few letters differently
+        # The search programs and Python disagree on the case of a few non-ASCII letters.
+        if "(?i)" in pattern and not pattern.isascii():
             return [python]
         if _USES_UNICODE_TABLES.search(pattern) and _has_disputed(text):
             return [python]

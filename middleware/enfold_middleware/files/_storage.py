@@ -89,7 +89,8 @@ class OnDisk:
         return self._root.read(path) if text is None else text.encode()
 
     def write(self, run: Run, path: str, data: bytes) -> None:
-        if self._moved(run, path) is not None:  # an edit would put all of it on the disk
+        # Editing a moved result would copy all of it from the state to the disk.
+        if self._moved(run, path) is not None:
             raise Refused(f"{path!r} is read-only.")
         self._root.write(path, data)
 

@@ -32,7 +32,8 @@ def page(text: str, offset: int, limit: int, column: int, max_chars: int) -> str
 def replaced(text: str, old: str, new: str, everywhere: bool, max_chars: int) -> tuple[str, int]:
     if not old or old == new:
         raise Refused("old_string must not be empty, nor the same as new_string.")
-    if 0 < text.count("\r\n") == text.count("\n"):  # a page does not show the file's line ends
+    # The model never sees CRLF when it reads a file, so its edit is converted to match.
+    if 0 < text.count("\r\n") == text.count("\n"):
         old, new = (part.replace("\r\n", "\n").replace("\n", "\r\n") for part in (old, new))
     count = text.count(old)
     if not count:

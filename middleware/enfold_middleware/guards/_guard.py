@@ -99,7 +99,8 @@ class Guard(Middleware, ABC):
         try:
             result = yield request
         except Exception as error:
-            if self._source_of(request):  # a middleware may yet turn its text into a result
+            # Screen the error too, because a middleware may turn its text into a result.
+            if self._source_of(request):
                 await self._screen_error(error, run)
             raise
         if source := self._source_of(request):
@@ -130,7 +131,8 @@ class Guard(Middleware, ABC):
         if text == said.content:
             return
         error.args = (text,)
-        if str(error) not in (text, repr(text)):  # its text does not come from its args
+        # This error builds its text from other fields than `args`, so it has to be replaced.
+        if str(error) not in (text, repr(text)):
             raise RuntimeError(f"{type(error).__name__}: {text}") from None
         error.__cause__, error.__suppress_context__ = None, True
 

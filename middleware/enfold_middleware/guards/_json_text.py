@@ -141,7 +141,8 @@ class JsonText:
         brackets = self._brackets
         kind: Kind = "punctuation"
         if character in '"\n' and owner < len(brackets) - 1:
-            del brackets[owner + 1 :]  # a line break ends it too: then it was no JSON string
+            # A raw line break closes the string as well, since JSON allows none in one.
+            del brackets[owner + 1 :]
             self._is_blank = False
             if character == '"':
                 self._add(character, written, "quote")

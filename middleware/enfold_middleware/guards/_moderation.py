@@ -95,7 +95,8 @@ class Moderation(Guard):
         tool = run.tools.get(run.tool_call.name) if run.tool_call else None
         is_answer = source == "output" or (tool is not None and tool.return_direct)
         ends = self.exit_behavior == "end" or is_answer
-        if self.exit_behavior == "error" or (ends and is_typed):  # a notice is no typed answer
+        # A notice cannot stand in for a structured answer, so such a run raises instead.
+        if self.exit_behavior == "error" or (ends and is_typed):
             raise self._blocked(source, *categories)
         notice = self.violation_message.replace("{categories}", ", ".join(categories))
         old: Message = message

@@ -52,7 +52,8 @@ class Placeholders:
         self._by_value: dict[str, str] = parent._by_value if parent else {}
         self.revealed: Revealed = parent.revealed if parent else Revealed()
         self._stored: set[str] = set()  # those in this run's state
-        self._tokens: list[str] = []  # in which they are sealed there
+        # The sealed tokens that hold those values in the state.
+        self._tokens: list[str] = []
         self._others: list[Placeholders] = run.locals.setdefault(Placeholders, [])
 
     async def load(self, run: Run) -> None:

@@ -74,7 +74,8 @@ class Reverser:
     def sealed(self, answer: Any, run: Run) -> dict[str, str]:
         """An answer is sealed whole, so that it comes back exactly, whatever is in it."""
         for token in run.state.get(state_key(self._label, 0), ())[:1]:
-            self._sealer.open(token)  # under a wrong key, the question must stay open
+            # This raises under a wrong key, before the answer can close the question.
+            self._sealer.open(token)
         return {f"pii_sealed:{self._label}": self._sealer_of_answers(run).seal(answer)}
 
     def opened(self, stored: Any, run: Run) -> Any:
@@ -101,7 +102,8 @@ class Reverser:
         is_child = (await self.placeholders(run)).parent is not None
         restorer = await self.restorer(run, for_tool=is_child)
         if result.status == "paused":
-            if is_child:  # the parent stores its questions
+            # A child's questions are stored by its parent, so they keep their placeholders.
+            if is_child:
                 return result
             asked = [
                 msgspec.structs.replace(

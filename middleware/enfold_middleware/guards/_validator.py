@@ -172,7 +172,8 @@ def _final_answer(
             break
         if isinstance(message, ToolMessage) and not message.is_error:
             if schema is not None and message.name == schema.tool.name:
-                return None  # the model's own, which was checked as a reply
+                # This is the model's own answer, which has already been checked as a reply.
+                return None
             if (tool := run.tools.get(message.name)) and tool.return_direct:
                 return message.text
     return None

@@ -43,7 +43,7 @@ class Cancellable:
 
     async def cancel(self, key: str) -> bool:
         runs = [run for run in self._runs.copy() if run.key == key]
-        # Newest first, so that none that waits for the thread gets it.
+        # Cancel the newest first. Otherwise a waiting run would start as the one before it stops.
         for run in reversed(runs):
             # Starlette's TestClient gives each request an event loop of its own.
             stop = partial(anyio.from_thread.run, run.stop, token=run.loop)

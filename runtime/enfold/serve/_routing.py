@@ -140,7 +140,7 @@ class Routes:
                     except ClientDisconnect:
                         return Response(status_code=499)
                     except (Refusal, RejectedError) as error:  # a dependency may reject too
-                        # Raised as HTTP's own error, the app's handlers would reword it.
+                        # Answer here, because the app's handlers would reword an `HTTPException`.
                         return style.response(as_refusal(error))
 
                 return handle

@@ -126,7 +126,8 @@ class ThreadRoutes:
         while len(page) <= limit:
             found = await self._threads.list(status=status, prefix=prefix, after=cursor, limit=1000)
             for one in found:
-                if "/" not in (name := one.id.removeprefix(prefix)):  # else another caller's
+                # An id with a further "/" belongs to another caller.
+                if "/" not in (name := one.id.removeprefix(prefix)):
                     page.append(ThreadSummary(name, one.status, one.updated_at))
             if len(found) < 1000:
                 break

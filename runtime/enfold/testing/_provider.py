@@ -84,8 +84,10 @@ class SimulatedProvider:
 
     async def __aenter__(self) -> Self:
         if self._port is not None:
-            return self.__enter__()  # which refuses
-        try:  # to the end, so that a cancellation cannot leave a server that nobody owns
+            # The provider is running already, and `__enter__` raises the error for that.
+            return self.__enter__()
+        # The start runs to its end, so that a cancellation cannot leave a server that nobody owns.
+        try:
             return await run_to_end(anyio.to_thread.run_sync, self.__enter__)
         except BaseException:
             await self.__aexit__()

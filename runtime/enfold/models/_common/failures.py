@@ -150,9 +150,11 @@ def _kind(status: int | None, codes: str, message: str, source: str) -> type[Mod
         return QuotaError
     if "insufficient_quota" in codes and not _QUOTA_MEANS_RATE.search(f"{source} {message}"):
         return QuotaError
-    if status == 429 and "request too large" in message:  # above the limit of a whole minute
+    # This request alone is over the limit for a minute, so waiting would not help.
+    if status == 429 and "request too large" in message:
         return ContextOverflowError
-    if status == 429:  # before the overflow: throttling can speak of too many tokens
+    # Test this before the overflow, because throttling can also speak of too many tokens.
+    if status == 429:
         return RateLimitError
     if status == 413 or _OVERFLOW.search(text) or is_too_large(text):
         return ContextOverflowError

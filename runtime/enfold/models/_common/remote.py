@@ -141,7 +141,9 @@ class RemoteModel(Model):
             finally:
                 await response.aclose()
         except ModelError as error:
-            if not error.model:  # else it came through `emit`, from a hook's own call
+            # An error that names a model already came through `emit`, from a hook's call to another
+            # model.
+            if not error.model:
                 _http.label(error, self.id, headers)
             raise
 

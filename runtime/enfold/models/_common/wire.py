@@ -189,8 +189,8 @@ def _checksum(message: AssistantMessage) -> int:
 def private_data(message: AssistantMessage, issuer: str) -> Json | None:
     """A reply's private data, if `issuer` made it and no hook has changed the reply since.
 
-    It has lengths in place of the reply's text and reasoning, which `Cutter` puts back. So what
-    a hook takes out of a message cannot live on in here, or go back to the provider.
+    The data holds only the lengths of the reply's text and reasoning, and `Cutter` fills them in
+    from the message. So text that a hook removes has no copy here to be stored or sent back.
     """
     private = message.private
     if private is None or private.provider != issuer:

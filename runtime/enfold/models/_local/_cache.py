@@ -29,7 +29,8 @@ async def fetch(target: Path) -> None:
     """Download and convert the default model, unless it is there. Cancelling stops either."""
     if await anyio.Path(target).exists():
         return
-    with needs_extra("local"):  # before the download, and without the time that importing takes
+    # Check for the extra before the download, without paying for its imports.
+    with needs_extra("local"):
         for module in ("xllamacpp", "filelock", "gguf", "huggingface_hub"):
             if find_spec(module) is None:
                 raise ModuleNotFoundError(name=module)

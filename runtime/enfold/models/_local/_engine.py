@@ -90,7 +90,7 @@ def _start(path: Path, context_window: int) -> Any:
     params.prefill_assistant = False  # a history that ends in a reply gets a new reply
     params.warmup = params.fit_params = False
     params.verbosity = -1  # its log would quote prompts
-    # It always listens, and enfold never connects: keep everyone else out as well.
+    # llama.cpp's server always listens, though enfold calls it directly. Keep others out of it.
     params.hostnames, params.port = ["127.0.0.1"], 0
     params.api_keys = [secrets.token_hex(32)]
     params.ui = params.endpoint_slots = False

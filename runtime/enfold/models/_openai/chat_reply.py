@@ -149,7 +149,8 @@ class ChatDecoder(Decoder):
             return KEEP_ALIVE if before == (self._answered, self._reason, self._usage) else ()
         text = part.content
         if type(text) is str and text and self._tags.state == "text" and part == _Part(text):
-            self._text.append(text)  # nearly every event
+            # Nearly every event is plain text, so it skips the checks below.
+            self._text.append(text)
             return (TextDelta(text),)
         deltas = self._add(part)
         if deltas or text or part.refusal or part.reasoning_details or part.extra_content:
@@ -232,7 +233,8 @@ class ChatDecoder(Decoder):
             self._calls.append(current)
         current.id = current.id or call.id or ""
         current.extra = call.extra_content or current.extra
-        if function.name and function.name != current.name:  # else it is only repeated
+        # Some servers send the name in pieces, and others repeat it in every chunk.
+        if function.name and function.name != current.name:
             current.name += function.name
         arguments = function.arguments or ""
         text = arguments if isinstance(arguments, str) else encode(arguments).decode()

@@ -167,7 +167,8 @@ def _messages(request: ModelRequest, dialect: Dialect, tools: list[Any]) -> tupl
             wire.append(_Result(message.tool_call_id, message.text))
         else:
             wire.append(_Said(message.role, _content(message.content, dialect)))
-    if dialect.claude and wire and isinstance(wire[-1], _Reply):  # it would be taken for a prefill
+    # Claude would take a final assistant message for the start of its own reply.
+    if dialect.claude and wire and isinstance(wire[-1], _Reply):
         wire.append(_Said("user", GO_ON))
     return wire, crc32(encode(wire[summed:]), prefix) if dialect.claude else 0
 

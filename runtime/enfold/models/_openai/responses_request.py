@@ -142,9 +142,11 @@ def _restored(message: AssistantMessage, layout: list[Json], deferred: set[str])
                 if key in item
             }
             if not (item.get("encrypted_content") or item.get("content")):
-                continue  # by its id alone it cannot be found, since nothing is stored
+                # The provider stores nothing, so it would refuse reasoning that has only an id.
+                continue
         items.append(item)
-    while items and items[-1]["type"] == "reasoning":  # it needs the item that followed it
+    # The API refuses reasoning without the item that followed it.
+    while items and items[-1]["type"] == "reasoning":
         items.pop()
     # DeepSeek allows nothing between a call and its output.
     if not any(item.get("encrypted_content") for item in items):
