@@ -13,7 +13,6 @@ from enfold import (
     Image,
     RejectedError,
     ServerError,
-    ThreadNotFoundError,
     ToolCall,
     tool,
     transform_input,
@@ -121,8 +120,7 @@ async def test_a_type_that_the_model_cannot_take_is_not_stored(api, server, file
         await agent.run(["Read.", file], thread_id="t")
     with pytest.raises(BadRequestError, match=advice):
         await agent.model.ask(["Read.", file])
-    with pytest.raises(ThreadNotFoundError):
-        await agent.threads.get("t")
+    assert await agent.threads.get("t") is None
     assert not server.requests
 
 
@@ -137,7 +135,7 @@ async def test_a_hook_may_convert_a_file_first():
 async def test_such_a_file_makes_a_result_an_error(api, server):
     result = (await with_result(api, server, ["Order 7 is placed.", ZIP])).messages[2]
     assert result.is_error
-    assert File not in map(type, result.content)
+    assert isinstance(result.content, str)
     assert all(words in result.text for words in ("did run", "Order 7", "all.zip"))
     assert sdk_complaints(api, server.sent) is None
 
@@ -178,6 +176,15 @@ async def test_a_file_that_the_provider_refuses_does_not_wedge_the_thread(server
         await agent.run(["Read.", PDF], thread_id="t")
     assert (await agent.run("Hi", thread_id="t")).output == "Hello."
     assert PDF.base64 not in json.dumps(server.sent)
+
+
+async def test_a_refusal_for_another_cause_keeps_the_file(server):
+    server.answer(Answer({"message": "Use an inference profile."}, 400), reply("bedrock", "Read."))
+    agent = Agent(model_for("bedrock", server.url))
+    with pytest.raises(BadRequestError):
+        await agent.run(["Read.", PDF], thread_id="t")
+    await agent.run("Try again.", thread_id="t")
+    assert PDF.base64 in json.dumps(server.sent)
 
 
 @pytest.mark.parametrize(

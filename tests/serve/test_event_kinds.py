@@ -5,7 +5,8 @@ import json
 import pytest
 from langchain_core.messages import AIMessageChunk
 
-from enfold import Agent, AssistantMessage, ProviderData, ToolCall, ToolMessage, tool
+from enfold import Agent, AssistantMessage, ToolCall, ToolMessage, tool
+from enfold.messages import ProviderData
 from enfold.testing import FunctionModel
 
 

@@ -23,7 +23,7 @@ from .._support.introspection import is_async, locate
 from .._values.schema import decode_other, encode_other, is_pydantic
 from .._values.tool_result import as_message, preview
 from ..errors import MiddlewareError, ToolCallError
-from ..messages import Content, Image, ToolCall, ToolMessage
+from ..messages import Content, File, Image, ToolCall, ToolMessage
 from .runner import PreparedRun, Runner, describe
 
 P = ParamSpec("P")
@@ -122,7 +122,7 @@ def _shown(value: Any, kind: Any) -> Content | ToolMessage:
     if isinstance(value, ToolMessage):
         return value
     parts = value if isinstance(value, list | tuple) else [value]
-    if Image not in map(type, parts):
+    if {Image, File}.isdisjoint(map(type, parts)):
         with suppress(Exception):
             return msgspec.json.encode(value, enc_hook=_encode_unread).decode()
     return preview(value)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 
 from .._journal.format import Entry, Position, Saved
 from .._journal.journal import not_found
 from .._run.questions import checked_answers, stored_answer
 from .._run.turn import Turn
 from .._run.view import RunView
+from .._values.files import check_input, has_files
 from .._values.state import SPECIAL_KEYS
 from ..errors import ResumeError, StateError, ThreadPausedError
+from ..messages import Message
 from .agent_hooks import AgentHooks, past_guards
 from .loop import until_paused
 from .node_hooks import screened
@@ -31,7 +33,7 @@ def start(run: RunView) -> Awaitable[Result]:
         turn.update(spec.state)
     if turn.plan.transform_input:
         return _screen_and_start(run)
-    turn.cursor.give_input(spec.messages)
+    _accept(turn, spec.messages)
     return _through_hooks(run)
 
 
@@ -50,8 +52,14 @@ def _leave_last_turn(turn: Turn, saved: Saved) -> None:
 
 
 async def _screen_and_start(run: RunView) -> Result:
-    run.turn.cursor.give_input(await screened(run, run.turn.spec.messages))
+    _accept(run.turn, await screened(run, run.turn.spec.messages))
     return await _through_hooks(run)
+
+
+def _accept(turn: Turn, messages: Sequence[Message]) -> None:
+    if has_files(messages) and (agent := turn.plan.agent) is not None:
+        check_input(messages, agent.model.supports_file)
+    turn.cursor.give_input(messages)
 
 
 async def resume(run: RunView) -> Result:

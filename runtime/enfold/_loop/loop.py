@@ -19,7 +19,14 @@ from .._run.view import RunView
 from .._support.pause import Pause
 from .._values.history import open_calls, with_distinct_ids
 from .._values.state import History
-from ..errors import ContextOverflowError, OutputError, StepLimitError, StoreError, ToolCallError
+from ..errors import (
+    BadRequestError,
+    ContextOverflowError,
+    OutputError,
+    StepLimitError,
+    StoreError,
+    ToolCallError,
+)
 from ..messages import AssistantMessage, Message, UserMessage
 from .node_hooks import run_node_hooks, screened
 from .result import Result, result_of, stop_reason
@@ -167,8 +174,8 @@ async def _note_failed_call(turn: Turn, sent: History, error: Exception) -> None
     only_state = turn.conversation.messages is sent and turn.cursor.jump is None
     if only_state and "after_model" not in turn.plan.guarded:
         await _store_state(turn)
-    if turn.journal is not None and isinstance(error, ContextOverflowError):
-        await note_unsent(turn)
+    if turn.journal is not None and isinstance(error, ContextOverflowError | BadRequestError):
+        await note_unsent(turn, error)
 
 
 async def _store_state(turn: Turn) -> None:

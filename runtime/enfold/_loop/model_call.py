@@ -12,6 +12,7 @@ from .._api.requests import ModelRequest
 from .._run.view import RunView
 from .._support.asyncio_backend import native_checkpoint
 from .._support.trio_backend import trio_checkpoint
+from .._values.files import with_readable_files
 from .._values.history import is_valid, repaired
 from ..errors import MiddlewareError
 from ..messages import NO_USAGE, AssistantMessage, Message
@@ -50,6 +51,9 @@ async def generate(request: ModelRequest) -> AssistantMessage:
             )
         if not is_valid(messages):
             request = request.replace(messages=repaired(messages))
+    if turn.conversation.has_files(messages):
+        readable = with_readable_files(request.messages, model.supports_file)
+        request = request.replace(messages=readable)
     if request.output is not None and not model.supports_output_schema(request):
         choice = request.tool_choice or "required"
         tools = [*request.tools, request.output.tool]

@@ -23,6 +23,7 @@ from .._run.tool_view import ToolRun
 from .._run.turn import Turn
 from .._support.concurrency import reraise, run_to_end, unwrap
 from .._support.pause import Pause
+from .._values.files import checked_result
 from .._values.history import error_result
 from .._values.state import State
 from .._values.tool_result import read_result, to_result
@@ -44,7 +45,11 @@ async def run_call(
     try:
         if turn.streamer is not None:
             await turn.streamer.send(ToolStart(call))
-        result = run.record_result(await turn.plan.call_tool(ToolRequest(run, call, tool)))
+        result = await turn.plan.call_tool(ToolRequest(run, call, tool))
+        agent, is_answer = turn.plan.agent, tool is not None and tool.return_direct
+        if not isinstance(result.content, str) and agent is not None and not is_answer:
+            result = checked_result(result, agent.model.supports_file)
+        result = run.record_result(result)
     except Pause as pause:
         with anyio.CancelScope(shield=True):  # or the questions, and a paused child, are lost
             waiting = tuple([await stored_question(one, run) for one in pause.interrupts])

@@ -1,11 +1,13 @@
-"""Keeping one oversized message from wedging its thread.
+"""Keeping an oversized message, or a damaged file, from wedging its thread.
 
-When a model refuses a request for its size, the thread notes which messages the model has never
-accepted. A `resume` sends them again, perhaps to a larger model. A new message does not.
+When a model refuses a request for its size, or for a new file in it, the thread notes which
+messages the model has never accepted. A `resume` sends them again, perhaps to another model. A new
+message does not.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -13,16 +15,18 @@ from msgspec import structs
 
 from .._journal.format import Entry, encode
 from .._run.turn import Turn
+from .._values.files import has_files, without_files
 from .._values.history import repaired
-from ..errors import StoreError
+from ..errors import ContextOverflowError, ModelError, StoreError
 from ..messages import AssistantMessage, Message, ToolMessage, UserMessage
 
+_ABOUT_A_FILE = re.compile(r"(?<![a-z])(pdf|file|document)", re.IGNORECASE)
 _KEPT_BYTES = 2000  # small messages beside the large one stay, such as a payment's receipt
 _TOO_LARGE = "This result was too large for the model, and is left out. The call did run."
 _INPUT_TOO_LARGE = "[A message here was too large for the model, and is left out.]"
 
 
-async def note_unsent(turn: Turn) -> None:
+async def note_unsent(turn: Turn, error: ModelError) -> None:
     """Record how many of the newest messages came after the model's last reply."""
     assert turn.journal is not None
     saved = turn.journal.saved
@@ -30,6 +34,9 @@ async def note_unsent(turn: Turn) -> None:
     start = max(0, len(saved.messages) - (0 if turn.cursor.replied else turn.cursor.input_length))
     while start and not _is_reply(saved.messages[start - 1]):
         start -= 1
+    is_bad_file = _ABOUT_A_FILE.search(str(error)) and has_files(saved.messages[start:])
+    if not (is_bad_file or isinstance(error, ContextOverflowError)):
+        return
     at = structs.replace(saved.at, unsent=max(saved.at.unsent, len(saved.messages) - start))
     with suppress(StoreError):  # the model's refusal is the failure to report
         await turn.journal.write(Entry(at=at), "unfinished")
@@ -41,8 +48,9 @@ def _is_reply(message: Message) -> bool:
 
 
 def without_unsent(messages: Sequence[Message], count: int) -> list[Message]:
-    """The history with a note in place of the large ones among its last `count` messages."""
+    """The history with a note for each file and each large one in its last `count` messages."""
     start = len(messages) - count
+    messages = [*messages[:start], *map(without_files, messages[start:])]
     sizes = {n: len(encode(messages[n])) for n in range(start, len(messages))}
     small, room = set(), _KEPT_BYTES
     for n in sorted(sizes, key=sizes.__getitem__):

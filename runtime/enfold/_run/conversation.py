@@ -9,6 +9,7 @@ import msgspec
 
 from .._journal.format import Entry
 from .._journal.journal import Journal
+from .._values.files import has_files
 from .._values.history import is_valid, repaired
 from .._values.input import to_messages
 from .._values.state import NOTHING, SPECIAL_KEYS, History, State, StateSchema
@@ -28,6 +29,7 @@ class Conversation:
     _journal: Journal | None = None
     _state: State | None = None
     _valid = 0  # how many messages at the start of the history are known to be valid
+    _fileless = 0  # how many at the start are known to hold no file
     _unsaved: dict[str, bytes] = NOTHING  # the JSON of the keys set since the last commit
     _rewritten = False  # whether the history was replaced since the last commit
 
@@ -49,6 +51,7 @@ class Conversation:
     def restore(self, snapshot: Snapshot) -> None:
         self.messages, values, unsaved = snapshot
         self.values, self._state, self._valid = {**values, **self.kept}, None, 0
+        self._fileless = 0
         self._unsaved = {key: data for key, data in unsaved.items() if key not in self.kept}
 
     # The history
@@ -70,7 +73,7 @@ class Conversation:
 
     def replace_history(self, messages: Sequence[Message]) -> None:
         self.messages, self._state = History(messages), None
-        self._rewritten, self._valid = True, 0
+        self._rewritten, self._valid, self._fileless = True, 0, 0
 
     def make_valid(self) -> History:
         """The history, repaired if need be. Only what is not yet known to be valid is checked."""
@@ -82,6 +85,15 @@ class Conversation:
 
     def is_known_valid(self, messages: Sequence[Message]) -> bool:
         return messages is self.messages and self._valid == len(messages)
+
+    def has_files(self, messages: Sequence[Message]) -> bool:
+        """Of the run's own history, only the messages that are new since the last call are read."""
+        if messages is not self.messages:
+            return has_files(messages)
+        if has_files(messages[self._fileless :]):
+            return True
+        self._fileless = len(messages)
+        return False
 
     # The state
 

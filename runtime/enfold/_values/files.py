@@ -84,6 +84,13 @@ def from_base64(data: str, media_type: str | None, name: str | None) -> File | I
     return file
 
 
+def has_files(messages: Iterable[Message]) -> bool:
+    for message in messages:
+        if not isinstance(content := message.content, str) and File in map(type, content):
+            return True
+    return False
+
+
 def check_input(messages: Iterable[Message], supports: Supports) -> None:
     """Refuse new messages that have a file which the model can take in no form."""
     for message in messages:
@@ -96,7 +103,7 @@ def checked_result(result: ToolMessage, supports: Supports) -> ToolMessage:
     if not (unreadable := _unreadable(result, supports)):
         return result
     parts = [_note(p) if isinstance(p, File) and p in unreadable else p for p in result.content]
-    return result.replace(content=["The call did run.", *parts], is_error=True)
+    return result.replace(content=_joined(["The call did run.", *parts]), is_error=True)
 
 
 def with_readable_files(messages: list[Message], supports: Supports) -> list[Message]:
@@ -124,6 +131,14 @@ def with_readable_files(messages: list[Message], supports: Supports) -> list[Mes
     return readable
 
 
+def without_files(message: Message) -> Message:
+    """The message with a note in place of each file, for when a provider has refused it."""
+    if not has_files([message]):
+        return message
+    parts = [_note(part) if isinstance(part, File) else part for part in message.content]
+    return message.replace(content=_joined(parts))
+
+
 def _unreadable(message: Message, supports: Supports) -> Sequence[File]:
     if isinstance(message.content, str):
         return ()
@@ -149,7 +164,7 @@ def described(file: File) -> str:
 
 
 def _note(file: File) -> str:
-    return f"[This model cannot read {described(file)}, so it is left out.]"
+    return f"[The model cannot read {described(file)}, so it is left out.]"
 
 
 def _refusal(file: File) -> str:
