@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -23,12 +25,28 @@ def type_hints(function: Any) -> dict[str, Any]:
     if not inspect.isroutine(function):
         function = type(function).__call__
     try:
-        return get_type_hints(function, localns={"Run": Run}, include_extras=True)
+        written = getattr(function, "__annotations__", {})
+        plain = {name: _without_context_type(hint) for name, hint in written.items()}
+        holder = SimpleNamespace(__annotations__=plain, __wrapped__=function)
+        return get_type_hints(holder, localns={"Run": Run}, include_extras=True)
     except NameError as error:
         raise TypeError(
             f"An annotation of {function.__name__} ({locate(function)}) cannot be resolved: "
             f"{error}. Define or import that type at the top level of its module."
         ) from None
+
+
+def _is_run(hint: Any) -> bool:
+    """Whether it is `Run` or `Run[Context]`, perhaps with `| None`."""
+    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    return [get_origin(one) or one for one in options if one is not NoneType] == [Run]
+
+
+def _without_context_type(hint: Any) -> Any:
+    """Only a type checker reads the `Context` of `Run[Context]`, so it need not be imported."""
+    if isinstance(hint, str):
+        return re.sub(r"\bRun\[[^][]*\]", "Run", hint)
+    return Run if _is_run(hint) else hint
 
 
 class Arguments:
@@ -42,7 +60,7 @@ class Arguments:
         self._kind: Any = None
         for name, parameter in inspect.signature(function).parameters.items():
             hint = hints.get(name, Any)
-            if hint in (Run, Run | None) or (name == "run" and name not in hints):
+            if _is_run(hint) or (name == "run" and name not in hints):
                 self.run_parameter = name
             elif not checked or name == "self" or name in bound:
                 continue

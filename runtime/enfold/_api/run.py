@@ -5,7 +5,9 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Protocol
+
+from typing_extensions import TypeVar
 
 from .._support.connections import C
 from .._values.state import State
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from .model import Model
     from .requests import ModelRequest
     from .tool import Tool, Toolset
+
+ContextT_co = TypeVar("ContextT_co", covariant=True, default=Any)
 
 CURRENT: ContextVar[Run | None] = ContextVar("enfold.run", default=None)
 CALLER: ContextVar[str | None] = ContextVar("enfold.caller", default=None)
@@ -61,8 +65,11 @@ class AgentSettings(Protocol):
     def threads(self) -> Threads: ...
 
 
-class Run:  # not an ABC, whose isinstance check is slow
-    """One run of an agent. Each tool call has its own `Run`, a view of the same run."""
+class Run(Generic[ContextT_co]):  # not an ABC, whose isinstance check is slow
+    """One run of an agent. Each tool call has its own `Run`, a view of the same run.
+
+    `Run[Customer]` says that its `context` is a `Customer`.
+    """
 
     cacheable: bool = True
     """In a tool call, set this to False if no cache may keep the result."""
@@ -87,7 +94,7 @@ class Run:  # not an ABC, whose isinstance check is slow
 
     @property
     @abstractmethod
-    def context(self) -> Any:
+    def context(self) -> ContextT_co:
         """What the caller passed as `context`. It is never stored."""
 
     @property
