@@ -56,7 +56,7 @@ def test_metadata_that_is_not_json_is_refused_at_once(kind, value):
 
 @pytest.mark.parametrize("fields", [{"id": 7}, {"id": ""}, {"created_at": "today"}])
 def test_a_wrong_id_or_time_is_refused(fields):
-    with pytest.raises(ValueError, match=f"The {[*fields][0]} of a message"):
+    with pytest.raises(ValueError, match=f"The {next(iter(fields))} of a message"):
         UserMessage("Hi", **fields)
 
 

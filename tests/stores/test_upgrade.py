@@ -110,13 +110,20 @@ async def test_format_1_goes_on(location):
     await check_that_all_goes_on(location, FORMAT_1_IDS)
 
 
-async def test_format_2_goes_on(location):
-    restore("format_2.db", location)
-    await check_that_all_goes_on(location, FORMAT_2_IDS)
+async def test_the_current_format_goes_on(location, capsys):
+    await pauses["main"](location)
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    report = File.from_bytes(b"%PDF" * 4000, "application/pdf", name="report.pdf")
+    first = UserMessage(["Read it.", report], id="first", created_at=1.5, metadata={"tags": ["a"]})
+    async with make_agent(location, []) as agent:
+        await agent.run(first, thread_id="files")
+        await agent.run(UserMessage(["Again.", report], id="second"), thread_id="files")
+        await agent.threads.fork("files", "fork")
+
+    await check_that_all_goes_on(location, dict(line for line in lines if len(line) == 2))
     threads = Threads(open_store(location))
     thread = await threads.get("files")
     first, _, second, _ = thread.messages
-    report = File.from_bytes(b"%PDF" * 4000, "application/pdf", name="report.pdf")
     assert (first.content[1], second.content[1], thread.agent) == (report, report, "shop")
     assert (first.id, first.created_at, first.metadata) == ("first", 1.5, {"tags": ["a"]})
     await threads.fork("fork", "from the fork", before="second")
@@ -198,7 +205,7 @@ def stop_before_the_commit(db, number, migrate=_migrations.migrate):
     input()
 
 _migrations.migrate = stop_before_the_commit
-store = open_store(sys.argv[1], timeout=60)
+store = open_store(sys.argv[1])
 print("opening", flush=True)
 print(*(message.id for message in anyio.run(Threads(store).get, "done").messages))
 """
@@ -299,7 +306,8 @@ anyio.run(main)
 
 @pytest.mark.slow
 async def test_a_running_replica_of_the_release_fails_and_writes_nothing(location, released):
-    agent = Agent(ScriptedModel(["New.", "Resumed."]), store=open_store(location, lease_wait=0))
+    agent = Agent(ScriptedModel(["New.", "Resumed."]), store=open_store(location))
+    agent.store.lease_wait = 0
     with running("-c", REPLICA, location, env=released) as child:
         assert child.stdout.readline() == "running\n"
         await agent.run("Hi", thread_id="upgraded")

@@ -56,6 +56,8 @@ async def rewrite_message(message: M, rewriter: Rewriter) -> M:
     changes: dict[str, Any] = {}
     if (content := await rewrite_data(old.content, rewriter)) != old.content:
         changes["content"] = content
+    if old.metadata and (metadata := await rewrite_data(old.metadata, rewriter)) != old.metadata:
+        changes["metadata"] = metadata
     if isinstance(old, AssistantMessage):
         if (reasoning := await rewriter.whole(old.reasoning)) != old.reasoning:
             changes["reasoning"] = reasoning

@@ -66,14 +66,14 @@ class Timeline:
         rewritten = self._entries[number][0].history is not None
         starts_over = rewritten and not starts_turn and message.role == "user"
         if starts_over or any(_came_before(one, message) for one in new):
-            after.messages = stamped(repaired(earlier), ())
+            after.messages = _closed(earlier)
             if starts_turn and message.role != "assistant":
                 after.at = Position(turn=after.at.turn - 1)
             else:
                 after.at = _before_model(after.at if starts_turn else before.at)
             after.calls, after.answers, after.usage = {}, {}, before.usage
             return self._base(after, step)
-        if starts_turn:
+        if starts_turn and message.role != "tool":  # Such a result closes the turn before.
             count, step = self._starts[number]
             return self._base(_settled(self._after(count)), step)
         if isinstance(message, ToolMessage):
@@ -94,7 +94,7 @@ class Timeline:
         message, earlier = saved.messages[index], saved.messages[:index]
         turn = min(saved.at.turn, sum(one.role == "user" for one in earlier))
         fork = Saved()
-        fork.agent, fork.messages = saved.agent, stamped(repaired(earlier), ())
+        fork.agent, fork.messages = saved.agent, _closed(earlier)
         fork.at = Position(turn=turn)
         if earlier and message.role in ("assistant", "tool"):
             fork.at = _before_model(structs.replace(saved.at, turn=turn, step=1))
@@ -201,6 +201,12 @@ def _is_snapshot(first: Entry) -> bool:
     """Whether forking or pruning wrote a thread's oldest entry, and not its first run."""
     at = first.at or Position()
     return at.turn != 1 or at.replied or not at.run or bool(first.past)
+
+
+def _closed(messages: Sequence[Message]) -> list[Message]:
+    """With a result for each open call, under another id than the one that the original has."""
+    filled = repaired(messages)
+    return stamped([one if one.id else one.replace(id=os.urandom(12).hex()) for one in filled], ())
 
 
 def _starts_turn(before: Position, after: Position) -> bool:

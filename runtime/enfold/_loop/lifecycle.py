@@ -11,6 +11,7 @@ from .._run.questions import checked_answers, stored_answer
 from .._run.turn import Turn
 from .._run.view import RunView
 from .._values.files import check_input, has_files
+from .._values.history import check_new_ids
 from .._values.state import SPECIAL_KEYS
 from ..errors import ResumeError, StateError, ThreadPausedError
 from ..messages import Message
@@ -59,6 +60,8 @@ async def _screen_and_start(run: RunView) -> Result:
 def _accept(turn: Turn, messages: Sequence[Message]) -> None:
     if has_files(messages) and (agent := turn.plan.agent) is not None:
         check_input(messages, agent.model.supports_file)
+    if turn.journal is not None:
+        check_new_ids(messages, turn.conversation.messages)
     turn.cursor.give_input(messages)
 
 

@@ -87,9 +87,10 @@ async def _must_run(turn: Turn, position: int, call: ToolCall) -> bool:
     if record.waiting and turn.journal is not None:
         return any(interrupt.id in turn.journal.saved.answers for interrupt in record.waiting)
     if record.started and not record.repeatable:
-        turn.calls.records[position] = CallRecord(result=record.outcome(call))
+        result = turn.conversation.as_recorded(record.outcome(call))
+        turn.calls.records[position] = CallRecord(result=result)
         if turn.streamer is not None:
-            await turn.streamer.send(ToolEnd(call, record.outcome(call)))
+            await turn.streamer.send(ToolEnd(call, result))
         return False
     return record.result is None
 

@@ -10,7 +10,7 @@ import msgspec
 from .._journal.format import Entry
 from .._journal.journal import Journal
 from .._values.files import has_files
-from .._values.history import is_valid, repaired
+from .._values.history import M, is_valid, repaired, stamped
 from .._values.input import to_messages
 from .._values.state import NOTHING, SPECIAL_KEYS, History, State, StateSchema
 from ..errors import StateError
@@ -56,7 +56,13 @@ class Conversation:
 
     # The history
 
+    def as_recorded(self, message: M) -> M:
+        """On a thread, the message with the id and the time that it will have in the history."""
+        return message if self._journal is None else stamped([message], self.messages)[0]
+
     def append(self, messages: Sequence[Message]) -> None:
+        if self._journal is not None:
+            messages = stamped(messages, self.messages)
         self.messages, self._state = History(self.messages), None
         list.extend(self.messages, messages)
 
@@ -72,6 +78,8 @@ class Conversation:
         self.append(results)
 
     def replace_history(self, messages: Sequence[Message]) -> None:
+        if self._journal is not None:
+            messages = stamped(messages, ())
         self.messages, self._state = History(messages), None
         self._rewritten, self._valid, self._fileless = True, 0, 0
 

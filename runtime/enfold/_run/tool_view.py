@@ -156,6 +156,8 @@ class ToolRun(RunView):
             result = result.replace(content=content)
         if result.tool_call_id != call.id or not result.name:
             result = result.replace(tool_call_id=call.id, name=result.name or call.name)
+        if self.turn.journal is not None:
+            result = self.turn.conversation.as_recorded(result)
         self.set_record(CallRecord(False, False, result, self._updates, self.is_invalid))
         return result
 

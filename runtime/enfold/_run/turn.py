@@ -116,6 +116,7 @@ class Turn:
     def load(self, journal: Journal) -> None:
         """Take up the thread where its journal ends."""
         self.journal, saved = journal, journal.saved
+        journal.agent = self.plan.agent.name if self.plan.agent else None
         self._id, self._number, self.usage = saved.at.run, saved.at.turn, saved.usage
         self.conversation.load(journal)
         self.cursor = Cursor.at(saved.at)

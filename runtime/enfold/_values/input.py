@@ -78,16 +78,18 @@ def _message(item: Any) -> Message:
 
 def _from_dict(item: Mapping[str, Any]) -> Message:
     role = item["role"]
+    own = {key: item[key] for key in ("id", "created_at", "metadata") if item.get(key)}
     if role in ("assistant", "ai"):
         calls = [_call(call) for call in item.get("tool_calls") or ()]
-        return AssistantMessage(_text(item.get("content") or ""), calls)
+        return AssistantMessage(_text(item.get("content") or ""), calls, **own)
     if role in ("user", "human"):
-        return UserMessage(_content(item["content"]))
+        return UserMessage(_content(item["content"]), **own)
     if role in ("system", "developer"):
-        return SystemMessage(_text(item["content"]))
+        return SystemMessage(_text(item["content"]), **own)
     if role == "tool":
         content, failed = _content(item["content"]), bool(item.get("is_error"))
-        return ToolMessage(content, str(item["tool_call_id"]), failed, str(item.get("name") or ""))
+        name = str(item.get("name") or "")
+        return ToolMessage(content, str(item["tool_call_id"]), failed, name, **own)
     raise ValueError(f"Unknown role {role!r}. Use user, assistant, system or tool.")
 
 
