@@ -62,12 +62,18 @@ async def post_json(
 
 
 async def post(
-    run: Run, url: str, headers: dict[str, str], body: bytes, timeout: float, connect_timeout: float
+    run: Run,
+    url: str,
+    headers: dict[str, str],
+    body: bytes,
+    timeout: float,
+    connect_timeout: float,
+    method: str = "POST",
 ) -> Response:
     origin = _origin(url)
     transport = run.connection((open_transport, origin), partial(open_transport, origin))
     try:
-        return await transport.post(url, headers, body, timeout, connect_timeout)
+        return await transport.post(url, headers, body, timeout, connect_timeout, method)
     except TransportError as error:
         error.args = (f"No answer from {origin}. {error}",)
         raise

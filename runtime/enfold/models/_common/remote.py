@@ -125,10 +125,8 @@ class RemoteModel(Model):
     async def generate(self, request: ModelRequest, emit: Emit | None) -> AssistantMessage:
         headers: dict[str, str] = {}
         try:
-            url, body, decoder = self._encode(request, emit is not None)
-            key = self._api_key or self._key_from_environment()
-            auth = self._key_headers(key) if key else await self._keyless_headers(url, body)
-            headers = {**_http.HEADERS, **auth, **self._extra_headers}
+            url, body, decoder = self.encode(request, emit is not None)
+            headers = await self.headers_for(url, body)
             response = await _http.post(
                 request.run, url, headers, body, self.timeout, self.connect_timeout
             )
@@ -147,7 +145,14 @@ class RemoteModel(Model):
                 _http.label(error, self.id, headers)
             raise
 
-    def _encode(self, request: ModelRequest, stream: bool) -> tuple[str, bytes, Decoder]:
+    async def headers_for(self, url: str, body: bytes) -> dict[str, str]:
+        """The headers of a request to this model's server, with its key."""
+        key = self._api_key or self._key_from_environment()
+        auth = self._key_headers(key) if key else await self._keyless_headers(url, body)
+        return {**_http.HEADERS, **auth, **self._extra_headers}
+
+    def encode(self, request: ModelRequest, stream: bool) -> tuple[str, bytes, Decoder]:
+        """The URL and the body of a request, and the decoder for its reply."""
         with writing_json():
             path, body, decoder = self._prepare(request, stream)
             return f"{self.base_url}{path}{self._query}", encode(body), decoder

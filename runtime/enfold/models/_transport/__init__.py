@@ -34,9 +34,15 @@ class Response(Protocol):
 
 class Transport(Protocol):
     async def post(
-        self, url: str, headers: dict[str, str], body: bytes, timeout: float, connect_timeout: float
+        self,
+        url: str,
+        headers: dict[str, str],
+        body: bytes,
+        timeout: float,
+        connect_timeout: float,
+        method: str = "POST",
     ) -> Response:
-        """POST to an encoded URL. `timeout` limits the wait for the head, and each `receive`."""
+        """Send to an encoded URL. `timeout` limits the wait for the head, and each `receive`."""
 
     async def aclose(self) -> None: ...
 

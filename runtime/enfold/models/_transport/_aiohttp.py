@@ -33,17 +33,24 @@ class AiohttpTransport:
         )
 
     async def post(
-        self, url: str, headers: dict[str, str], body: bytes, timeout: float, connect_timeout: float
+        self,
+        url: str,
+        headers: dict[str, str],
+        body: bytes,
+        timeout: float,
+        connect_timeout: float,
+        method: str = "POST",
     ) -> _Response:
         slot = _ConnectSlot(self._connecting)
         try:
             # aiohttp's read timeout does not cover a server that stops reading the request, and
             # it sets a new timer for every packet.
             async with asyncio.timeout(timeout):
-                response = await self._session.post(
+                response = await self._session.request(
+                    method,
                     _url(url),
                     headers=headers,
-                    data=_payload(body),
+                    data=_payload(body) if method == "POST" else None,
                     timeout=_connect_within(connect_timeout),
                     allow_redirects=False,
                     trace_request_ctx=slot,

@@ -42,13 +42,19 @@ class HttpxTransport:
         self._closed = False
 
     async def post(
-        self, url: str, headers: dict[str, str], body: bytes, timeout: float, connect_timeout: float
+        self,
+        url: str,
+        headers: dict[str, str],
+        body: bytes,
+        timeout: float,
+        connect_timeout: float,
+        method: str = "POST",
     ) -> _Response:
         target, host = _parse(url)
         timeouts = {"connect": connect_timeout, "read": timeout, "write": timeout}
         fields = [*{"host": host, **headers, "content-length": str(len(body))}.items()]
         request = httpcore2.Request(
-            b"POST", target, headers=fields, content=body, extensions={"timeout": timeouts}
+            method, target, headers=fields, content=body, extensions={"timeout": timeouts}
         )
         while self._idle and self._idle[0][0] < anyio.current_time():
             await _close(self._idle.popleft()[1])
@@ -89,7 +95,7 @@ class HttpxTransport:
             nonlocal connecting
             # Through a proxy, a CONNECT request comes first.
             sending = event.endswith("send_request_headers.started")
-            if connecting and sending and info["request"].method == b"POST":
+            if connecting and sending and info["request"].method != b"CONNECT":
                 connecting = False
                 self._connecting.release()
 
