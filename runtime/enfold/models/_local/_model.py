@@ -62,7 +62,7 @@ class LocalModel(Model):
         try:
             if request.output is not None and request.tools:
                 return await self._call_or_answer(request, emit)
-            return await self._generate(self.encode(request), emit)
+            return await self._generate(self._encode(request), emit)
         except ModelError as error:
             error.model = self.id
             raise
@@ -78,10 +78,10 @@ class LocalModel(Model):
             if emit is not None:
                 await emit(delta if isinstance(delta, ToolCallDelta) else TextDelta(""))
 
-        draft = await self._generate(self.encode(request.replace(output=None)), calls_only)
+        draft = await self._generate(self._encode(request.replace(output=None)), calls_only)
         if draft.tool_calls:
             return draft
-        answer = await self._generate(self.encode(request.replace(tools=[])), emit)
+        answer = await self._generate(self._encode(request.replace(tools=[])), emit)
         return answer.replace(usage=draft.usage + answer.usage)
 
     def _encode(self, request: ModelRequest) -> bytes:
