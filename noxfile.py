@@ -33,9 +33,11 @@ def lint(session):
 
 @nox.session
 def types(session):
-    """Check the source with strict mypy."""
+    """Check the source with strict mypy, and the programs in tests/typing with pyright too."""
     session.install("-e", EVERYTHING, *group("types"))
     session.run("mypy")
+    no_update_check = {"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}
+    session.run("pyright", "--project", "tests/typing", env=no_update_check)
 
 
 @nox.session

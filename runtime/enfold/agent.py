@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
 
 import anyio
+from typing_extensions import TypeVar
 
 from ._api.hook_checks import as_middleware
 from ._api.middleware import Middleware
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 __all__ = ["Agent"]
 
 T = TypeVar("T")
+C = TypeVar("C")
+ContextT = TypeVar("ContextT", default=Any)
 
 
 class _Settings(TypedDict, total=False):
@@ -42,24 +45,29 @@ class _Settings(TypedDict, total=False):
     max_corrections: int
     max_parallel_tools: int
     state_schema: type | None
-    context_schema: type | None
     name: str
 
 
-class RunOptions(TypedDict, total=False):
+class _Changes(_Settings, total=False):
+    model: Model | str
+
+
+class RunOptions(TypedDict, Generic[ContextT], total=False):
     thread_id: str | None
-    context: Any
+    context: ContextT | Mapping[str, Any] | None
     state: Mapping[str, Any] | None
     middleware: Iterable[Middleware]
     discard_pause: bool
 
 
-class Agent(Generic[OutputT]):
+class Agent(Generic[OutputT, ContextT]):
     """Immutable, and shared by any number of concurrent runs.
 
     `max_steps` bounds the rounds of a run. `max_corrections` bounds how often in a row the model
     is told that a tool call or its structured answer is invalid. `async with agent` keeps
     connections, the store and lifespans open; a run outside the block opens its own.
+
+    In `Agent[Output, Context]`, `output_type` sets the first type and `context_schema` the second.
     """
 
     model: Model
@@ -78,15 +86,57 @@ class Agent(Generic[OutputT]):
 
     @overload
     def __init__(
-        self: Agent[str], model: Model | str, *, output_type: None = None, **more: Unpack[_Settings]
+        self: Agent[str, Any],
+        model: Model | str,
+        *,
+        output_type: None = None,
+        context_schema: None = None,
+        **more: Unpack[_Settings],
     ) -> None: ...
     @overload
     def __init__(
-        self: Agent[T], model: Model | str, *, output_type: type[T], **more: Unpack[_Settings]
+        self: Agent[str, C],
+        model: Model | str,
+        *,
+        output_type: None = None,
+        context_schema: type[C],
+        **more: Unpack[_Settings],
     ) -> None: ...
     @overload
     def __init__(
-        self: Agent[Any], model: Model | str, *, output_type: Any, **more: Unpack[_Settings]
+        self: Agent[T, Any],
+        model: Model | str,
+        *,
+        output_type: type[T],
+        context_schema: None = None,
+        **more: Unpack[_Settings],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Agent[T, C],
+        model: Model | str,
+        *,
+        output_type: type[T],
+        context_schema: type[C],
+        **more: Unpack[_Settings],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Agent[Any, Any],
+        model: Model | str,
+        *,
+        output_type: Any,
+        context_schema: None = None,
+        **more: Unpack[_Settings],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Agent[Any, C],
+        model: Model | str,
+        *,
+        output_type: Any,
+        context_schema: type[C],
+        **more: Unpack[_Settings],
     ) -> None: ...
     def __init__(
         self,
@@ -145,13 +195,23 @@ class Agent(Generic[OutputT]):
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(Agent, **self._settings()), ()
 
+    @overload
+    def replace(self, **changes: Unpack[_Changes]) -> Agent[OutputT, ContextT]: ...
+    @overload
+    def replace(
+        self,
+        *,
+        output_type: Any = ...,
+        context_schema: type | None = ...,
+        **changes: Unpack[_Changes],
+    ) -> Agent[Any]: ...
     def replace(self, **changes: Any) -> Agent[Any]:
         """A copy with some settings changed. It shares the store and what is open."""
         other: Agent[Any] = Agent(**self._settings() | changes)
         other.runner.sessions = self.runner.sessions
         return other
 
-    def with_middleware(self, *middleware: Middleware) -> Agent[OutputT]:
+    def with_middleware(self, *middleware: Middleware) -> Agent[OutputT, ContextT]:
         """A copy with more middleware, inside those that it has."""
         return self.replace(middleware=self.middleware + middleware)
 
@@ -173,7 +233,7 @@ class Agent(Generic[OutputT]):
         input: Input,
         *,
         thread_id: str | None = None,
-        context: Any = None,
+        context: ContextT | Mapping[str, Any] | None = None,
         state: Mapping[str, Any] | None = None,
         middleware: Iterable[Middleware] = (),
         discard_pause: bool = False,
@@ -193,7 +253,7 @@ class Agent(Generic[OutputT]):
         thread_id: str,
         answers: Mapping[str, Any] | None = None,
         *,
-        context: Any = None,
+        context: ContextT | Mapping[str, Any] | None = None,
         middleware: Iterable[Middleware] = (),
     ) -> RunResult[OutputT]:
         """Go on after a pause, with answers by interrupt id; or after a crash, error or cancel.
@@ -212,7 +272,7 @@ class Agent(Generic[OutputT]):
         input: Input,
         *,
         thread_id: str | None = None,
-        context: Any = None,
+        context: ContextT | Mapping[str, Any] | None = None,
         state: Mapping[str, Any] | None = None,
         middleware: Iterable[Middleware] = (),
         discard_pause: bool = False,
@@ -227,7 +287,7 @@ class Agent(Generic[OutputT]):
         thread_id: str,
         answers: Mapping[str, Any] | None = None,
         *,
-        context: Any = None,
+        context: ContextT | Mapping[str, Any] | None = None,
         middleware: Iterable[Middleware] = (),
     ) -> EventStream[OutputT]:
         """`resume`, as events."""
@@ -237,7 +297,7 @@ class Agent(Generic[OutputT]):
         return self.runner.stream(spec)
 
     def run_sync(
-        self, input: Input, *, backend: str = "asyncio", **options: Unpack[RunOptions]
+        self, input: Input, *, backend: str = "asyncio", **options: Unpack[RunOptions[ContextT]]
     ) -> RunResult[OutputT]:
         """`run` on an event loop of its own, for scripts."""
         try:

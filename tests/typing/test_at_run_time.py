@@ -1,11 +1,23 @@
 """What is written for a type checker also works when the program runs."""
 
 from dataclasses import dataclass
-from typing import Optional
+from typing import Optional, get_args, get_origin, get_type_hints
 
 import pytest
 
-from enfold import Agent, AssistantMessage, Run, ToolCall, tool
+import enfold
+from enfold import (
+    Agent,
+    AgentRequest,
+    AssistantMessage,
+    ModelRequest,
+    Run,
+    RunResult,
+    ToolCall,
+    ToolRequest,
+    tool,
+)
+from enfold._api.middleware import HOOKS
 from enfold.testing import ScriptedModel
 
 
@@ -38,3 +50,23 @@ async def test_a_run_with_a_context_type_is_the_run_argument(hint):
     model = ScriptedModel([AssistantMessage(tool_calls=[call]), "Done."])
     result = await Agent(model, tools=[greet]).run("Hi", context=Customer("Ada"))
     assert result.messages[2].text == "Hello, Ada"
+
+
+def test_the_context_type_may_be_left_out():
+    assert Agent[str](ScriptedModel([])).name == Agent[str, Customer](ScriptedModel([])).name
+
+
+@pytest.mark.parametrize("hook", [hook for hook in HOOKS if hook != "lifespan"])
+def test_each_decorator_has_its_own_name_and_docstring_and_makes_its_hook(hook):
+    decorator = getattr(enfold, hook)
+    others = {getattr(enfold, other).__doc__ for other in set(HOOKS) - {hook, "lifespan"}}
+    assert decorator.__name__ == hook
+    assert decorator.__doc__ and decorator.__doc__ not in others
+    assert [one.name for one in decorator(name="mine")(print).hooks()] == [hook]
+
+
+@pytest.mark.parametrize("kind", [ModelRequest, ToolRequest, AgentRequest, RunResult])
+def test_the_checkers_know_every_field_that_replace_can_change(kind):
+    (changes,) = get_args(get_type_hints(kind.replace)["changes"])
+    known = (get_origin(changes) or changes).__optional_keys__
+    assert known == set(kind.__struct_fields__) - {"run"}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, Unpack
 
 from msgspec import Struct, field, structs
+from typing_extensions import TypeVar
 
 from ..events import Interrupt
 from ..messages import NO_USAGE, Message, StopReason, ToolCall, Usage
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 else:  # they import this module; yet `help` and `inspect.signature` resolve a struct's annotations
     OutputSchema = Run = Model = Tool = Any
 
-OutputT = TypeVar("OutputT")
+OutputT = TypeVar("OutputT", default=Any)
 
 _EMPTY: Mapping[str, Any] = MappingProxyType({})
 
@@ -32,9 +33,17 @@ class _Request(Struct, frozen=True):
     def state(self) -> State:
         return self.run.state
 
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed. It affects this call only, never the history."""
-        return structs.replace(self, **changes)
+
+class _ModelChanges(TypedDict, total=False):
+    model: Model | str
+    messages: list[Message]
+    system_prompt: str | None
+    tools: Iterable[Tool | Callable[..., Any]]
+    output: OutputSchema | None
+    settings: Mapping[str, Any]
+    tool_choice: str | None
+    hints: Mapping[str, Any]
+    purpose: str
 
 
 class ModelRequest(_Request, frozen=True):
@@ -56,11 +65,16 @@ class ModelRequest(_Request, frozen=True):
     hints: Mapping[str, Any] = _EMPTY
     purpose: str = "reply"
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: Unpack[_ModelChanges]) -> Self:
         """A copy with some fields changed. It affects this call only, never the history."""
         if "tools" in changes:
             changes["tools"] = [*map(self.run._as_tool, changes["tools"])]
         return structs.replace(self, **changes)
+
+
+class _ToolChanges(TypedDict, total=False):
+    tool_call: ToolCall
+    tool: Tool | None
 
 
 class ToolRequest(_Request, frozen=True):
@@ -69,11 +83,34 @@ class ToolRequest(_Request, frozen=True):
     tool_call: ToolCall
     tool: Tool | None
 
+    def replace(self, **changes: Unpack[_ToolChanges]) -> Self:
+        """A copy with some fields changed. It affects this call only, never the history."""
+        return structs.replace(self, **changes)
+
+
+class _AgentChanges(TypedDict, total=False):
+    messages: list[Message]
+
 
 class AgentRequest(_Request, frozen=True):
     """One run. `messages` is its new input, which is empty when a run continues midway."""
 
     messages: list[Message]
+
+    def replace(self, **changes: Unpack[_AgentChanges]) -> Self:
+        """A copy with other input."""
+        return structs.replace(self, **changes)
+
+
+class _ResultChanges(TypedDict, Generic[OutputT], total=False):
+    output: OutputT
+    messages: list[Message]
+    state: Mapping[str, Any]
+    usage: Usage
+    status: Literal["done", "incomplete", "paused"]
+    interrupts: Sequence[Interrupt]
+    thread_id: str | None
+    stop_reason: StopReason | None
 
 
 class RunResult(Struct, Generic[OutputT], frozen=True):
@@ -93,6 +130,6 @@ class RunResult(Struct, Generic[OutputT], frozen=True):
     thread_id: str | None = None
     stop_reason: StopReason | None = None
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: Unpack[_ResultChanges[OutputT]]) -> Self:
         """A copy with some fields changed."""
         return structs.replace(self, **changes)

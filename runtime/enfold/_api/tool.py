@@ -7,7 +7,9 @@ import logging
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any, Self, TypedDict, Unpack, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, Unpack, overload
+
+from typing_extensions import TypeVar
 
 from .._support.introspection import is_async, is_flow, locate, underlying
 from .._values import docstrings as _docstrings
@@ -17,6 +19,14 @@ from .middleware import Middleware
 from .run import AgentSettings
 
 logger = logging.getLogger("enfold.tools")
+
+# A tool is generic in its whole function, with no bound. With a ParamSpec or a bound, mypy would
+# take a list of different tools for a list of `object`.
+Function_co = TypeVar("Function_co", covariant=True, default=Any)
+F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R")
+Owner = TypeVar("Owner")
 
 
 class _Options(TypedDict, total=False):
@@ -29,7 +39,7 @@ class _Options(TypedDict, total=False):
     subagents: Sequence[AgentSettings]
 
 
-class Tool:
+class Tool(Generic[Function_co]):
     """A function with the name, description and JSON Schema that a model sees.
 
     A sync function runs in a thread. A parameter annotated `Run` gets the run. If `parameters`
@@ -41,8 +51,8 @@ class Tool:
     """
 
     def __init__(
-        self,
-        function: Callable[..., Any],
+        self: Tool[F],
+        function: F,
         *,
         name: str | None = None,
         description: str | None = None,
@@ -60,7 +70,7 @@ class Tool:
                 "with `await run.emit(...)`."
             )
         source = function.func if isinstance(function, partial) else function
-        self.function = function
+        self.function: Callable[..., Any] = function
         self.original: Callable[..., Any] = function
         """The user's function. It differs from `function` only under `with_middleware`."""
         self.name = name or str(getattr(source, "__name__", type(source).__name__))
@@ -93,22 +103,32 @@ class Tool:
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: Tool[Callable[P, R]], *args: P.args, **kwargs: P.kwargs) -> R:
         """Call the function itself, with no checks and no hooks."""
-        return self.function(*args, **kwargs)
+        result: R = self.function(*args, **kwargs)
+        return result
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **self._options), (self.function,)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Self | Tool:
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Tool[Callable[Concatenate[Owner, P], R]], instance: Owner, owner: type | None = None
+    ) -> Tool[Callable[P, R]]: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Self: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Tool:
         """`@tool` on a method gives each instance its own tool."""
         if instance is None or "self" not in inspect.signature(self.function).parameters:
             return self
         return type(self)(self.function.__get__(instance), **self._options)
 
-    def replace(self, **options: Unpack[_Options]) -> Tool:
+    def replace(self, **options: Unpack[_Options]) -> Self:
         """The same function with some options changed."""
-        return type(self)(self.function, **(self._options | options))
+        function: Any = self.function
+        return type(self)(function, **(self._options | options))
 
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
         """A model's arguments as the function takes them. A misfit is a `ValueError`."""
@@ -147,11 +167,9 @@ class Toolset(Middleware):
 
 
 @overload
-def tool(function: Callable[..., Any], /, **options: Unpack[_Options]) -> Tool: ...
+def tool(function: F, /, **options: Unpack[_Options]) -> Tool[F]: ...
 @overload
-def tool(
-    function: str | None = None, /, **options: Unpack[_Options]
-) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(function: str | None = None, /, **options: Unpack[_Options]) -> Callable[[F], Tool[F]]: ...
 def tool(function: Any = None, /, **options: Unpack[_Options]) -> Any:
     """Make a `Tool`: use it bare, with a name, or with the options of `Tool`."""
     if isinstance(function, str):

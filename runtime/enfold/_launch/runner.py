@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Protocol, cast
 
 from .._api.hook_checks import as_middleware
@@ -73,7 +73,8 @@ class Runnable(AgentSettings, Protocol):
 
     @property
     def runner(self) -> Runner: ...
-    def replace(self, **changes: Any) -> Runnable: ...
+    @property
+    def replace(self) -> Callable[..., Runnable]: ...
 
 
 class Runner:
