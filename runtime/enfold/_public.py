@@ -22,13 +22,13 @@ from ._api.middleware import (
     Middleware,
     ModelFlow,
     ModelHandler,
+    Redactor,
     ToolFlow,
     ToolHandler,
     Update,
 )
 from ._api.model import WrappedModel
 from ._api.output import OutputSchema
-from ._api.redactor import Redactor
 from ._api.requests import AgentRequest, ModelRequest, RunResult, ToolRequest
 from ._api.run import AgentSettings, Run, current_run
 from ._api.scope import middleware_scope

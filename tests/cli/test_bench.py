@@ -118,7 +118,7 @@ async def idle_stream(deltas, run):
 @transform_stream
 async def per_word(deltas, run):
     async for delta in deltas:
-        burn(1000)
+        burn(1000 if delta.text else 0)
         yield delta
 
 @wrap_model_call

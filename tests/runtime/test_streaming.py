@@ -13,6 +13,7 @@ from enfold import (
     Reply,
     Run,
     TextDelta,
+    ToolCallDelta,
     ToolEnd,
     ToolStart,
     Usage,
@@ -60,7 +61,8 @@ async def test_the_events_of_a_run():
 
     agent = scripted(call("work"), AssistantMessage("a b", reasoning="hm"), tools=[work])
     events, result = await streamed(agent.stream("go"))
-    kinds = [Reply, ToolStart, Progress, ToolEnd, ReasoningDelta, TextDelta, TextDelta, Reply]
+    kinds = [ToolCallDelta, Reply, ToolStart, Progress, ToolEnd]
+    kinds += [ReasoningDelta, TextDelta, TextDelta, Reply]
     assert [type(event) for event in events] == kinds
     assert raw(events) == result.output == "a b"
 

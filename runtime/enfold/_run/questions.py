@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._api.redactor import Redactor
+from .._api.middleware import Redactor
 from .._support.pause import Pause
 from .._values.schema import SchemaCheck, convert, json_schema, plain
 from ..errors import MiddlewareError, ResumeError, StateError, ThreadError
