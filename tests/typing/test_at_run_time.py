@@ -70,3 +70,19 @@ def test_the_checkers_know_every_field_that_replace_can_change(kind):
     (changes,) = get_args(get_type_hints(kind.replace)["changes"])
     known = (get_origin(changes) or changes).__optional_keys__
     assert known == set(kind.__struct_fields__) - {"run"}
+
+
+@pytest.mark.anyio
+async def test_inner_hooks_get_a_model_where_an_outer_one_gave_a_name(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
+
+    @enfold.wrap_model_call
+    async def swap(request):
+        yield request.replace(model="openai:gpt-5.5")
+
+    @enfold.wrap_model_call
+    async def answer_with_the_id(request):
+        yield AssistantMessage(request.model.id)
+
+    agent = Agent(ScriptedModel([]), middleware=[swap, answer_with_the_id])
+    assert (await agent.run("Hi")).output == "openai:gpt-5.5"

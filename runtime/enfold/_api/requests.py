@@ -67,6 +67,8 @@ class ModelRequest(_Request, frozen=True):
 
     def replace(self, **changes: Unpack[_ModelChanges]) -> Self:
         """A copy with some fields changed. It affects this call only, never the history."""
+        if isinstance(name := changes.get("model"), str):
+            changes["model"] = self.run._model_named(name)
         if "tools" in changes:
             changes["tools"] = [*map(self.run._as_tool, changes["tools"])]
         return structs.replace(self, **changes)

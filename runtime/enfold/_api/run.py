@@ -251,5 +251,9 @@ class Run(Generic[ContextT_co]):  # not an ABC, whose isinstance check is slow
         """Send a request through the run's `wrap_model_attempt` hooks to its model."""
 
     @abstractmethod
+    def _model_named(self, name: str) -> Model:
+        """The model that a name such as "openai:gpt-5.5" stands for."""
+
+    @abstractmethod
     def _as_tool(self, item: Any) -> Tool:
         """A function, or a LangChain tool, as a `Tool`."""

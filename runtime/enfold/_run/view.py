@@ -180,9 +180,12 @@ class RunView(Run):
         return self.turn.os_thread == threading.get_ident()
 
     def _attempt(self, request: ModelRequest) -> Awaitable[AssistantMessage]:
-        if not isinstance(request.model, Model):  # a hook has given a name
+        if not isinstance(request.model, Model):  # such as a LangChain chat model
             return dispatch(request.replace(model=resolve_model(request.model)))
         return self.turn.plan.attempt_model(request)
+
+    def _model_named(self, name: str) -> Model:
+        return resolve_model(name)
 
     def _as_tool(self, item: Any) -> Tool:
         return as_tool(item)
