@@ -10,7 +10,7 @@ from support.wire import APIS
 @pytest.fixture(autouse=True)
 def no_real_accounts(monkeypatch, tmp_path):
     for name in list(os.environ):
-        if re.search(r"^(AWS|AZURE)_|_(API_KEY|BASE_URL|PROXY)$", name.upper()):
+        if re.search(r"^(ANTHROPIC|AWS|AZURE|OPENAI)_|_(API_KEY|BASE_URL|PROXY)$", name.upper()):
             monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):

@@ -22,18 +22,19 @@ from enfold.models import (
     post_json,
     resolve_model,
 )
-from enfold.models._openai.servers import SERVERS
+from enfold.models._profiles import addresses
 from support.http_server import Answer
 from support.wire import KEY, model_for, reply
 
 pytestmark = pytest.mark.anyio
 
 
-@pytest.mark.parametrize("prefix", sorted(SERVERS.keys() - {"azure"}))
+@pytest.mark.parametrize("prefix", sorted(addresses().keys() - {"azure"}))
 async def test_each_prefix_has_its_key_and_address(server, monkeypatch, prefix):
-    assert resolve_model(f"{prefix}:m").base_url == SERVERS[prefix].url
+    model = resolve_model(f"{prefix}:m")
+    assert model.base_url == addresses()[prefix]
     monkeypatch.setenv(f"{prefix.upper()}_BASE_URL", f"{server.url}/v1/")
-    monkeypatch.setenv(SERVERS[prefix].key_variables[0], f"{KEY}\n")
+    monkeypatch.setenv(model.traits.key_variables[0], f"{KEY}\n")
     server.answer(reply("openai-chat", "Fine."))
     assert (await Agent(f"{prefix}:qwen3:0.6b").run("Hi")).output == "Fine."
     [seen] = server.requests
@@ -42,7 +43,7 @@ async def test_each_prefix_has_its_key_and_address(server, monkeypatch, prefix):
 
 
 def test_models_that_refuse_tools_in_chat_get_responses(monkeypatch):
-    names = ["openai:gpt-5.5", "openai:gpt-5.6-sol", "openai:gpt-6-astra", "groq:gpt-6"]
+    names = ["openai:gpt-5.2", "openai:gpt-5.6-sol", "openai:gpt-6-astra", "groq:gpt-6"]
     kinds = [type(resolve_model(name)) for name in names]
     assert kinds == [OpenAIChat, OpenAIResponses, OpenAIResponses, OpenAIChat]
     monkeypatch.setenv("OPENAI_BASE_URL", "http://localhost:8080/v1")  # it may serve only Chat

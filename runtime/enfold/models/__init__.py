@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ._langchain.model import LangChainModel
     from ._local import LocalModel
     from ._openai.model import OpenAIChat, OpenAIResponses
+    from ._profiles import PROFILES, Profile
 else:
     import_lazily(
         globals(),
@@ -22,10 +23,13 @@ else:
         LocalModel="._local",
         OpenAIChat="._openai.model",
         OpenAIResponses="._openai.model",
+        PROFILES="._profiles",
+        Profile="._profiles",
         post_json="._common.http",
     )
 
 __all__ = [
+    "PROFILES",
     "Anthropic",
     "Bedrock",
     "LangChainModel",
@@ -33,6 +37,7 @@ __all__ = [
     "Model",
     "OpenAIChat",
     "OpenAIResponses",
+    "Profile",
     "post_json",
     "resolve_model",
 ]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from typing import Any
+from urllib.parse import urlsplit
 
 from .._api.model import Model
 
@@ -37,7 +37,7 @@ def resolve_model(model: Model | str | Any) -> Model:
 
 
 def _named(model: str) -> Model:
-    from ._openai.servers import SERVERS, gpt_version
+    from ._profiles import addresses
 
     prefix, _, name = model.strip().partition(":")
     prefix = _ALIASES.get(prefix, prefix)
@@ -53,16 +53,27 @@ def _named(model: str) -> Model:
         from ._bedrock.model import Bedrock
 
         return Bedrock(name)
-    if prefix == "openai" and gpt_version(name) >= (5, 6) and not os.environ.get("OPENAI_BASE_URL"):
-        prefix = "openai-responses"  # on Chat Completions, these refuse tools while they reason
     provider = prefix.removesuffix("-responses")
-    if name and provider in SERVERS:
+    if name and provider in addresses():
         from ._openai.model import OpenAIChat, OpenAIResponses
 
-        return (OpenAIChat if provider == prefix else OpenAIResponses)(name, provider=provider)
-    known = ", ".join(sorted([*SERVERS, "anthropic", "bedrock", "openai-responses"]))
+        responses = OpenAIResponses(name, provider=provider)
+        if provider != prefix or (
+            responses.traits.needs_responses and _serves_both(responses.base_url)
+        ):
+            return responses
+        return OpenAIChat(name, provider=provider)
+    known = ", ".join(sorted([*addresses(), "anthropic", "bedrock", "openai-responses"]))
     raise ValueError(
         f'Unknown model {model!r}. Write "local", or "PROVIDER:NAME" as in "openai:gpt-5.5", with '
         f"one of these providers: {known}. For another server, pass "
         "OpenAIChat(name, base_url=...) from enfold.models."
     )
+
+
+def _serves_both(url: str) -> bool:
+    """A gateway, and the URL of one of Azure's deployments, may have only Chat Completions."""
+    from ._profiles import COMPATIBLE, provider_at
+
+    is_regional = (urlsplit(url).hostname or "").endswith(".api.openai.com")
+    return is_regional or (provider_at(url) != COMPATIBLE and "/deployments/" not in url)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..._values.files import bare_type
 from ...messages import AssistantMessage, Content, File, Image, Message, Part, ToolCall, ToolMessage
+from .._common.choices import allowed_choice, default_max_tokens, has_budget
 from .._common.remote import RemoteModel
+from .._common.roles import with_reply_after_results
 from .._common.schema import strict_schema
 from .._common.turns import (
-    Claude,
     alternate,
-    has_budget,
+    claude_enforces,
     lacks_thinking,
     split_system,
     turns_to_cache,
@@ -55,27 +56,23 @@ class Anthropic(RemoteModel):
     """
 
     provider = "anthropic"
+    _api = "messages"
     _fixed_headers = (("anthropic-version", "2023-06-01"),)
 
-    @cached_property
-    def _claude(self) -> Claude:
-        return Claude(self.name)
-
-    def _locate(self, base_url: str | None) -> tuple[str, tuple[str, ...]]:
+    def _locate(self, base_url: str | None) -> tuple[str, bool]:
         url = base_url or os.environ.get("ANTHROPIC_BASE_URL") or _URL
         url = url.rstrip("/").removesuffix("/v1")
-        # Anthropic's key must not go to some other server.
-        return url, ("ANTHROPIC_API_KEY",) if not base_url or url == _URL else ()
+        return url, not base_url or url == _URL
 
     def _key_headers(self, key: str) -> dict[str, str]:
         return {"x-api-key": key}
 
     def _enforces(self, request: ModelRequest) -> bool:
-        return self._claude.enforces(request)
+        return super()._enforces(request) and claude_enforces(request)
 
     def _prepare(self, request: ModelRequest, stream: bool) -> tuple[str, Json, Decoder]:
         body = merged_settings(self.settings, request)
-        deferred = deferred_tools(request) if self._claude.version >= (4, 5) else set()
+        deferred = deferred_tools(request) if self.traits.tool_search else set()
         tools: list[Any] = [
             (_deferred_tool if tool.name in deferred else _tool)(tool) for tool in request.tools
         ]
@@ -83,7 +80,10 @@ class Anthropic(RemoteModel):
         if deferred:
             tools.append(_SEARCH)
         texts, messages = split_system(request)
-        turns, prefix = alternate(messages, partial(_blocks, self._issuer), (texts, tools))
+        if self.traits.reply_after_results:
+            messages = with_reply_after_results(messages)
+        render = partial(_blocks, self._issuer)
+        turns, prefix = alternate(messages, render, (texts, tools), self.traits)
         _pair_provider_tools(turns)
         system = [_text(text) for text in texts]
         if (hint := request.hints.get("cache")) is not None:
@@ -93,7 +93,7 @@ class Anthropic(RemoteModel):
         self._fit_settings(body, turns)
         if tools:
             body["tools"] = tools
-            if choice := self._claude.tool_choice(request.tool_choice, body.get("thinking")):
+            if choice := allowed_choice(request.tool_choice, self.traits, body):
                 body["tool_choice"] = _CHOICES.get(choice) or {"type": "tool", "name": choice}
         if request.output is not None:
             schema = strict_schema(request.output.schema) or request.output.schema
@@ -107,10 +107,9 @@ class Anthropic(RemoteModel):
     def _fit_settings(self, body: Json, turns: list[Json]) -> None:
         if stop := body.pop("stop", None):
             body["stop_sequences"] = [stop] if isinstance(stop, str) else stop
-        if has_budget(body.get("thinking")) and lacks_thinking(turns, "tool_use", _is_thinking):
+        if has_budget(body) and lacks_thinking(turns, "tool_use", _is_thinking):
             del body["thinking"]
-        room = 16384 if self._claude.version >= (4, 0) else 4096
-        body.setdefault("max_tokens", room + body.get("thinking", {}).get("budget_tokens", 0))
+        body.setdefault("max_tokens", default_max_tokens(self.traits, body))
 
 
 def _pair_provider_tools(turns: list[Json]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -15,19 +15,20 @@ import anyio.to_thread
 from ..._values.files import EXTENSIONS, bare_type, described
 from ...errors import BadRequestError
 from ...messages import AssistantMessage, Content, File, Image, Message, ToolCall, ToolMessage
+from .._common.choices import allowed_choice, default_max_tokens, has_budget
+from .._common.keys import ApiKey
 from .._common.remote import RemoteModel
+from .._common.roles import with_reply_after_results
 from .._common.schema import strict_schema
 from .._common.turns import (
-    Claude,
     alternate,
-    has_budget,
+    claude_enforces,
     lacks_thinking,
     split_system,
     turns_to_cache,
 )
 from .._common.wire import (
     EMPTY,
-    NOTED,
     Cutter,
     Decoder,
     Json,
@@ -37,9 +38,9 @@ from .._common.wire import (
     private_data,
     wire_name,
     with_attachments_moved,
-    with_mistral_ids,
     with_unique_ids,
 )
+from .._profiles import Traits
 from .aws import EventStreamParser, Signer
 from .reply import BedrockDecoder
 
@@ -64,12 +65,6 @@ _FIELDS = {
     "requestMetadata",
     "serviceTier",
 }
-_DOCUMENT_TYPES = {
-    kind for kind, format in EXTENSIONS.items() if format in ("pdf", "doc", "docx", "xls", "xlsx")
-}
-_WITHOUT_DOCUMENTS = re.compile(
-    r"nova-micro|titan-text-premier|mistral-small|cohere\.command-light"
-)
 _AWS_URL = re.compile(
     r"https://[^/]*bedrock-runtime(?:-fips)?\.([\w-]+)\.(?:vpce\.)?amazonaws\.com(?:/|$)"
 )
@@ -89,6 +84,7 @@ class Bedrock(RemoteModel):
     """
 
     provider = "bedrock"
+    _api = "converse"
     _framing = EventStreamParser
 
     def __init__(
@@ -96,7 +92,7 @@ class Bedrock(RemoteModel):
         name: str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey = None,
         region: str | None = None,
         profile: str | None = None,
         **options: Any,
@@ -108,15 +104,14 @@ class Bedrock(RemoteModel):
             or os.environ.get("AWS_REGION")
             or os.environ.get("AWS_DEFAULT_REGION")
         )
+        if not isinstance(profile, str | None):
+            raise TypeError("profile= names AWS credentials. Pass a Profile in profiles=[...].")
         self._signer = Signer(profile)
         super().__init__(name, base_url=base_url, api_key=api_key, **options)
-        self._claude = Claude(name)
-        self._is_nova = "amazon.nova" in name
-        self._is_nova_or_claude = self._is_nova or self._claude.version[0] > 0
         # Each vendor has signatures of its own.
         self._issuer = self._issuer_for("anthropic" if "anthropic." in name else name)
 
-    def _locate(self, base_url: str | None) -> tuple[str, tuple[str, ...]]:
+    def _locate(self, base_url: str | None) -> tuple[str, bool]:
         url = base_url or os.environ.get("AWS_ENDPOINT_URL_BEDROCK_RUNTIME")
         if not url:
             if not re.fullmatch(r"[a-z0-9-]+", self.region or ""):
@@ -125,8 +120,7 @@ class Bedrock(RemoteModel):
                 )
             url = f"https://bedrock-runtime.{self.region}.amazonaws.com"
         # The key must not go to some other server, or override a profile that was asked for.
-        is_wanted = (not base_url or _AWS_URL.match(url)) and not self._signer.profile
-        return url, ("AWS_BEARER_TOKEN_BEDROCK",) if is_wanted else ()
+        return url, bool(not base_url or _AWS_URL.match(url)) and not self._signer.profile
 
     async def _keyless_headers(self, url: str, body: bytes) -> dict[str, str]:
         if "authorization" in self._extra_headers:
@@ -135,11 +129,7 @@ class Bedrock(RemoteModel):
         return await anyio.to_thread.run_sync(self._signer.sign, url, body, self.region)
 
     def _enforces(self, request: ModelRequest) -> bool:
-        # Converse refuses a schema for later Claudes, though Anthropic's own API takes one.
-        return self._claude.version <= (4, 6) and self._claude.enforces(request)
-
-    def _known_file_types(self) -> Collection[str]:
-        return () if _WITHOUT_DOCUMENTS.search(self.name) else _DOCUMENT_TYPES
+        return super()._enforces(request) and claude_enforces(request)
 
     def _prepare(self, request: ModelRequest, stream: bool) -> tuple[str, Json, Decoder]:
         settings = merged_settings(self.settings, request)
@@ -149,16 +139,16 @@ class Bedrock(RemoteModel):
         texts, messages = split_system(request)
         messages = self._fitted(messages)
         render = partial(self._blocks, has_tools=bool(tools), numbers=count(1))
-        turns, prefix = alternate(messages, render, (texts, tools))
+        turns, prefix = alternate(messages, render, (texts, tools), self.traits)
         system: list[Json] = [{"text": text} for text in texts]
         if (hint := request.hints.get("cache")) is not None:
             self._mark_for_cache(hint, system, turns)
-        body = _configuration(settings, turns)
+        body = _configuration(settings, turns, self.traits)
         if system:
             body["system"] = system
         if tools:
-            thinking = body.get("additionalModelRequestFields", {}).get("thinking")
-            body["toolConfig"] = {"tools": tools, **self._choice(request.tool_choice, thinking)}
+            choice = self._choice(request.tool_choice, body.get("additionalModelRequestFields", {}))
+            body["toolConfig"] = {"tools": tools, **choice}
         if (output := request.output) is not None:
             schema = encode(strict_schema(output.schema) or output.schema).decode()
             structure = {"jsonSchema": {"name": wire_name(output.name), "schema": schema}}
@@ -169,31 +159,29 @@ class Bedrock(RemoteModel):
 
     def _fitted(self, messages: list[Message]) -> list[Message]:
         """The history within the rules of the model's vendor."""
-        if self._claude.version[0] > 0:
-            return messages
-        if self._is_nova:
-            return with_attachments_moved(with_unique_ids(messages), images=False)
-        messages = (with_mistral_ids if "mistral." in self.name else with_unique_ids)(messages)
-        messages = with_attachments_moved(messages, images="meta." not in self.name)
-        if re.search(r"(meta|mistral|writer)\.", self.name):
-            messages = _with_tool_turns_apart(messages)
-        return messages
+        traits = self.traits
+        if not (traits.images_in_results and traits.files_in_results):
+            messages = with_unique_ids(messages, traits)  # a moved part names its call by the id
+            messages = with_attachments_moved(messages, images=not traits.images_in_results)
+        if not traits.text_beside_calls:
+            messages = [_without_text_beside_calls(message) for message in messages]
+        return with_reply_after_results(messages) if traits.reply_after_results else messages
 
-    def _choice(self, choice: str | None, thinking: Any) -> Json:
-        choice = self._claude.tool_choice(choice, thinking)
-        if choice in (None, "auto") or not self._is_nova_or_claude:
-            return {}  # the other vendors' models refuse a choice
+    def _choice(self, choice: str | None, fields: Json) -> Json:
+        if (choice := allowed_choice(choice, self.traits, fields)) in (None, "auto"):
+            return {}
         return {"toolChoice": {"any": {}} if choice == "required" else {"tool": {"name": choice}}}
 
     def _mark_for_cache(self, hint: Json, system: list[Json], turns: list[Json]) -> None:
-        if not (self._is_nova or self._claude.version >= (3, 7)):
+        if not self.traits.cache_points:
             return  # a model without a cache refuses the request
         point = {"type": "default"}
-        if hint.get("ttl") == "1h" and self._claude.version >= (4, 5):
+        if hint.get("ttl") == "1h" and self.traits.long_cache:
             point["ttl"] = "1h"
         for blocks in (system, *(turn["content"] for turn in turns_to_cache(turns))):
-            # Nova refuses a cache point after a tool's result.
-            if blocks and not (self._is_nova and "toolResult" in blocks[-1]):
+            if blocks and (
+                self.traits.cache_points_after_results or "toolResult" not in blocks[-1]
+            ):
                 blocks.append({"cachePoint": point})
 
     def _blocks(
@@ -217,38 +205,30 @@ class Bedrock(RemoteModel):
             outcome = "failed" if message.is_error else "returned"
             return [{"text": f"[The call {call_id} {outcome}:]"}, *content]
         result = {"toolUseId": call_id, "content": content}
-        if message.is_error and self._is_nova_or_claude:  # only these take it
+        if message.is_error and self.traits.result_status:
             result["status"] = "error"
         return [{"toolResult": result}]
 
 
-def _with_tool_turns_apart(messages: list[Message]) -> list[Message]:
-    """For the models that refuse any text in a turn of calls or of results."""
-    apart: list[Message] = []
-    for message in messages:
-        previous = apart[-1].role if apart else None
-        if not isinstance(message, AssistantMessage):
-            if previous == "tool" and message.role != "tool":
-                apart.append(AssistantMessage(NOTED))
-        elif message.tool_calls:
-            message = message.replace(content="")
-        elif not message.content.strip():
-            continue
-        apart.append(message)
-    return apart
+def _without_text_beside_calls(message: Message) -> Message:
+    has_calls = isinstance(message, AssistantMessage) and message.tool_calls
+    return message.replace(content="") if has_calls else message
 
 
-def _configuration(settings: Json, turns: list[Json]) -> Json:
+def _configuration(settings: Json, turns: list[Json], traits: Traits) -> Json:
     body = {key: settings.pop(key) for key in _FIELDS & settings.keys()}
     if isinstance(settings.get("stop"), str):
         settings["stop"] = [settings["stop"]]
     inference = {name: settings.pop(key) for key, name in _INFERENCE.items() if key in settings}
-    if inference := {**settings.pop("inferenceConfig", {}), **inference}:
-        body["inferenceConfig"] = inference
+    inference = {**settings.pop("inferenceConfig", {}), **inference}
     given = settings.pop("additionalModelRequestFields", {})
     fields = {**given, **settings}
-    if has_budget(fields.get("thinking")) and lacks_thinking(turns, "toolUse", _is_thinking):
+    if has_budget(fields) and lacks_thinking(turns, "toolUse", _is_thinking):
         del fields["thinking"]
+    if room := default_max_tokens(traits, fields):
+        inference.setdefault("maxTokens", room)
+    if inference:
+        body["inferenceConfig"] = inference
     if fields:
         body["additionalModelRequestFields"] = fields
     return body

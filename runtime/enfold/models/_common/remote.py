@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import os
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 from zlib import crc32
 
 import anyio
+from msgspec import structs
 
 from ..._api.model import Model
 from ..._values.deltas import whole_calls
-from ..._values.files import PDF, bare_type
+from ..._values.files import bare_type
 from ...errors import AuthError, ModelError, TransportError
 from ...events import Emit, ReasoningDelta, TextDelta
 from ...messages import AssistantMessage, File
+from .._profiles import Api, Profile, traits_of
 from .._transport import Response
 from . import http as _http
+from .keys import ApiKey, Key, headers_from_environment, key_from_environment, key_from_function
 from .sse import SSEParser
 from .wire import KEEP_ALIVE, Decoder, Json, encode, writing_json
 
@@ -36,6 +38,7 @@ class Framing(Protocol):
 class RemoteModel(Model):
     """A model behind an HTTP API. A subclass supplies the wire format."""
 
+    _api: ClassVar[Api]
     _framing: ClassVar[type[Framing]] = SSEParser
     _fixed_headers: ClassVar[tuple[tuple[str, str], ...]] = ()
 
@@ -44,13 +47,14 @@ class RemoteModel(Model):
         name: str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey = None,
         headers: Mapping[str, str] | None = None,
         timeout: float = 600.0,
         connect_timeout: float = 10.0,
         context_window: int | None = None,
         native_output: bool | None = None,
         file_types: Collection[str] | None = None,
+        profiles: Profile | Iterable[Profile] = (),
         settings: Mapping[str, Any] | None = None,
         **more_settings: Any,
     ) -> None:
@@ -68,36 +72,35 @@ class RemoteModel(Model):
         if "max_retries" in self.settings:
             raise ValueError("A model makes one attempt. For retries, add ModelRetry middleware.")
         self._native_output = native_output
-        if isinstance(file_types, str):
-            file_types = [file_types]
-        self._file_types = None if file_types is None else {kind.lower() for kind in file_types}
-        url, self._key_variables = self._locate(base_url)
+        url, is_providers = self._locate(base_url)
         base, self._query = _http.split_url(url)
         self.base_url = base.rstrip("/")
-        self._api_key = _http.checked_key(api_key) or self._key_from_environment()
+        own: list[Profile] = [profiles] if isinstance(profiles, Profile) else [*profiles]
+        if file_types is not None:
+            kinds = [file_types] if isinstance(file_types, str) else file_types
+            own.append(Profile(file_types=[kind.lower() for kind in kinds]))
+        self.traits = traits_of(self.provider, name, self._api, base, own)
+        if not is_providers:  # a provider's key must not go to some other server
+            self.traits = structs.replace(self.traits, key_variables=(), header_variables={})
+        self._key_function = api_key if callable(api_key) else None
+        secret = "" if callable(api_key) else _http.checked_key(api_key)
+        self._key = Key(secret) if secret else key_from_environment(self.traits)
         self._extra_headers = dict(self._fixed_headers) | _http.checked_headers(headers)
         # A gateway serves several vendors, each with signatures of its own.
         self._issuer = self._issuer_for(name.rpartition("/")[0])
 
     @abstractmethod
-    def _locate(self, base_url: str | None) -> tuple[str, tuple[str, ...]]:
-        """The base URL, and the variables that may hold the key for it."""
+    def _locate(self, base_url: str | None) -> tuple[str, bool]:
+        """The base URL, and whether the provider's key from the environment may go to it."""
 
     @abstractmethod
     def _prepare(self, request: ModelRequest, stream: bool) -> tuple[str, Json, Decoder]:
         """The path under the base URL, the body, and the decoder for the reply."""
 
-    @abstractmethod
     def _enforces(self, request: ModelRequest) -> bool:
         """Whether the provider is known to enforce this request's output schema."""
-
-    def _known_file_types(self) -> Collection[str]:
-        """The media types that this model takes as documents.
-
-        Text types are never among them. As text, such a file reaches the model whole and as the
-        guards read it, whereas providers cap the number of documents and the rows of a table.
-        """
-        return (PDF,)
+        native = self.traits.native_output
+        return native == "always" or (native == "without_tools" and not request.tools)
 
     def _key_headers(self, key: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"}
@@ -105,22 +108,21 @@ class RemoteModel(Model):
     async def _keyless_headers(self, url: str, body: bytes) -> dict[str, str]:
         # The providers' own servers are all on https; Ollama and other local ones need no key.
         has_own = self._extra_headers.keys() & {"authorization", "api-key", "x-api-key"}
-        if self._key_variables and url.startswith("https:") and not has_own:
-            raise AuthError(f"No API key. Set {self._key_variables[0]}, or pass api_key=.")
+        if self.traits.key_variables and url.startswith("https:") and not has_own:
+            variables = " or ".join(self.traits.key_variables)
+            raise AuthError(f"No API key. Set {variables}, or pass api_key=.")
         return {}
 
     def _issuer_for(self, vendor: str) -> str:
         return f"{type(self).__name__}:{crc32(f'{self.base_url} {vendor}'.encode()):08x}"
 
-    def _key_from_environment(self) -> str:
-        return _http.checked_key(next(filter(None, map(os.environ.get, self._key_variables)), None))
-
     def supports_output_schema(self, request: ModelRequest) -> bool:
         return self._enforces(request) if self._native_output is None else self._native_output
 
     def supports_file(self, file: File) -> bool:
-        known = self._known_file_types() if self._file_types is None else self._file_types
-        return bare_type(file) in known and file.text is None
+        # As text, a text file reaches the model whole and as the guards read it, whereas providers
+        # cap the number of documents and the rows of a table.
+        return bare_type(file) in self.traits.file_types and file.text is None
 
     async def generate(self, request: ModelRequest, emit: Emit | None) -> AssistantMessage:
         headers: dict[str, str] = {}
@@ -147,9 +149,18 @@ class RemoteModel(Model):
 
     async def headers_for(self, url: str, body: bytes) -> dict[str, str]:
         """The headers of a request to this model's server, with its key."""
-        key = self._api_key or self._key_from_environment()
-        auth = self._key_headers(key) if key else await self._keyless_headers(url, body)
-        return {**_http.HEADERS, **auth, **self._extra_headers}
+        if self._key_function is None:
+            key = self._key or key_from_environment(self.traits)
+        else:
+            key = await key_from_function(self._key_function, self.timeout)
+        if key is None:
+            auth = await self._keyless_headers(url, body)
+        elif key.is_token:
+            auth = {"authorization": f"Bearer {key.secret}"}
+        else:
+            auth = self._key_headers(key.secret)
+        account = headers_from_environment(self.traits)
+        return {**_http.HEADERS, **auth, **account, **self._extra_headers}
 
     def encode(self, request: ModelRequest, stream: bool) -> tuple[str, bytes, Decoder]:
         """The URL and the body of a request, and the decoder for its reply."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
 from ...messages import AssistantMessage, Message, SystemMessage, UserMessage
+from .._profiles import Traits
 from .schema import is_recursive, strict_schema
 from .wire import GO_ON, Json, encode, with_attachments_moved, with_unique_ids
 
@@ -30,7 +30,7 @@ def split_system(request: ModelRequest) -> tuple[list[str], list[Message]]:
 
 
 def alternate(
-    messages: list[Message], render: Callable[[Message, int], list[Json]], head: Any
+    messages: list[Message], render: Callable[[Message, int], list[Json]], head: Any, traits: Traits
 ) -> tuple[list[Json], int]:
     """Turns that start and end with the user, and the checksum of `head` and the turns.
 
@@ -51,7 +51,7 @@ def alternate(
             turns.append({"role": role, "content": blocks})
 
     # Claude takes only text in the result of a failed call.
-    for message in with_attachments_moved(with_unique_ids(messages), only_errors=True):
+    for message in with_attachments_moved(with_unique_ids(messages, traits), only_errors=True):
         if not isinstance(message, AssistantMessage):
             add("user", render(message, prefix))
             awaits_user = False
@@ -93,27 +93,9 @@ def lacks_thinking(turns: list[Json], is_call: str, thinks: Callable[[Json], boo
     return opening is not None
 
 
-class Claude:
-    """What a model can do, by its name. `version` is (0, 0) if it is not Claude."""
-
-    def __init__(self, name: str) -> None:
-        found = re.search(r"claude-(?:([a-z]+)-)?(\d+)(?:[-.](\d)(?!\d))?", name)
-        self.version = (int(found[2]), int(found[3] or 0)) if found else (0, 0)
-        is_fable = found is not None and found[1] in ("fable", "mythos")
-        self._never_forced = self.version >= ((5, 1) if is_fable else (5, 5))
-
-    def tool_choice(self, choice: str | None, thinking: Any) -> str | None:
-        """The choice, or None where Claude would refuse to be made to call a tool."""
-        if choice != "none" and (self._never_forced or has_budget(thinking)):
-            return None
-        return choice
-
-    def enforces(self, request: ModelRequest) -> bool:
-        if request.output is None or self.version < (4, 5):
-            return False
-        schema = request.output.schema
-        return strict_schema(schema) is not None and not is_recursive(schema)
-
-
-def has_budget(thinking: Any) -> bool:
-    return isinstance(thinking, dict) and thinking.get("type") == "enabled"
+def claude_enforces(request: ModelRequest) -> bool:
+    """Whether the request's output schema is one that Claude can enforce."""
+    if request.output is None:
+        return False
+    schema = request.output.schema
+    return strict_schema(schema) is not None and not is_recursive(schema)

@@ -36,6 +36,7 @@ from ...messages import (
     Usage,
     UserMessage,
 )
+from .._profiles import Traits
 
 if TYPE_CHECKING:
     from ..._api.requests import ModelRequest
@@ -63,8 +64,6 @@ _CUT_OFF = re.compile(r"length|max_\w*tokens|token_limit|incomplete")
 _WINDOW_FULL = re.compile(r"context_\w*exceeded")
 _ABNORMAL = re.compile(r"error|malformed|failed|abort|cancelled")
 _REFUSED = re.compile(r"refusal|content_filter|guardrail|safety|sensitive|prohibited|recitation")
-_PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
-_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}").fullmatch
 
 
 class StreamedCalls:
@@ -240,13 +239,12 @@ def wire_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name[:64]) or "_"
 
 
-def with_unique_ids(
-    messages: list[Message], accepts: Callable[[str], object] = _PLAIN_ID, length: int = 32
-) -> list[Message]:
+def with_unique_ids(messages: list[Message], traits: Traits) -> list[Message]:
     """A valid history, with a new id for each call whose own is repeated or not accepted.
 
     A new id depends only on what precedes it, so a growing history keeps its prefix.
     """
+    accepts, length = re.compile(traits.call_id_pattern).fullmatch, traits.call_id_length
     ids = [call.id for m in messages if isinstance(m, AssistantMessage) for call in m.tool_calls]
     if len(set(ids)) == len(ids) and all(map(accepts, ids)):
         return messages
@@ -258,18 +256,16 @@ def with_unique_ids(
         calls = list(message.tool_calls)
         for n, call in enumerate(message.tool_calls):
             call_id = call.id
-            while call_id in seen or not accepts(call_id):
+            is_usable = accepts(call_id) is not None
+            while call_id in seen or not is_usable:
                 call_id = sha256(f"{len(seen)} {call_id}".encode()).hexdigest()[:length]
+                is_usable = True
             seen.add(call_id)
             if call_id != call.id:
                 calls[n] = call.replace(id=call_id)
                 renamed[at] = message.replace(tool_calls=calls)
                 renamed[at + 1 + n] = messages[at + 1 + n].replace(tool_call_id=call_id)
     return renamed
-
-
-def with_mistral_ids(messages: list[Message]) -> list[Message]:
-    return with_unique_ids(messages, _MISTRAL_ID, 9)
 
 
 def with_attachments_moved(

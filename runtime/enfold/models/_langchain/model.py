@@ -44,6 +44,7 @@ from .._common.wire import (
 )
 from .._openai.chat_request import function_tool
 from .._openai.responses_reply import stop_reason
+from .._profiles import traits_of
 
 with needs_extra("langchain"):
     from langchain_core import exceptions as lc_errors
@@ -83,6 +84,7 @@ class LangChainModel(Model):
         self.context_window = profile.get("max_input_tokens")
         # A profile that lists the model's inputs may leave out those that it lacks.
         self._takes_pdf = bool(profile.get("pdf_inputs", "image_inputs" not in profile))
+        self.traits = traits_of(self.provider, self.name, "chat")
         self._issuer = f"langchain:{type(chat_model).__name__}:{self.name}"
 
     def supports_file(self, file: File) -> bool:
@@ -104,7 +106,9 @@ class LangChainModel(Model):
     async def _call(
         self, request: ModelRequest, emit: Emit | None, streamed: _ChunkedCalls
     ) -> lc.AIMessage:
-        history = with_attachments_moved(with_unique_ids(request.messages, bool), images=False)
+        history = with_attachments_moved(
+            with_unique_ids(request.messages, self.traits), images=False
+        )
         messages = [self._message(message) for message in history]
         if request.system_prompt:
             messages.insert(0, lc.SystemMessage(request.system_prompt))

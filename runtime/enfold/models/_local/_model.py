@@ -20,6 +20,7 @@ from ...events import Delta, Emit, TextDelta, ToolCallDelta
 from .._common.wire import encode, writing_json
 from .._openai.chat_reply import ChatDecoder
 from .._openai.chat_request import Dialect, chat_request
+from .._profiles import traits_of
 from . import _cache, _engine
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class LocalModel(Model):
         self.path = None if path is None else Path(path).expanduser().absolute()
         self.name = self.path.stem if self.path else _cache.NAME
         self.context_window = context_window
+        self.traits = traits_of(self.provider, self.name, "chat")
         # A model this small does best when it does not sample, and then may repeat itself for ever.
         defaults = {} if self.path else {"temperature": 0, "max_tokens": 1024}
         self.settings = {**defaults, **(settings or {}), **more_settings}
@@ -85,10 +87,7 @@ class LocalModel(Model):
         return answer.replace(usage=draft.usage + answer.usage)
 
     def _encode(self, request: ModelRequest) -> bytes:
-        if forced := [tool for tool in request.tools if tool.name == request.tool_choice]:
-            # llama.cpp cannot be told which tool to call, only that it must call one.
-            request = request.replace(tools=forced, tool_choice="required")
-        dialect = Dialect(self.name, self.provider, self.id)
+        dialect = Dialect(self.name, self.id, self.traits)
         with writing_json():
             body, _ = chat_request(request, dialect, self.settings, stream=True)
             # Each report of progress through the prompt is a chance to cancel.

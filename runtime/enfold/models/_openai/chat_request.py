@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 from zlib import crc32
 
 from msgspec import Struct
 
 from ..._values.files import data_url, wire_filename
-from ...messages import AssistantMessage, Content, Image, Message, Part, ToolMessage, UserMessage
+from ...messages import AssistantMessage, Content, Image, Part, ToolMessage
+from .._common.choices import allowed_choice, default_max_tokens
+from .._common.roles import in_order
 from .._common.schema import strict_schema
 from .._common.wire import (
-    GO_ON,
-    NOTED,
     Cutter,
     Json,
     cached_encoding,
@@ -23,45 +22,24 @@ from .._common.wire import (
     private_data,
     wire_name,
     with_attachments_moved,
-    with_mistral_ids,
     with_unique_ids,
 )
-from .servers import COMPATIBLE, gpt_version
+from .._profiles import Traits
 
 if TYPE_CHECKING:
     from ..._api.output import OutputSchema
     from ..._api.requests import ModelRequest
     from ..._api.tool import Tool
 
-# Google's stand-in for the signature of a call that Gemini did not make.
-_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-_OPENAI_ID = re.compile(r".{1,40}").fullmatch
 BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 
 
-class Dialect:
-    """What one model on one server needs, told from the provider or else the model's name."""
+class Dialect(NamedTuple):
+    """One model on one server. `issuer` marks the private data that may go back to it."""
 
-    def __init__(self, name: str, provider: str, issuer: str) -> None:
-        self.name = name
-        self.provider = provider
-        self.issuer = issuer
-        lower = name.lower()
-        unknown = provider == COMPATIBLE
-        self.openai = provider in ("openai", "azure") or (
-            unknown and bool(re.match(r"gpt-\d|o\d", lower))
-        )
-        self.gpt = gpt_version(name) if self.openai else (0, 0)
-        self.mistral = provider == "mistral" or bool(re.search(r"[a-z][sx]tral", lower))
-        self.gemini = provider == "gemini" or (unknown and "gemini" in lower)
-        self.deepseek = provider == "deepseek" or (unknown and lower.startswith("deepseek-"))
-        self.claude = "claude" in lower
-
-    def with_call_ids(self, messages: list[Message]) -> list[Message]:
-        if self.mistral:
-            return with_mistral_ids(messages)
-        # Elsewhere an id keeps its form, because some models read the tool's name from it.
-        return with_unique_ids(messages, _OPENAI_ID if self.openai else bool)
+    name: str
+    issuer: str
+    traits: Traits
 
 
 # A long history is mostly these, which are built and encoded in half the time of dicts.
@@ -106,12 +84,15 @@ def chat_request(
     request: ModelRequest, dialect: Dialect, settings: Mapping[str, Any], *, stream: bool
 ) -> tuple[Json, int]:
     """The body, to be encoded by msgspec, and the `prefix` for the reply's decoder."""
-    body = merged_settings(settings, request)
-    if dialect.openai and "max_tokens" in body:
-        body["max_completion_tokens"] = body.pop("max_tokens")
-    if tools := [*map(_tool, request.tools), *body.pop("tools", ())]:
+    body, traits = merged_settings(settings, request), dialect.traits
+    if traits.max_tokens and traits.max_tokens_field not in body:
+        body.setdefault("max_tokens", default_max_tokens(traits, body))
+    if "max_tokens" in body:
+        body[traits.max_tokens_field] = body.pop("max_tokens")
+    offered, choice = offer(request, traits, body)
+    if tools := [*map(_tool, offered), *body.pop("tools", ())]:
         body["tools"] = tools
-        if choice := request.tool_choice:
+        if choice:
             named = {"type": "function", "function": {"name": choice}}
             body["tool_choice"] = choice if choice in ("auto", "none", "required") else named
     else:
@@ -120,14 +101,20 @@ def chat_request(
         body["response_format"] = {"type": "json_schema", "json_schema": json_mode(request.output)}
     if stream:
         body["stream"] = True
-        if dialect.provider != "mistral":  # it refuses the option, and counts tokens unasked
+        if traits.stream_options:
             body.setdefault("stream_options", {"include_usage": True})
     messages, prefix = _messages(request, dialect, tools)
     if cache_options(body, request, dialect) and request.system_prompt:
-        messages[0] = _Said(
-            "system", [{"type": "text", "text": request.system_prompt, **BREAKPOINT}]
-        )
+        messages[0].content = [{"type": "text", "text": messages[0].content, **BREAKPOINT}]
     return {"model": dialect.name, "messages": messages, **body}, prefix
+
+
+def offer(request: ModelRequest, traits: Traits, body: Json) -> tuple[Sequence[Tool], str | None]:
+    """The tools and the `tool_choice` that come closest to the request's, for this model."""
+    choice = allowed_choice(request.tool_choice, traits, body)
+    if not traits.named_tool_choice and (named := [t for t in request.tools if t.name == choice]):
+        return named, "required"
+    return request.tools, choice
 
 
 def json_mode(output: OutputSchema) -> Json:
@@ -142,24 +129,24 @@ def json_mode(output: OutputSchema) -> Json:
 def cache_options(body: Json, request: ModelRequest, dialect: Dialect) -> bool:
     """Render the cache hint for OpenAI, and say whether the model takes breakpoints."""
     hint = request.hints.get("cache")
-    if hint is None or not dialect.openai:
+    if hint is None or not dialect.traits.cache_key:
         return False
     if hint.get("key"):
         body.setdefault("prompt_cache_key", hint["key"])
-    return dialect.gpt >= (5, 6)
+    return dialect.traits.cache_points
 
 
 def _messages(request: ModelRequest, dialect: Dialect, tools: list[Any]) -> tuple[list[Any], int]:
-    wire: list[Any] = [_Said("system", request.system_prompt)] if request.system_prompt else []
-    messages = with_attachments_moved(dialect.with_call_ids(request.messages))
-    if dialect.mistral:
-        messages = _padded(messages)
+    traits = dialect.traits
+    messages = with_attachments_moved(with_unique_ids(request.messages, traits))
+    system_prompt, messages = in_order(request.system_prompt, messages, traits)
+    wire: list[Any] = [_Said("system", system_prompt)] if system_prompt else []
     # Behind a gateway too, Claude binds its signatures to everything before them.
-    prefix = crc32(encode(tools)) if dialect.claude else 0
+    prefix = crc32(encode(tools)) if traits.binds_reasoning else 0
     summed = 0
     for message in messages:
         if isinstance(message, AssistantMessage):
-            if dialect.claude:
+            if traits.binds_reasoning:
                 prefix, summed = crc32(encode(wire[summed:]), prefix), len(wire)
             if message.content or message.tool_calls:
                 wire.append(_reply(message, dialect, prefix))
@@ -167,24 +154,7 @@ def _messages(request: ModelRequest, dialect: Dialect, tools: list[Any]) -> tupl
             wire.append(_Result(message.tool_call_id, message.text))
         else:
             wire.append(_Said(message.role, _content(message.content, dialect)))
-    # Claude would take a final assistant message for the start of its own reply.
-    if dialect.claude and wire and isinstance(wire[-1], _Reply):
-        wire.append(_Said("user", GO_ON))
-    return wire, crc32(encode(wire[summed:]), prefix) if dialect.claude else 0
-
-
-def _padded(messages: list[Message]) -> list[Message]:
-    """Mistral wants the assistant to speak after a tool, and never last."""
-    padded: list[Message] = []
-    for message in messages:
-        if isinstance(message, AssistantMessage) and not (message.content or message.tool_calls):
-            continue
-        if padded and padded[-1].role == "tool" and message.role in ("user", "system"):
-            padded.append(AssistantMessage(NOTED))
-        padded.append(message)
-    if padded and padded[-1].role == "assistant":
-        padded.append(UserMessage(GO_ON))
-    return padded
+    return wire, crc32(encode(wire[summed:]), prefix) if traits.binds_reasoning else 0
 
 
 def _content(content: Content, dialect: Dialect) -> str | list[Json]:
@@ -199,7 +169,7 @@ def _part(part: Part, dialect: Dialect) -> Json:
     if isinstance(part, Image):
         return {"type": "image_url", "image_url": {"url": part.url}}
     name, url = wire_filename(part), data_url(part)
-    if dialect.provider == "mistral":
+    if dialect.traits.file_part == "document_url":
         return {"type": "document_url", "document_url": url, "document_name": name}
     return {"type": "file", "file": {"filename": name, "file_data": url}}
 
@@ -219,10 +189,11 @@ def _reply(message: AssistantMessage, dialect: Dialect, prefix: int) -> _Reply:
         if data is not None and data["prefix"] == prefix:
             _restore(reply, message, data)
     if reply.tool_calls:
-        if dialect.deepseek and reply.reasoning_content is None:
-            reply.reasoning_content = ""
-        if dialect.gemini and not (reply.extra_content or reply.tool_calls[0].extra_content):
-            reply.tool_calls[0].extra_content = _UNSIGNED
+        if reply.reasoning_content is None:
+            reply.reasoning_content = dialect.traits.stand_in_reasoning
+        first, signature = reply.tool_calls[0], dialect.traits.stand_in_signature
+        if signature and not (reply.extra_content or first.extra_content):
+            first.extra_content = {"google": {"thought_signature": signature}}
     return reply
 
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..._values.files import data_url, wire_filename
 from ...messages import AssistantMessage, Content, Image, Part, ToolCall, ToolMessage
+from .._common.choices import default_max_tokens
+from .._common.roles import in_order
 from .._common.wire import (
     Cutter,
     Json,
@@ -18,7 +20,7 @@ from .._common.wire import (
     wire_name,
     with_unique_ids,
 )
-from .chat_request import BREAKPOINT, Dialect, cache_options, json_mode
+from .chat_request import BREAKPOINT, Dialect, cache_options, json_mode, offer
 
 if TYPE_CHECKING:
     from ..._api.requests import ModelRequest
@@ -43,22 +45,26 @@ def responses_request(
     request: ModelRequest, dialect: Dialect, settings: Mapping[str, Any], *, stream: bool
 ) -> Json:
     body = {"store": False, **merged_settings(settings, request)}
+    traits = dialect.traits
+    if traits.max_tokens:
+        body.setdefault("max_output_tokens", default_max_tokens(traits, body))
     if "max_tokens" in body:
         body["max_output_tokens"] = body.pop("max_tokens")
     if "reasoning_effort" in body:
         body["reasoning"] = {**body.get("reasoning", {}), "effort": body.pop("reasoning_effort")}
-    if not dialect.name.startswith(("gpt-3", "gpt-4")):  # these do not reason, and refuse it
+    if traits.encrypted_reasoning:
         body["include"] = [
             *dict.fromkeys([*body.get("include", ()), "reasoning.encrypted_content"])
         ]
-    deferred = deferred_tools(request) if dialect.gpt >= (5, 4) else set()
-    tools: list[Any] = [(_deferred_tool if t.name in deferred else _tool)(t) for t in request.tools]
+    deferred = deferred_tools(request) if traits.tool_search else set()
+    offered, choice = offer(request, traits, body)
+    tools: list[Any] = [(_deferred_tool if t.name in deferred else _tool)(t) for t in offered]
     tools += body.pop("tools", ())
     if deferred:
         tools.append({"type": "tool_search"})
     if tools:
         body["tools"] = tools
-        if choice := request.tool_choice:
+        if choice:
             named = {"type": "function", "name": choice}
             body["tool_choice"] = choice if choice in ("auto", "none", "required") else named
     if request.output is not None:
@@ -66,16 +72,18 @@ def responses_request(
         body["text"] = {**body.get("text", {}), "format": output}
     if stream:
         body["stream"] = True
+    messages = with_unique_ids(request.messages, traits)
+    system_prompt, messages = in_order(request.system_prompt, messages, traits)
     items: list[Json] = []
     has_breakpoints = cache_options(body, request, dialect)
     if has_breakpoints and request.hints["cache"].get("ttl") == "1h":
         body.setdefault("prompt_cache_options", {"ttl": "12h"})  # the only one over 30 minutes
-    if has_breakpoints and request.system_prompt:
-        part = {"type": "input_text", "text": request.system_prompt, **BREAKPOINT}
+    if has_breakpoints and system_prompt:
+        part = {"type": "input_text", "text": system_prompt, **BREAKPOINT}
         items.append({"role": "developer", "content": [part]})
-    elif request.system_prompt:
-        body["instructions"] = request.system_prompt
-    for message in with_unique_ids(request.messages):
+    elif system_prompt:
+        body["instructions"] = system_prompt
+    for message in messages:
         if isinstance(message, AssistantMessage):
             data = private_data(message, dialect.issuer)
             items += _restored(message, data["items"], deferred) if data else _plain(message)

@@ -1,0 +1,80 @@
+"""The order of roles that chat templates demand. It is met on the wire, not in the history.
+
+A server says nothing of its template, and one that refuses a history refuses every later turn of
+that thread. So unless its profile says otherwise, a model gets the order that all templates take.
+"""
+
+from __future__ import annotations
+
+from itertools import groupby
+
+from ...messages import AssistantMessage, Message, Part, SystemMessage, UserMessage
+from .._profiles import Traits
+from .wire import GO_ON, NOTED
+
+
+def in_order(
+    system_prompt: str | None, messages: list[Message], traits: Traits
+) -> tuple[str | None, list[Message]]:
+    """The system prompt and the messages, within the model's rules."""
+    if traits.alternating_roles:
+        leading = next((n for n, m in enumerate(messages) if m.role != "system"), len(messages))
+        texts = [system_prompt, *(message.text for message in messages[:leading])]
+        system_prompt = "\n\n".join(filter(None, texts))
+        messages = _alternating(messages[leading:])
+    if traits.reply_after_results:
+        messages = with_reply_after_results(messages)
+    if traits.ends_with_user:
+        last = next(filter(_says_something, reversed(messages)), None)
+        if last is None or isinstance(last, AssistantMessage):
+            messages = [*messages, UserMessage(GO_ON)]
+    return system_prompt, messages
+
+
+def _says_something(message: Message) -> bool:
+    return not isinstance(message, AssistantMessage) or bool(message.content or message.tool_calls)
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """The user speaks first, and neither side twice in a row. A system message is the user's."""
+    ordered: list[Message] = []
+    for is_users, run in groupby(filter(_says_something, messages), _is_users):
+        if is_users:
+            ordered.append(_merged([*run]))
+            continue
+        for message in run:
+            if message.role == "assistant" and (not ordered or ordered[-1].role == "assistant"):
+                ordered.append(UserMessage(GO_ON))
+            ordered.append(message)
+    return ordered
+
+
+def _is_users(message: Message) -> bool:
+    return isinstance(message, UserMessage | SystemMessage)
+
+
+def _merged(messages: list[Message]) -> Message:
+    if len(messages) == 1 and isinstance(messages[0], UserMessage):
+        return messages[0]
+    if all(isinstance(message.content, str) for message in messages):
+        return UserMessage("\n\n".join(message.text for message in messages))
+    parts: list[Part] = []
+    for message in messages:
+        parts += [message.content] if isinstance(message.content, str) else message.content
+    return UserMessage([part for part in parts if part != ""])
+
+
+def with_reply_after_results(messages: list[Message]) -> list[Message]:
+    """Mistral's templates, among others, let only the assistant speak after a tool."""
+    ordered: list[Message] = []
+    awaits_reply = False
+    for message in messages:
+        if isinstance(message, AssistantMessage):
+            awaits_reply = awaits_reply and not (message.tool_calls or message.content.strip())
+        elif message.role == "tool":
+            awaits_reply = True
+        elif awaits_reply:
+            ordered.append(AssistantMessage(NOTED))
+            awaits_reply = False
+        ordered.append(message)
+    return ordered
