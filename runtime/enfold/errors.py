@@ -50,7 +50,17 @@ class ToolCallError(EnfoldError):
 
 
 class OutputError(EnfoldError):
-    """The run has no answer of the agent's `output_type`."""
+    """The run has no answer of the agent's `output_type`.
+
+    `reply` is what the model gave in its place, and `cut_off` says whether that ended early.
+    """
+
+    def __init__(
+        self, message: str = "", *, reply: str | None = None, cut_off: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.reply = reply
+        self.cut_off = cut_off
 
 
 class RejectedError(EnfoldError):

@@ -64,6 +64,21 @@ async def test_a_structured_answer_that_was_cut_off_is_asked_for_again():
     assert second.result.output == {"n": 1}
 
 
+@pytest.mark.parametrize(
+    ("reply", "kept"),
+    [
+        (cut(), "It is"),
+        ('{"n": "one"}', '{"n": "one"}'),
+        (ToolCall("1", "final_answer", {"n": "one"}), '{"n":"one"}'),
+    ],
+)
+async def test_a_structured_answer_that_fails_is_kept_on_the_error(reply, kept):
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
+    agent = Agent(FunctionModel(lambda _: reply), output_type=schema)
+    [item] = await collect(agent, ["Hi"])
+    assert (item.error.reply, item.error.cut_off) == (kept, kept == "It is")
+
+
 async def test_a_row_that_lacks_its_control_fails_alone_and_keeps_its_place():
     model = ScriptedModel([OSError("down"), "Other.", "Sent."])
     agent = Agent(model, middleware=[ModelCallLimit(run_limit=5)])

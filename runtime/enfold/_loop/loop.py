@@ -29,7 +29,7 @@ from ..errors import (
 )
 from ..messages import AssistantMessage, Message, UserMessage
 from .node_hooks import run_node_hooks, screened
-from .result import Result, result_of, stop_reason
+from .result import attempted_answer, Result, result_of, stop_reason
 from .tool_round import close_calls, refuse_cut_off_calls, run_calls, take_answer
 from .unsent import note_unsent
 
@@ -281,8 +281,11 @@ def _count_correction(
 ) -> None:
     cursor = turn.cursor
     if cursor.corrections >= agent.max_corrections:
-        raise kind(
+        error = kind(
             f"The model was corrected {cursor.corrections} times in a row and is still wrong. Use "
             f"a stronger model or clearer descriptions, or raise max_corrections. Last: {problem}"
         )
+        if isinstance(error, OutputError):
+            error.reply = attempted_answer(turn.conversation.messages)
+        raise error
     cursor.corrections += 1

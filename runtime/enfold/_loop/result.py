@@ -8,6 +8,7 @@ from typing import Any, Literal
 from .._api.output import ANSWER_TOOL
 from .._api.requests import RunResult
 from .._run.turn import Turn
+from .._values.json_forms import encode
 from ..errors import OutputError
 from ..events import Interrupt
 from ..messages import AssistantMessage, Message, StopReason, ToolMessage, UserMessage
@@ -24,11 +25,24 @@ def result_of(turn: Turn, interrupts: Sequence[Interrupt] = ()) -> Result:
     if reason == "length" and (schema := turn.plan.output):
         raise OutputError(
             f"The reply was cut off at the model's length limit, so it is no whole {schema.name}. "
-            "Raise the model's max_tokens, or ask for less."
+            "Raise the model's max_tokens, or ask for less.",
+            reply=attempted_answer(messages),
+            cut_off=True,
         )
     output = _output(turn, messages)
     status: Literal["done", "incomplete"] = "done" if reason is None else "incomplete"
     return RunResult(output, messages, state, turn.usage, status, [], thread_id, reason)
+
+
+def attempted_answer(messages: Sequence[Message]) -> str | None:
+    """The text of the model's last structured answer, whether it came as a call or as content."""
+    for message in reversed(messages):
+        if isinstance(message, AssistantMessage):
+            for call in message.tool_calls:
+                if call.name == ANSWER_TOOL:
+                    return call.broken_args or encode(call.args)
+            return message.content
+    return None
 
 
 def stop_reason(messages: Sequence[Message]) -> StopReason | None:
