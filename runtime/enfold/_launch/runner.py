@@ -41,12 +41,13 @@ def describe(
     middleware: Iterable[Middleware] = (),
 ) -> RunSpec:
     """The spec of a run that starts here: in this scope, for this caller, and inside this run."""
-    parent, inherited = current_run(), cast(Sequence[Middleware], ())
-    if parent is not None:
-        inherited = inherited_from(parent)
+    parent, caller, scoped = current_run(), CALLER.get(), SCOPED.get()
+    inherited = () if parent is None else inherited_from(parent)
     own = as_middleware(middleware) if middleware else ()
-    plain = messages, thread_id, state, discard_pause, answers, CALLER.get()
-    return RunSpec(*plain, context, own, SCOPED.get(), parent, inherited)
+    return RunSpec(
+        messages, thread_id, state, discard_pause, answers, caller,
+        context, own, scoped, parent, inherited,
+    )  # fmt: skip
 
 
 def inherited_from(parent: Run | None) -> tuple[Middleware, ...]:
@@ -96,8 +97,6 @@ class Runner:
 class PreparedRun:
     """A run whose spec has been checked. After `run`, it tells how far even a failed one got."""
 
-    _turn: Turn | None = None
-
     def __init__(self, runner: Runner, spec: RunSpec, sessions: Sessions | None = None) -> None:
         plan, context = runner.plans.plain, spec.context
         if spec.scoped or spec.middleware or spec.inherited:
@@ -111,6 +110,7 @@ class PreparedRun:
             context = checked_context(context, plan.context_schemas)
         self.spec, self.plan, self._context = spec, plan, context
         self._sessions = sessions or runner.sessions
+        self._turn: Turn | None = None
 
     @property
     def usage(self) -> Usage:
@@ -158,8 +158,10 @@ class PreparedRun:
     def _new_turn(self, streamer: Streamer | None, inbox: Inbox | None) -> Turn:
         """Borrow connections and resources from the open agent, or else from the parent run."""
         session, outer = self._sessions.find(), self.spec.parent
-        parent = outer.turn if isinstance(outer, RunView) and not outer.ended else None
-        near = parent if parent and parent.os_thread == threading.get_ident() else None
+        parent = near = None
+        if outer is not None and isinstance(outer, RunView) and not outer.ended:
+            parent = outer.turn
+            near = parent if parent.os_thread == threading.get_ident() else None
         lender = session or near
         connections = Connections() if lender is None else lender.connections
         turn = Turn(self.spec, self.plan, self._context, parent, connections, streamer, inbox)

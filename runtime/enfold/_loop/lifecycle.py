@@ -34,8 +34,7 @@ def start(run: RunView) -> Awaitable[Result]:
         turn.update(spec.state)
     if turn.plan.transform_input:
         return _screen_and_start(run)
-    _accept(turn, spec.messages)
-    return _through_hooks(run)
+    return _begin(run, spec.messages)
 
 
 def _leave_last_turn(turn: Turn, saved: Saved) -> None:
@@ -53,16 +52,18 @@ def _leave_last_turn(turn: Turn, saved: Saved) -> None:
 
 
 async def _screen_and_start(run: RunView) -> Result:
-    _accept(run.turn, await screened(run, run.turn.spec.messages))
-    return await _through_hooks(run)
+    return await _begin(run, await screened(run, run.turn.spec.messages))
 
 
-def _accept(turn: Turn, messages: Sequence[Message]) -> None:
+def _begin(run: RunView, messages: Sequence[Message]) -> Awaitable[Result]:
+    """Take the input, unless it has a file or an id that must be refused."""
+    turn = run.turn
     if has_files(messages) and (agent := turn.plan.agent) is not None:
         check_input(messages, agent.model.supports_file)
     if turn.journal is not None:
         check_new_ids(messages, turn.conversation.messages)
     turn.cursor.give_input(messages)
+    return _through_hooks(run)
 
 
 async def resume(run: RunView) -> Result:

@@ -5,7 +5,7 @@ The cursor always names what comes next, so a run can stop anywhere and be taken
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
@@ -27,7 +27,7 @@ from ..errors import (
     StoreError,
     ToolCallError,
 )
-from ..messages import AssistantMessage, Message, UserMessage
+from ..messages import AssistantMessage, UserMessage
 from .node_hooks import run_node_hooks, screened
 from .result import attempted_answer, Result, result_of, stop_reason
 from .tool_round import close_calls, refuse_cut_off_calls, run_calls, take_answer
@@ -125,8 +125,11 @@ async def _loop(run: RunView) -> Result:
                     cursor.jump = cursor.jump or jump
             if streamer is not None:
                 await streamer.after_model(run)
-            default = "after_agent" if cursor.jump else _after_reply(turn, agent)
-            has_jumped |= _go(turn, agent, default)
+            following = "after_agent" if cursor.jump else _after_reply(turn, agent)
+            if cursor.jump is None and following != "before_model":
+                cursor.phase = following
+            else:
+                has_jumped |= _go(turn, agent, following)
 
         if cursor.phase == "tools":
             if cancels is None or cancels.swallowed():
@@ -216,16 +219,8 @@ def _take_jump(turn: Turn, default: Phase) -> Phase:
     return "before_model" if jump == "model" else "after_agent"
 
 
-def _last_reply(messages: Sequence[Message]) -> AssistantMessage | None:
-    """It need not be the last message, since a hook may have added or removed some."""
-    for message in reversed(messages):
-        if isinstance(message, AssistantMessage):
-            return message
-    return None
-
-
 def _after_reply(turn: Turn, agent: AgentSettings) -> Phase:
-    if (reply := _last_reply(turn.conversation.messages)) is None:
+    if (reply := turn.conversation.last_reply) is None:
         return "after_agent"
     if reply.tool_calls:
         return "tools"
@@ -245,9 +240,9 @@ def _after_reply(turn: Turn, agent: AgentSettings) -> Phase:
 async def _tools(turn: Turn, agent: AgentSettings) -> Phase:
     """Give each open call its result, and return the phase that follows."""
     __tracebackhide__ = True
-    messages, output = turn.conversation.messages, turn.plan.output
-    calls, records = open_calls(messages), turn.calls.open_records()
-    if (reply := _last_reply(messages)) is not None and _is_cut_off(reply):
+    reply, output = turn.conversation.last_reply, turn.plan.output
+    calls, records = open_calls(turn.conversation.messages), turn.calls.open_records()
+    if reply is not None and _is_cut_off(reply):
         refuse_cut_off_calls(turn, calls)
         return "after_agent"
     answered = output is not None and take_answer(turn, calls, output)
@@ -261,7 +256,7 @@ async def _tools(turn: Turn, agent: AgentSettings) -> Phase:
         record = records[position]
         if record.invalid:
             invalid = record.result
-        if (tool := turn.calls.find_tool(call.name)) is not None and direct is not False:
+        if direct is not False and (tool := turn.calls.find_tool(call.name)) is not None:
             direct = tool.return_direct and not record.outcome(call).is_error
     if invalid is None:
         turn.cursor.corrections = 0

@@ -12,7 +12,7 @@ from .._api.requests import ModelRequest
 from .._run.view import RunView
 from .._support.asyncio_backend import native_checkpoint
 from .._support.trio_backend import trio_checkpoint
-from .._values.files import with_readable_files
+from .._values.files import has_files, with_readable_files
 from .._values.history import is_valid, repaired
 from ..errors import MiddlewareError
 from ..messages import NO_USAGE, AssistantMessage, Message
@@ -39,11 +39,14 @@ def around_attempts(hooks: Sequence[Hook]) -> Call:
 
 async def generate(request: ModelRequest) -> AssistantMessage:
     """One attempt. No hook is inside this, so the history that it checks is the one sent."""
-    run, model, messages = cast(RunView, request.run), request.model, request.messages
+    run, model, messages = request.run, request.model, request.messages
+    assert isinstance(run, RunView)
     turn = run.turn
     # An in-process model may never yield to the loop by itself.
     await (trio_checkpoint() if turn.cancels is None else native_checkpoint())
-    if not turn.conversation.is_known_valid(messages):
+    if turn.conversation.is_known_valid(messages):
+        with_files = turn.conversation.has_files
+    else:
         if not all(isinstance(message, Message) for message in messages):
             raise MiddlewareError(
                 "A hook put something that is not a message into request.messages. "
@@ -51,7 +54,8 @@ async def generate(request: ModelRequest) -> AssistantMessage:
             )
         if not is_valid(messages):
             request = request.replace(messages=repaired(messages))
-    if turn.conversation.has_files(messages):
+        with_files = has_files(messages)
+    if with_files:
         readable = with_readable_files(request.messages, model.supports_file)
         request = request.replace(messages=readable)
     if request.output is not None and not model.supports_output_schema(request):

@@ -21,6 +21,10 @@ def result_of(turn: Turn, interrupts: Sequence[Interrupt] = ()) -> Result:
     thread_id = turn.spec.thread_id
     if interrupts:
         return RunResult(None, messages, state, turn.usage, "paused", [*interrupts], thread_id)
+    reply = turn.conversation.last_reply
+    is_text = turn.plan.output is None
+    if is_text and reply and reply is messages[-1] and reply.finish_reason in (None, "stop"):
+        return RunResult(reply.content, messages, state, turn.usage, "done", [], thread_id)
     reason = stop_reason(messages)
     if reason == "length" and (schema := turn.plan.output):
         raise OutputError(
@@ -59,8 +63,6 @@ def stop_reason(messages: Sequence[Message]) -> StopReason | None:
 def _output(turn: Turn, messages: list[Message]) -> Any:
     """Read from the history, so that what `after_agent` hooks wrote counts."""
     schema = turn.plan.output
-    if schema is None and messages and type(last := messages[-1]) is AssistantMessage:
-        return last.content
     answer: AssistantMessage | str = ""
     accepted = False
     for message in reversed(messages):

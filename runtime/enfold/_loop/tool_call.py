@@ -126,12 +126,14 @@ def _no_such_tool(calls: Calls, name: str) -> str:
 
 def _mark_start(run: ToolRun, tool: Tool) -> Awaitable[None] | None:
     """Note that the function is about to be called. On a thread, there is a write to await."""
-    turn, mark = run.turn, _REPEATABLE if tool.idempotent else _STARTED
+    turn = run.turn
     run.in_tool_body, run.may_pause = True, not run.has_completed
+    if turn.journal is None and not turn.plan.wrap_agent:
+        return None  # Nothing can take this run up again, so nothing would read the mark.
     earlier = run.record
     if earlier is _STARTED or earlier.result is not None:  # a retry, or a hook has answered
         return None
-    run.set_record(mark)
+    run.set_record(_REPEATABLE if tool.idempotent else _STARTED)
     return None if turn.journal is None else _write_mark(run, turn.journal, earlier)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from .._api.requests import ModelRequest
 from .._api.tool import Tool
 from .._journal.format import CallRecord, Saved
@@ -12,21 +14,21 @@ from ..messages import ToolCall
 from .tools import ToolsByName
 
 
-class Calls:
+class Calls(Struct):
+    tools: ToolsByName
     offered: Sequence[Tool] = ()  # in the last request that reached a model or an attempt hook
     withheld: tuple[str, ...] = ()  # tools that the model called without being offered them
     shadowed: tuple[str, ...] = ()  # tools that a hook had swapped, before a pause or a crash
     records: dict[int, CallRecord] = NOTHING  # by the call's position in its reply
-
-    def __init__(self, tools: ToolsByName) -> None:
-        self.tools = tools
 
     def load(self, saved: Saved) -> None:
         self.records = dict(saved.calls)
         self.withheld, self.shadowed = saved.at.withheld, saved.at.shadowed
 
     def begin_round(self) -> None:
-        self.offered, self.withheld, self.shadowed = self.tools.listed, (), ()
+        self.offered = self.tools.listed
+        if self.withheld or self.shadowed:
+            self.withheld = self.shadowed = ()
 
     def note_offer(self, request: ModelRequest) -> None:
         self.offered = () if request.tool_choice == "none" else request.tools

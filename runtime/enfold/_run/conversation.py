@@ -18,23 +18,24 @@ from ..messages import AssistantMessage, Message, ToolMessage
 
 Snapshot = tuple[History, Mapping[str, Any], dict[str, bytes]]
 
+_NO_MESSAGES = History()
+
 
 class Conversation:
     """Only these methods change it. They replace its values, so each of those is a snapshot."""
 
-    messages = History()
-    values: Mapping[str, Any] = NOTHING  # the state's keys other than "messages"
-    kept: Mapping[str, Any] = NOTHING  # those of the values that no pause undoes
-
-    _journal: Journal | None = None
-    _state: State | None = None
-    _valid = 0  # how many messages at the start of the history are known to be valid
-    _fileless = 0  # how many at the start are known to hold no file
-    _unsaved: dict[str, bytes] = NOTHING  # the JSON of the keys set since the last commit
-    _rewritten = False  # whether the history was replaced since the last commit
-
     def __init__(self, schema: StateSchema) -> None:
+        self.messages = _NO_MESSAGES
+        self.last_reply: AssistantMessage | None = None  # a hook may have added messages after it
+        self.has_files = False
+        self.values: Mapping[str, Any] = NOTHING  # the state's keys other than "messages"
+        self.kept: Mapping[str, Any] = NOTHING  # those of the values that no pause undoes
         self._schema = schema
+        self._journal: Journal | None = None
+        self._state: State | None = None
+        self._valid = 0  # how many messages at the start of the history are known to be valid
+        self._unsaved: dict[str, bytes] = NOTHING  # the JSON of the keys set since the last commit
+        self._rewritten = False  # whether the history was replaced since the last commit
         if schema.defaults:
             self.values = {key: make() for key, make in schema.defaults.items()}
 
@@ -49,9 +50,9 @@ class Conversation:
         return self.messages, self.values, self._unsaved
 
     def restore(self, snapshot: Snapshot) -> None:
-        self.messages, values, unsaved = snapshot
-        self.values, self._state, self._valid = {**values, **self.kept}, None, 0
-        self._fileless = 0
+        messages, values, unsaved = snapshot
+        self._set_history(messages)
+        self.values = {**values, **self.kept}
         self._unsaved = {key: data for key, data in unsaved.items() if key not in self.kept}
 
     # The history
@@ -65,11 +66,19 @@ class Conversation:
             messages = stamped(messages, self.messages)
         self.messages, self._state = History(self.messages), None
         list.extend(self.messages, messages)
+        for message in messages:
+            if message.role == "assistant":
+                self.last_reply = message  # type: ignore[assignment]
+            elif type(message.content) is not str and has_files([message]):
+                self.has_files = True
 
     def append_reply(self, reply: AssistantMessage) -> None:
         if not reply.tool_calls and self._valid == len(self.messages):
             self._valid += 1
-        self.append((reply,))
+        if self._journal is not None:
+            reply = self.as_recorded(reply)
+        self.messages, self._state, self.last_reply = History(self.messages), None, reply
+        list.append(self.messages, reply)
 
     def append_results(self, results: Sequence[ToolMessage]) -> None:
         """Add one result for each open call, in the order of the calls."""
@@ -80,8 +89,13 @@ class Conversation:
     def replace_history(self, messages: Sequence[Message]) -> None:
         if self._journal is not None:
             messages = stamped(messages, ())
-        self.messages, self._state = History(messages), None
-        self._rewritten, self._valid, self._fileless = True, 0, 0
+        self._set_history(History(messages))
+        self._rewritten = True
+
+    def _set_history(self, messages: History) -> None:
+        replies = (one for one in reversed(messages) if isinstance(one, AssistantMessage))
+        self.messages, self._state, self._valid = messages, None, 0
+        self.last_reply, self.has_files = next(replies, None), has_files(messages)
 
     def make_valid(self) -> History:
         """The history, repaired if need be. Only what is not yet known to be valid is checked."""
@@ -93,15 +107,6 @@ class Conversation:
 
     def is_known_valid(self, messages: Sequence[Message]) -> bool:
         return messages is self.messages and self._valid == len(messages)
-
-    def has_files(self, messages: Sequence[Message]) -> bool:
-        """Of the run's own history, only the messages that are new since the last call are read."""
-        if messages is not self.messages:
-            return has_files(messages)
-        if has_files(messages[self._fileless :]):
-            return True
-        self._fileless = len(messages)
-        return False
 
     # The state
 
@@ -171,8 +176,8 @@ class Conversation:
     def load(self, journal: Journal) -> None:
         self._journal, saved, load = journal, journal.saved, self._schema.load
         values = {key: load(key, msgspec.json.decode(data)) for key, data in saved.state.items()}
-        self.messages, self.values = History(saved.messages), {**self.values, **values}
-        self._state = None
+        self._set_history(History(saved.messages))
+        self.values = {**self.values, **values}
         self._valid = len(saved.messages) if saved.at.phase == "done" else 0
 
     @property

@@ -15,14 +15,15 @@ _JUMPS = {"model": "model", "tools": "tools", "end": "end", "__end__": "end"}
 class Cursor:
     """The loop moves it. `phase` always names what comes next, so a run can go on from anywhere."""
 
-    phase: Phase = "start"
-    step = 0
-    hook = ""  # the label of the node hook that is running, or that paused
-    jump: str | None = None  # where a hook has asked to go
-    corrections = 0  # how often in a row the model was told that it is wrong
-    replied = False  # whether the model has replied in this run
-    input: Sequence[Message] = ()  # until the first phase puts it into the history
-    input_length = 0
+    def __init__(self) -> None:
+        self.phase: Phase = "start"
+        self.step = 0
+        self.hook = ""  # the label of the node hook that is running, or that paused
+        self.jump: str | None = None  # where a hook has asked to go
+        self.corrections = 0  # how often in a row the model was told that it is wrong
+        self.replied = False  # whether the model has replied in this run
+        self.input: Sequence[Message] = ()  # until the first phase puts it into the history
+        self.input_length = 0
 
     @classmethod
     def at(cls, position: Position) -> Cursor:

@@ -119,8 +119,7 @@ class Streamer:
             await self.send(Withdrawn())
 
     async def after_model(self, run: RunView) -> None:
-        newest = (m for m in reversed(run.state["messages"]) if isinstance(m, AssistantMessage))
-        reply, plan = next(newest, None), run.turn.plan
+        reply, plan = run.turn.conversation.last_reply, run.turn.plan
         if reply is None or reply is self._announced:
             await self._withdraw()
         elif not reply.tool_calls and (plan.after_agent or plan.wrap_agent):

@@ -26,14 +26,6 @@ Changes = dict[str, Any]
 class ToolRun(RunView):
     """The run as one call sees it. Its updates wait here until the round ends."""
 
-    # These follow the call's attempts, and `_loop/tool_call.py` sets them.
-    attempts = 0
-    is_invalid = False  # whether the model must correct the call
-    has_completed = False  # whether any attempt has run to its end
-    pending: tuple[ToolCall, ToolMessage] | None = None  # a result still among the hooks
-    is_undelivered = False  # whether a cancellation kept the hooks from getting that result
-
-    _updates: tuple[Changes, ...] = ()
     _notes: dict[Any, str] | None = None
     _kept_seen: Mapping[str, Any] = NOTHING
     _body_questions: Questions | None = None
@@ -45,6 +37,14 @@ class ToolRun(RunView):
         self._records = turn.calls.records
         self.earlier = self._records.get(position, UNTOUCHED)  # from before a resume
         self.children = self.earlier.children  # the journals of paused subagents
+        self._updates: tuple[Changes, ...] = ()
+
+        # These follow the call's attempts, and `_loop/tool_call.py` sets them.
+        self.attempts = 0
+        self.is_invalid = False  # whether the model must correct the call
+        self.has_completed = False  # whether any attempt has run to its end
+        self.pending: tuple[ToolCall, ToolMessage] | None = None  # a result still among the hooks
+        self.is_undelivered = False  # whether a cancellation kept that result from the hooks
 
     @property
     def state(self) -> State:

@@ -34,15 +34,6 @@ class Turn:
     Each part keeps its own invariants, and only the methods here assign the turn's attributes.
     """
 
-    journal: Journal | None = None
-    resources: Mapping[int, Any] = NOTHING  # what lifespans yielded, by their owner's id
-    usage: Usage = NO_USAGE
-    ended = False
-
-    _locals: dict[Any, Any] | None = None
-    _id = ""
-    _number = 0  # of this turn in its thread
-
     def __init__(
         self,
         spec: RunSpec,
@@ -60,6 +51,13 @@ class Turn:
         self.calls = Calls(plan.tools)
         self.os_thread = threading.get_ident()
         self.cancels = watch_native_cancels()  # None on trio
+        self.journal: Journal | None = None
+        self.resources: Mapping[int, Any] = NOTHING  # what lifespans yielded, by their owner's id
+        self.usage = NO_USAGE
+        self.ended = False
+        self._locals: dict[Any, Any] | None = None
+        self._id = ""
+        self._number = 0  # of this turn in its thread
 
     @property
     def id(self) -> str:

@@ -20,6 +20,7 @@ MAX_CHARACTERS = 32_000_000
 MAX_SECONDS = 30.0
 
 _TURN_SECONDS = 0.005
+_READY = (str, ToolMessage)  # results that need no conversion
 
 
 class _Reader(Converter):
@@ -76,7 +77,7 @@ async def _next(source: Source, end: object) -> Any:
 
 def to_result(value: Any, call: ToolCall) -> ToolMessage:
     """The message for what a sync tool returned. It may block, so call it in the tool's thread."""
-    if isinstance(value, str | ToolMessage):
+    if isinstance(value, _READY):
         return as_message(value, call)
     try:
         data = (reader := _Reader()).convert(value)
@@ -88,7 +89,7 @@ def to_result(value: Any, call: ToolCall) -> ToolMessage:
 
 async def read_result(value: Any, call: ToolCall) -> ToolMessage:
     """The message for what an async tool returned. It waits only to read an iterator."""
-    if isinstance(value, str | ToolMessage):
+    if isinstance(value, _READY):
         return as_message(value, call)
     try:
         data = (reader := _Reader()).convert(value)
