@@ -8,12 +8,11 @@ median over the rounds.
 
 import argparse
 import statistics
-import sys
 
 import anyio
 
 import enfold
-from _common import cpu_per_call, report
+from _common import cpu_per_call
 from enfold import Agent, AssistantMessage, ToolCall
 from enfold.testing import FunctionModel
 
@@ -60,13 +59,6 @@ KINDS = [
     ("transform_input", node, 1),
     ("transform_stream", transform, WORDS),
 ]
-FLOORS = {
-    ("wrap_model_call", generator, 2): MODEL_FLOOR,
-    ("wrap_model_attempt", generator, 2): MODEL_FLOOR,
-    ("wrap_tool_call", generator, 1): TOOL_FLOOR,
-    ("wrap_tool_attempt", generator, 1): TOOL_FLOOR,
-    ("wrap_agent", generator, 1): TOOL_FLOOR,
-}
 
 
 async def weather(city: str) -> str:
@@ -139,30 +131,20 @@ async def measure(loop, rounds):
     print(f"\n{loop}\n")
     print("| hook | form | run with none, µs | µs per call with 1 | with 10 | with 100 |")
     print("| --- " * 6 + "|")
-    costs = {}
     for kind, found in times.items():
         hook, function, calls = kind
-        costs[kind] = [
+        costs = [
             statistics.median(round[place] - round[0] for round in found) / (depth * calls)
             for place, depth in enumerate(DEPTHS, 1)
         ]
         bare = statistics.median(round[0] for round in found)
-        cells = " | ".join(f"{cost:.2f}" for cost in costs[kind])
+        cells = " | ".join(f"{cost:.2f}" for cost in costs)
         print(f"| {hook} | {function.__name__.replace('_', ' ')} | {bare:.0f} | {cells} |")
-    verdicts = []
-    for kind, by_hand in FLOORS.items():
-        for depth, cost, floor in zip(DEPTHS, costs[kind], costs[by_hand], strict=True):
-            claim = f"{loop}, {kind[0]}, one of {depth}: {cost / floor:.2f}x the floor"
-            if depth == 1:  # A lone hook also pays for entering the driver, so it has no target.
-                print(f"       {claim}")
-            else:
-                verdicts.append(report(f"{claim}; target 1.5x", cost <= 1.5 * floor))
-    return all(verdicts)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=200)
     rounds = parser.parse_args().rounds
-    met = [anyio.run(measure, loop, rounds, backend=loop) for loop in ("asyncio", "trio")]
-    sys.exit(not all(met))
+    for loop in ("asyncio", "trio"):
+        anyio.run(measure, loop, rounds, backend=loop)

@@ -44,6 +44,19 @@ def test_a_thread_from_its_start_to_its_deletion(serve, agent, both_servers):
     assert client.delete("/threads/t").status_code == client.get("/threads/t").status_code == 404
 
 
+def test_messages_have_ids_and_one_that_is_sent_twice_is_added_once(serve):
+    client = serve(Agent(ScriptedModel(["Hello."])))
+    body = {"input": {"role": "user", "content": "Hi", "id": "mine"}}
+    seen = events(client.post("/threads/t/messages", json=body | {"stream": True}))
+    [reply] = [one["message"] for one in seen if one["type"] == "reply"]
+    again = client.post("/threads/t/messages", json=body)
+    assert (again.status_code, "that id" in again.json()["message"]) == (409, True)
+    assert [one["id"] for one in client.get("/threads/t").json()["messages"]] == [
+        "mine",
+        reply["id"],
+    ]
+
+
 def test_a_bad_answer_leaves_the_thread_waiting(serve, agent):
     client = serve(agent)
     id = pause(client)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+
+# Python has no public way to read a pattern, and only its own parser is sure to agree with `re` on
+# what the pattern can match. Syntax that this file does not know makes a stream wait to its end.
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 

@@ -29,7 +29,7 @@ from ..errors import (
 )
 from ..messages import AssistantMessage, UserMessage
 from .node_hooks import run_node_hooks, screened
-from .result import attempted_answer, Result, result_of, stop_reason
+from .result import Result, attempted_answer, result_of, stop_reason
 from .tool_round import close_calls, refuse_cut_off_calls, run_calls, take_answer
 from .unsent import note_unsent
 

@@ -24,6 +24,10 @@ CUT_OFF = "This call was not run, because the reply was cut off at the length li
 _DERIVED = "v1-"
 
 
+class DuplicateIdError(ThreadError):
+    """The input has a message id that its thread has already."""
+
+
 def error_result(call: ToolCall, text: str) -> ToolMessage:
     return ToolMessage(text, call.id, True, call.name)
 
@@ -136,7 +140,7 @@ def check_new_ids(input: Sequence[Message], history: Sequence[Message]) -> None:
     taken = {message.id for message in history} if chosen else set()
     for id in chosen:
         if id in taken:
-            raise ThreadError(
+            raise DuplicateIdError(
                 f"The message id {id!r} is already used on this thread, so nothing was added. "
                 "Give each message its own id. To finish a turn that failed, resume the thread; "
                 "to edit a message, fork before it."

@@ -85,26 +85,26 @@ class AgentTarget(Target[RunRequest]):
         return nullcontext() if self._actors.is_open else self._actors
 
     def prepare(self, caller: Caller, input: Any, config: Configurable) -> RunRequest:
-        return self.job(caller, read_input(input, self.policy), config)
+        return self.new_request(caller, read_input(input, self.policy), config)
 
-    def job(
+    def new_request(
         self, caller: Caller, messages: list[Message] | None, config: Configurable
     ) -> RunRequest:
         thread_id = None if config.thread_id is None else str(config.thread_id)
         key = None if thread_id is None else key_of(caller, thread_id)
-        job = RunRequest(thread_id, key, caller.context, messages)
+        request = RunRequest(thread_id, key, caller.context, messages)
         if config.state:
             self.policy.require("state", "state")
-            job.state = self._checked_state(config.state)
+            request.state = self._checked_state(config.state)
         if config.context is not None:
             self.policy.require("context", "a context")
-            job.context = config.context
+            request.context = config.context
         if "context" in self.policy.allow:
             try:
-                checked_context(job.context, self.agent.runner.plans.plain.context_schemas)
+                checked_context(request.context, self.agent.runner.plans.plain.context_schemas)
             except ContextError:
                 raise Refusal(422, "The context does not fit the agent's schema.") from None
-        return job
+        return request
 
     def _checked_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
         if not state.keys().isdisjoint(("messages", "append", "jump_to")):
@@ -115,56 +115,58 @@ class AgentTarget(Target[RunRequest]):
         except StateError:
             raise Refusal(422, "The state does not fit the agent's schema.") from None
 
-    def line(self, job: RunRequest) -> Hashable:
-        return job.key or object()
+    def line(self, request: RunRequest) -> Hashable:
+        return request.key or object()
 
-    async def run(self, job: RunRequest) -> RunResult[Any]:
-        if job.key is None:
-            return await self._run_alone(job)
-        async with self.retries.resuming(job.key, job) as todo:
-            return await self._run_on(job.key, todo)
+    async def run(self, request: RunRequest) -> RunResult[Any]:
+        if request.key is None:
+            return await self._run_alone(request)
+        async with self.retries.resuming(request.key, request) as todo:
+            return await self._run_on(request.key, todo)
 
-    async def _run_alone(self, job: RunRequest) -> RunResult[Any]:
-        spec = describe(new_messages(job.messages or ()), state=job.state, context=job.context)
+    async def _run_alone(self, request: RunRequest) -> RunResult[Any]:
+        spec = describe(
+            new_messages(request.messages or ()), state=request.state, context=request.context
+        )
         run = PreparedRun(self.agent.runner, spec)
         try:
             result: RunResult[Any] = await run.run()
             return result
         finally:
-            job.repeatable = not run.has_replied
+            request.repeatable = not run.has_replied
 
-    async def _run_on(self, key: str, job: RunRequest) -> RunResult[Any]:
-        messages, context, state = job.messages, job.context, job.state
+    async def _run_on(self, key: str, request: RunRequest) -> RunResult[Any]:
+        messages, context, state = request.messages, request.context, request.state
         if self._actors.is_open:
             if messages is None:
-                return await self._actors.resume(key, job.answers, context=context)
+                return await self._actors.resume(key, request.answers, context=context)
             return await self._actors.ask(key, messages, context=context, state=state)
         with self._direct.run_on(key):
             if messages is None:
-                return await self.agent.resume(key, job.answers, context=context)
+                return await self.agent.resume(key, request.answers, context=context)
             return await self.agent.run(messages, thread_id=key, context=context, state=state)
 
-    def events(self, job: RunRequest) -> AbstractAsyncContextManager[EventStream[Any]]:
-        if job.key is None:
-            assert job.messages is not None
-            return self.agent.stream(job.messages, context=job.context, state=job.state)
-        return self._events_on(job.key, job)
+    def events(self, request: RunRequest) -> AbstractAsyncContextManager[EventStream[Any]]:
+        if request.key is None:
+            assert request.messages is not None
+            return self.agent.stream(request.messages, context=request.context, state=request.state)
+        return self._events_on(request.key, request)
 
     @asynccontextmanager
-    async def _events_on(self, key: str, job: RunRequest) -> AsyncIterator[EventStream[Any]]:
-        async with self.retries.resuming(key, job) as todo:
+    async def _events_on(self, key: str, request: RunRequest) -> AsyncIterator[EventStream[Any]]:
+        async with self.retries.resuming(key, request) as todo:
             with nullcontext() if self._actors.is_open else self._direct.run_on(key):
                 async with self._stream(key, todo) as events:
                     yield events
 
-    def _stream(self, key: str, job: RunRequest) -> EventStream[Any]:
-        messages, context, state = job.messages, job.context, job.state
+    def _stream(self, key: str, request: RunRequest) -> EventStream[Any]:
+        messages, context, state = request.messages, request.context, request.state
         if self._actors.is_open:
             if messages is None:
-                return self._actors.stream_resume(key, job.answers, context=context)
+                return self._actors.stream_resume(key, request.answers, context=context)
             return self._actors.stream(key, messages, context=context, state=state)
         if messages is None:
-            return self.agent.stream_resume(key, job.answers, context=context)
+            return self.agent.stream_resume(key, request.answers, context=context)
         return self.agent.stream(messages, thread_id=key, context=context, state=state)
 
     async def cancel(self, key: str) -> bool:
@@ -174,22 +176,22 @@ class AgentTarget(Target[RunRequest]):
     def offered(self, waiting: Iterable[Interrupt]) -> list[Interrupt]:
         return offered(waiting, self.policy)
 
-    def answer(self, job: RunRequest, result: RunResult[Any]) -> Answer[Any]:
-        return answer(result, job.thread_id, self.offered)
+    def answer(self, request: RunRequest, result: RunResult[Any]) -> Answer[Any]:
+        return answer(result, request.thread_id, self.offered)
 
-    async def invoke(self, job: RunRequest) -> Answer[Any]:
-        return self.answer(job, await self.run(job))
+    async def invoke(self, request: RunRequest) -> Answer[Any]:
+        return self.answer(request, await self.run(request))
 
     async def stream(
-        self, job: RunRequest, give: Chunks, watch: Watcher | None = None
+        self, request: RunRequest, give: Chunks, watch: Watcher | None = None
     ) -> Answer[Any]:
         transcript = Transcript(self.structured)
-        async with self.events(job) as events:
+        async with self.events(request) as events:
             async for event in events:
                 if watch is not None:
                     await watch(event)
                 if text := transcript.add(event):
                     await give(chunk(text))
-        end = self.answer(job, events.result)
+        end = self.answer(request, events.result)
         await give(last_chunk(transcript.rest(end), end))
         return end

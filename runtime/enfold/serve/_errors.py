@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
 from .. import errors
+from .._values.history import DuplicateIdError
 from ..actors import ActorsClosedError, MailboxFullError, TurnCancelledError
 
 logger = logging.getLogger("enfold.serve")
@@ -67,6 +68,7 @@ _MEANINGS: list[tuple[type[Exception], int, str]] = [
     (TurnCancelledError, 409, "The run was cancelled."),
     (ActorsClosedError, 503, "The server is shutting down."),
     (errors.ThreadPausedError, 409, "The thread is waiting for an answer. Resume it first."),
+    (DuplicateIdError, 409, "The thread has a message with that id already. Nothing was added."),
     (errors.ThreadEvictedError, 410, "The thread is no longer kept. Start a new one."),
     (errors.ThreadFullError, 413, "The thread has grown too large. Start a new one."),
     (errors.ThreadBusyError, 409, "Another run holds the thread. Try again when it has ended."),

@@ -45,5 +45,5 @@ class FunctionTarget(Target[dict[str, Any]]):
             raise Refusal(422, f"The input does not fit: {str(error)[:500]}") from None
         return arguments | {"context": caller.context} if self._takes_context else arguments
 
-    async def invoke(self, job: dict[str, Any]) -> Any:
-        return await self._function(**job)
+    async def invoke(self, arguments: dict[str, Any]) -> Any:
+        return await self._function(**arguments)

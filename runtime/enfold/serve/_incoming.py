@@ -54,6 +54,7 @@ class IncomingMessage(Struct, omit_defaults=True):
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
     name: str | None = None
+    id: str | None = None
 
 
 Item = str | IncomingMessage | tuple[Role, str]

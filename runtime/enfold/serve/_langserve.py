@@ -99,9 +99,9 @@ class LangServeRoutes:
     async def invoke(self, caller: Caller) -> Response:
         """Run one input."""
         body = await self._policy.read(caller.request, Invocation)
-        job = self._prepare(caller, body.input, body.config)
+        prepared = self._prepare(caller, body.input, body.config)
         with self._admission.of(1):
-            output = await while_connected(caller.request.receive, self._target.invoke, job)
+            output = await while_connected(caller.request.receive, self._target.invoke, prepared)
         return json_response(Invoked(output, RunInfo()))
 
     async def batch(self, caller: Caller) -> Response:
@@ -116,26 +116,26 @@ class LangServeRoutes:
         configs = body.config if isinstance(body.config, list) else [body.config] * count
         if len(configs) != count:
             raise Refusal(422, f"There are {count} inputs and {len(configs)} configs.")
-        jobs = []
+        batch = []
         for number, pair in enumerate(zip(body.inputs, configs, strict=True)):
             try:
-                jobs.append(self._prepare(caller, *pair))
+                batch.append(self._prepare(caller, *pair))
             except Refusal as refusal:
                 raise Refusal(refusal.status, f"Input {number}: {refusal.message}") from None
         with self._admission.of(count):
-            outputs = await while_connected(caller.request.receive, self._invoke_all, jobs)
-        runs = [RunInfo() for _ in jobs]
+            outputs = await while_connected(caller.request.receive, self._invoke_all, batch)
+        runs = [RunInfo() for _ in batch]
         return json_response(Batched(outputs, BatchInfo(runs, [run.run_id for run in runs])))
 
-    async def _invoke_all(self, jobs: list[Any]) -> list[Any]:
-        outputs: list[Any] = [None] * len(jobs)
+    async def _invoke_all(self, batch: list[Any]) -> list[Any]:
+        outputs: list[Any] = [None] * len(batch)
         lines: dict[Hashable, list[int]] = {}
-        for number, job in enumerate(jobs):
-            lines.setdefault(self._target.line(job), []).append(number)
+        for number, prepared in enumerate(batch):
+            lines.setdefault(self._target.line(prepared), []).append(number)
 
         async def work_through(numbers: list[int]) -> None:
             for number in numbers:
-                outputs[number] = await self._target.invoke(jobs[number])
+                outputs[number] = await self._target.invoke(batch[number])
 
         try:
             async with task_group() as group:
@@ -148,11 +148,11 @@ class LangServeRoutes:
     async def stream(self, caller: Caller) -> Response:
         """Run one input, and stream the output in chunks."""
         body = await self._policy.read(caller.request, Invocation)
-        job = self._prepare(caller, body.input, body.config)
+        prepared = self._prepare(caller, body.input, body.config)
 
         async def produce(write: Write) -> None:
             await write(frame("metadata", {"run_id": str(uuid4())}))
-            await self._target.stream(job, lambda chunk: write(frame("data", chunk)))
+            await self._target.stream(prepared, lambda chunk: write(frame("data", chunk)))
             await write(b"event: end\n\n")
 
         return SSEResponse(produce, self._admission.of(1))
@@ -160,12 +160,12 @@ class LangServeRoutes:
     async def stream_events(self, caller: Caller) -> Response:
         """Run one input, and stream its model and tool calls as LangChain's events."""
         body = await self._policy.read(caller.request, Tracing)
-        job = self._prepare(caller, body.input, body.config)
+        prepared = self._prepare(caller, body.input, body.config)
 
         async def produce(write: Write) -> None:
             tracer = Tracer(self._name, body, write)
             await tracer.start(body.input)
-            await tracer.end(await self._target.stream(job, tracer.chunk, tracer.event))
+            await tracer.end(await self._target.stream(prepared, tracer.chunk, tracer.event))
             await write(b"event: end\n\n")
 
         return SSEResponse(produce, self._admission.of(1))

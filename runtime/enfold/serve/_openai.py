@@ -161,27 +161,29 @@ class OpenAIRoutes:
             replies = [n for n, one in enumerate(messages) if isinstance(one, AssistantMessage)]
             if not (messages := messages[max(replies, default=-1) + 1 :]):
                 raise Refusal(422, "On a thread, the messages must end with a new one.")
-        job = target.job(caller, messages, Configurable(x_thread_id))
+        request = target.new_request(caller, messages, Configurable(x_thread_id))
         if body.stream:
             with_usage = bool(body.stream_options and body.stream_options.include_usage)
             return SSEResponse(
-                lambda write: self._stream(job, with_usage, write), target.admission.of(1), _STYLE
+                lambda write: self._stream(request, with_usage, write),
+                target.admission.of(1),
+                _STYLE,
             )
         try:
             with target.admission.of(1):
-                result = await while_connected(caller.request.receive, target.run, job)
+                result = await while_connected(caller.request.receive, target.run, request)
         except RejectedError as error:
-            if job.repeatable:
+            if request.repeatable:
                 raise
             refusal = as_refusal(error)
             refusal.headers = {**(refusal.headers or {}), **_NO_RETRY}
             raise refusal from None
-        end = target.answer(job, result)
+        end = target.answer(request, result)
         text, finish = end.content + _notice(end), _FINISH_REASONS[result.stop_reason]
         choices = [Choice(ChatMessage(text), finish)]
         return json_response(Completion(target.name, choices, _usage(result.usage), **_own(end)))
 
-    async def _stream(self, job: RunRequest, with_usage: bool, write: Write) -> None:
+    async def _stream(self, request: RunRequest, with_usage: bool, write: Write) -> None:
         head = {
             "id": f"chatcmpl-{uuid4().hex}",
             "object": "chat.completion.chunk",
@@ -195,14 +197,14 @@ class OpenAIRoutes:
 
         await send({"role": "assistant", "content": ""})
         transcript = Transcript(self._target.structured)
-        async with self._target.events(job) as events:
+        async with self._target.events(request) as events:
             async for event in events:
                 if type(event) is ReasoningDelta:
                     await send({"reasoning_content": event.text})
                 elif text := transcript.add(event):
                     await send({"content": text})
         result = events.result
-        end = self._target.answer(job, result)
+        end = self._target.answer(request, result)
         if text := transcript.rest(end) or _notice(end):
             await send({"content": transcript.gap + text})
         await send({}, _FINISH_REASONS[result.stop_reason], **_own(end))

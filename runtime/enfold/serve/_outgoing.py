@@ -120,6 +120,8 @@ def _part(part: Part) -> dict[str, Any]:
 
 def message(one: Message) -> dict[str, Any]:
     fields: dict[str, Any] = {"type": "system", "content": one.content, "additional_kwargs": {}}
+    if one.id is not None:
+        fields["id"] = one.id
     if not isinstance(one.content, str):
         fields["content"] = [*map(_part, one.content)]
     if isinstance(one, UserMessage):

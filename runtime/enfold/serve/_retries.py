@@ -29,34 +29,34 @@ class Retries:
         self._rejected: OrderedDict[str, bytes] = OrderedDict()  # a request's digest, by thread
 
     @asynccontextmanager
-    async def resuming(self, key: str, job: RunRequest) -> AsyncIterator[RunRequest]:
-        """Give the job to run in place of `job`, and remember `job` if that gets 429."""
-        repeated = await self.is_recorded(job)
+    async def resuming(self, key: str, request: RunRequest) -> AsyncIterator[RunRequest]:
+        """Give what to run in place of `request`, and remember `request` if that gets 429."""
+        repeated = await self.is_recorded(request)
         self._rejected.pop(key, None)
         try:
-            yield job.as_resume() if repeated else job
+            yield request.as_resume() if repeated else request
         except RejectedError as error:
             if error.status == 429:
-                self._rejected[key] = _digest(job)
+                self._rejected[key] = _digest(request)
                 if len(self._rejected) > REMEMBERED_THREADS:
                     self._rejected.popitem(last=False)
             raise
 
-    async def is_recorded(self, job: RunRequest) -> bool:
+    async def is_recorded(self, request: RunRequest) -> bool:
         """Whether this is the request that last got 429, and its thread has what it sent."""
-        key = job.key
-        if key is None or key not in self._rejected or self._rejected[key] != _digest(job):
+        key = request.key
+        if key is None or key not in self._rejected or self._rejected[key] != _digest(request):
             return False
         thread = await self._threads.get(key)
         if thread is None or thread.status != "unfinished":
             return False
-        if job.messages is None:
-            return not any(one.id in (job.answers or ()) for one in thread.interrupts)
+        if request.messages is None:
+            return not any(one.id in (request.answers or ()) for one in thread.interrupts)
         # A hook may have rejected the message before it was stored. Resuming would then lose it.
-        sent = [one.content for one in job.messages if isinstance(one, UserMessage)]
+        sent = [one.content for one in request.messages if isinstance(one, UserMessage)]
         stored = [one.content for one in thread.messages if isinstance(one, UserMessage)]
         return bool(sent) and stored[-len(sent) :] == sent
 
 
-def _digest(job: RunRequest) -> bytes:
-    return sha256(to_json([job.messages, job.state, job.answers])).digest()
+def _digest(request: RunRequest) -> bytes:
+    return sha256(to_json([request.messages, request.state, request.answers])).digest()

@@ -38,15 +38,15 @@ class Target(ABC, Generic[Prepared]):
         """Check a request, and refuse it before anything runs."""
 
     @abstractmethod
-    async def invoke(self, job: Prepared) -> Any:
+    async def invoke(self, prepared: Prepared) -> Any:
         """The output."""
 
-    def line(self, job: Prepared) -> Hashable:
+    def line(self, prepared: Prepared) -> Hashable:
         """Inputs of a batch that are in the same line run in order."""
         return object()
 
-    async def stream(self, job: Prepared, give: Chunks, watch: Watcher | None = None) -> Any:
+    async def stream(self, prepared: Prepared, give: Chunks, watch: Watcher | None = None) -> Any:
         """Give the output in chunks, and return it whole."""
-        output = await self.invoke(job)
+        output = await self.invoke(prepared)
         await give(output)
         return output

@@ -167,30 +167,34 @@ class ThreadRoutes:
     async def resume(self, caller: Caller, thread_id: str) -> Response:
         """Answer what a thread is waiting on, and go on."""
         body = await self._policy.read(caller.request, Answers)
-        job = self._target.job(caller, None, Configurable(thread_id, context=body.context))
+        request = self._target.new_request(
+            caller, None, Configurable(thread_id, context=body.context)
+        )
         thread = await self._thread(caller, thread_id)
         answers, waiting = body.answers or {}, self._target.offered(thread.interrupts)
         check_decisions(answers, waiting, self._policy)
-        job.answers = answers or None
+        request.answers = answers or None
         try:
-            if not await self._target.retries.is_recorded(job):
+            if not await self._target.retries.is_recorded(request):
                 checked_answers(answers, waiting)
         except ResumeError as error:
             known = {one.id for one in waiting}.issuperset(answers)
             raise Refusal(422 if known else 409, str(error)[:1000]) from None
-        return await self._run(caller, job, body.stream)
+        return await self._run(caller, request, body.stream)
 
-    async def _run(self, caller: Caller, job: RunRequest, stream: bool) -> Response:
+    async def _run(self, caller: Caller, request: RunRequest, stream: bool) -> Response:
         target = self._target
         if stream:
             return SSEResponse(
                 lambda write: write_events(
-                    target.events(job), job.thread_id, target.offered, write
+                    target.events(request), request.thread_id, target.offered, write
                 ),
                 target.admission.of(1),
             )
         with target.admission.of(1):
-            return json_response(await while_connected(caller.request.receive, target.invoke, job))
+            return json_response(
+                await while_connected(caller.request.receive, target.invoke, request)
+            )
 
     async def cancel(self, caller: Caller, thread_id: str) -> Response:
         """Stop a thread's run, and drop the messages that wait behind it."""
