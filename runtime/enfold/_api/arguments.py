@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import re
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import NoneType, SimpleNamespace, UnionType
@@ -13,7 +12,9 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 import msgspec
 
 from .._support.introspection import locate
-from .._values.schema import convert, json_schema
+from .._values.pydantic_types import needs_pydantic
+from .._values.stand_ins import Rewriter
+from .._values.typed_json import TypedJSON
 from .run import Run
 
 _EMPTY = inspect.Parameter.empty
@@ -57,7 +58,7 @@ class Arguments:
         bound = function.keywords if isinstance(function, partial) else {}
         self.run_parameter: str | None = None
         self.fields: dict[str, tuple[Any, Any]] = {}
-        self._kind: Any = None
+        self._type: TypedJSON | None = None
         for name, parameter in inspect.signature(function).parameters.items():
             hint = hints.get(name, Any)
             if _is_run(hint) or (name == "run" and name not in hints):
@@ -73,10 +74,8 @@ class Arguments:
                 )
         if checked:
             try:
-                model = _pydantic_model(self.fields)
-                self._kind = model or _struct(self.fields)
-                self._as_dict: Callable[[Any], Any] = dict if model else msgspec.structs.asdict
-                self._schema = json_schema(self._kind)
+                self._type = _read_as_struct(self.fields)
+                self._schema = self._type.schema
             except TypeError as error:
                 raise TypeError(
                     f"The arguments of the tool at {locate(function)} have no JSON form: {error}. "
@@ -93,34 +92,39 @@ class Arguments:
         return self._schema
 
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
-        if self._kind is None:
+        if self._type is None:
             return dict(args)
-        found: dict[str, Any] = self._as_dict(convert(args, self._kind))
-        return found
+        return msgspec.structs.asdict(self._type.read(args))
 
 
-def _struct(fields: Mapping[str, tuple[Any, Any]]) -> type:
-    def field(name: str, hint: Any, default: Any) -> Any:
-        if default is _EMPTY:
-            return name, hint
-        if default is None:  # `x: int = None` is common, and models like to send the null
-            return name, hint | None, None
-        if isinstance(default, str | int | float):
-            return name, hint, default
-        return name, hint, msgspec.field(default_factory=lambda: default)
-
-    described = [field(name, *rest) for name, rest in fields.items()]
-    return msgspec.defstruct("Arguments", described, kw_only=True, forbid_unknown_fields=True)
+def _read_as_struct(fields: Mapping[str, tuple[Any, Any]]) -> TypedJSON:
+    rewriter = Rewriter()
+    described = [(name, *_field(rewriter, *rest)) for name, rest in fields.items()]
+    kind = msgspec.defstruct("Arguments", described, kw_only=True, forbid_unknown_fields=True)
+    return TypedJSON(kind, rewriter)
 
 
-def _pydantic_model(fields: Mapping[str, tuple[Any, Any]]) -> Any:
-    """msgspec would ignore the bounds in a `pydantic.Field`, so pydantic checks such tools."""
-    if (module := sys.modules.get("pydantic.fields")) is None or not any(
-        isinstance(item, module.FieldInfo)
-        for hint, default in fields.values()
-        for item in (default, *get_args(hint))
-    ):
-        return None
-    described = {n: (hint, ... if d is _EMPTY else d) for n, (hint, d) in fields.items()}
-    create = sys.modules["pydantic"].create_model
-    return create("Arguments", __config__={"extra": "forbid"}, **described)
+def _field(rewriter: Rewriter, hint: Any, default: Any) -> tuple[Any, Any]:
+    if default is None:  # `x: int = None` is common, and models like to send the null
+        hint = _or_none(hint)
+    if needs_pydantic(hint) or _is_pydantic_field(default):  # a `Field` may have the default
+        kind = rewriter.for_pydantic(hint, default)
+        assert kind.field is not None
+        factory = msgspec.NODEFAULT if kind.field.is_required else kind.field.default
+        return kind, msgspec.field(default_factory=factory, name=kind.field.alias)  # type: ignore[arg-type]
+    if default is _EMPTY:
+        return rewriter(hint), msgspec.field()
+    if isinstance(default, str | int | float | None):
+        return rewriter(hint), default
+    return rewriter(hint), msgspec.field(default_factory=lambda: default)
+
+
+def _or_none(hint: Any) -> Any:
+    """A pydantic `Field` stays outermost, since only there can it give an alias."""
+    if get_origin(hint) is Annotated and all(map(_is_pydantic_field, hint.__metadata__)):
+        return Annotated[(_or_none(hint.__origin__), *hint.__metadata__)]
+    return Union[hint, None]  # noqa: UP007 (not every annotation has `|`)
+
+
+def _is_pydantic_field(value: Any) -> bool:
+    return type(value).__name__ == "FieldInfo" and needs_pydantic(value)

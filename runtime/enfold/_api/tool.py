@@ -13,6 +13,7 @@ from typing_extensions import TypeVar
 
 from .._support.introspection import is_async, is_flow, locate, underlying
 from .._values import docstrings as _docstrings
+from .._values.coercion import Coercer
 from .._values.schema import SchemaCheck
 from .arguments import Arguments
 from .middleware import Middleware
@@ -130,8 +131,25 @@ class Tool(Generic[Function_co]):
         function: Any = self.function
         return type(self)(function, **(self._options | options))
 
+    def coerce(self, args: dict[str, Any]) -> dict[str, Any]:
+        """A model's arguments as it plainly meant them, such as `3` for `3.0` or `"3"`."""
+        meant: dict[str, Any] = self._coercer(args)
+        return meant
+
+    @cached_property
+    def _coercer(self) -> Coercer:
+        return Coercer(self.parameters)
+
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
         """A model's arguments as the function takes them. A misfit is a `ValueError`."""
+        try:
+            return self._validate(args)
+        except ValueError:
+            if (meant := self.coerce(args)) is args:
+                raise
+        return self._validate(meant)
+
+    def _validate(self, args: dict[str, Any]) -> dict[str, Any]:
         if self._check is not None:
             self._check(args)
         return self._arguments.validate(args)

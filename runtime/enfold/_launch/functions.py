@@ -20,7 +20,8 @@ from .._loop.tool_call import run_call
 from .._run.tools import ToolsByName
 from .._run.view import RunView
 from .._support.introspection import is_async, locate
-from .._values.schema import decode_other, encode_other, is_pydantic
+from .._values.pydantic_types import is_pydantic
+from .._values.schema import decode_other, encode_other
 from .._values.tool_result import as_message, preview
 from ..errors import MiddlewareError, ToolCallError
 from ..messages import Content, File, Image, ToolCall, ToolMessage

@@ -32,11 +32,19 @@ class _Call(NamedTuple):
         return self.tool is not None and self.tool.run_alone
 
 
+def _prepared(turn: Turn, position: int, call: ToolCall) -> _Call:
+    """Arguments are coerced before any hook, so that a rule judges the values that will be used."""
+    tool = turn.calls.find_tool(call.name)
+    if tool is not None and (args := tool.coerce(call.args)) is not call.args:
+        call = call.replace(args=args)
+    return _Call(position, call, tool)
+
+
 def run_calls(turn: Turn, calls: Mapping[int, ToolCall], limit: int) -> Awaitable[object]:
     """Record a result for each call, or raise one `Pause` for all that must wait."""
     if len(calls) == 1 and not turn.calls.records and turn.journal is None:  # it cannot pause
         [(position, call)] = calls.items()
-        return run_call(turn, position, call, turn.calls.find_tool(call.name))
+        return run_call(turn, *_prepared(turn, position, call))
     return _run_calls(turn, calls, limit)
 
 
@@ -44,7 +52,7 @@ async def _run_calls(turn: Turn, calls: Mapping[int, ToolCall], limit: int) -> N
     __tracebackhide__ = True
     records = turn.calls.records
     to_run = [
-        _Call(position, call, turn.calls.find_tool(call.name))
+        _prepared(turn, position, call)
         for position, call in calls.items()
         if position not in records or await _must_run(turn, position, call)
     ]

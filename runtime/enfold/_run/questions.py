@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from .._api.middleware import Redactor
 from .._support.pause import Pause
-from .._values.schema import SchemaCheck, convert, json_schema, plain
+from .._values.schema import SchemaCheck, plain
+from .._values.typed_json import TypedJSON, json_schema
 from ..errors import MiddlewareError, ResumeError, StateError, ThreadError
 from ..events import Interrupt
 
@@ -54,7 +55,7 @@ class Questions:
         if id in answers:
             answer = _as_given(answers[id], run)
             try:
-                answer = convert(answer, answer_type) if typed else answer
+                answer = TypedJSON(answer_type).read(answer) if typed else answer
                 if validate is not None:
                     validate(answer)
             except ValueError as error:

@@ -29,7 +29,7 @@ import msgspec
 
 from ..messages import File, Image
 from .input import encodable
-from .schema import is_pydantic
+from .pydantic_types import is_pydantic
 
 Source = Iterator[Any] | AsyncIterator[Any]
 

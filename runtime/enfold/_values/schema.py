@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
+from .pydantic_types import is_pydantic
 from .untagged import tag_images
-
-
-def is_pydantic(kind: Any) -> bool:
-    pydantic = sys.modules.get("pydantic")  # whoever has a model has imported it
-    return pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
 
 
 def encode_other(value: Any) -> Any:
     if is_pydantic(type(value)):
         return value.model_dump(mode="json", by_alias=True)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, re.Pattern):
+        return value.pattern
+    if isinstance(value, deque):
+        return [*value]
+    if type(value).__module__ in ("ipaddress", "zoneinfo", "pydantic.networks"):
+        return str(value)
     raise TypeError(f"{type(value).__name__} has no JSON form")
 
 
@@ -31,12 +39,6 @@ def decode_other(kind: type, value: Any) -> Any:
         raise ValueError("; ".join(problems)) from None
 
 
-def _describe_other(kind: type) -> dict[str, Any]:
-    if is_pydantic(kind):
-        return kind.model_json_schema()  # type: ignore[attr-defined, no-any-return]
-    raise NotImplementedError
-
-
 to_json = msgspec.json.Encoder(enc_hook=encode_other).encode
 
 
@@ -45,49 +47,14 @@ def plain(value: Any) -> Any:
     return msgspec.json.decode(to_json(value))
 
 
-def convert(value: Any, kind: Any) -> Any:
+def convert(value: Any, kind: Any, hook: Callable[[Any, Any], Any] = decode_other) -> Any:
     """Plain JSON data as a `kind`. A misfit is a `ValueError`."""
     try:
-        return msgspec.convert(value, kind, dec_hook=decode_other, str_keys=True)
+        return msgspec.convert(value, kind, dec_hook=hook, str_keys=True)
     except msgspec.ValidationError as error:
         if "missing required field `type`" not in str(error):
             raise
-    return msgspec.convert(tag_images(value, kind), kind, dec_hook=decode_other, str_keys=True)
-
-
-def json_schema(kind: Any) -> dict[str, Any]:
-    """The JSON Schema of a type. Only recursive types keep a `$ref`: many models misread one."""
-    definitions: dict[str, Any] = {}
-    recursive: set[str] = set()
-
-    def inline(node: Any, within: tuple[str, ...]) -> Any:
-        if not isinstance(node, dict):
-            return node
-        definitions.update(node.get("$defs", {}))
-        flat = {}
-        if name := node.get("$ref", "").rpartition("/")[2]:
-            if name in within:
-                recursive.add(name)
-                return {"$ref": node["$ref"]}
-            flat = inline(definitions[name], (*within, name))
-        for key, value in node.items():
-            if key in ("properties", "patternProperties"):
-                flat[key] = {field: inline(part, within) for field, part in value.items()}
-            elif key in ("anyOf", "oneOf", "allOf", "prefixItems"):
-                flat[key] = [inline(part, within) for part in value]
-            elif key in ("items", "additionalProperties", "propertyNames", "not"):
-                flat[key] = inline(value, within)
-            elif key not in ("$ref", "$defs", "title", "discriminator"):
-                flat[key] = value
-        if "enum" in flat and all(isinstance(choice, str) for choice in flat["enum"]):
-            flat.setdefault("type", "string")
-        return flat
-
-    schema: dict[str, Any] = inline(msgspec.json.schema(kind, schema_hook=_describe_other), ())
-    while missing := sorted(recursive - schema.get("$defs", {}).keys()):
-        for name in missing:
-            schema.setdefault("$defs", {})[name] = inline(definitions[name], (name,))
-    return schema
+    return msgspec.convert(tag_images(value, kind), kind, dec_hook=hook, str_keys=True)
 
 
 class SchemaCheck:

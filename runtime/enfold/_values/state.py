@@ -23,7 +23,8 @@ import msgspec
 
 from ..errors import MiddlewareError, StateError
 from ..messages import Message
-from .schema import convert, is_pydantic, to_json
+from .pydantic_types import is_pydantic
+from .schema import convert, to_json
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""Checking JSON data against a JSON Schema. It is slow to import, so `_schema` does that late."""
+"""Checking JSON data against a JSON Schema. It is slow to import, so `schema` does that late."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _MOST_PROBLEMS = 3
 _LONGEST_PROBLEM = 300
 _NO_DOCUMENTS: Registry[Any] = Registry()  # the library's default would fetch an unknown address
 _PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\$", re.DOTALL)
+_PYTHON_PIECES = {"$": r"\Z", r"\d": "[0-9]", r"\D": "[^0-9]"}
+_PYTHON_RANGES = {r"\d": "0-9", r"\D": r"\x00-/:-\U0010ffff"}
 
 
 @lru_cache(maxsize=512)
@@ -34,15 +36,17 @@ def compile_schema(text: bytes) -> Callable[[Any, str], str | None]:
     # Left in, this would make a reference to the root switch back to the library's own keywords.
     dialect = str(schema.pop("$schema", ""))
     draft = validators.validator_for({"$schema": dialect}, default=Draft202012Validator)
-    _check_schema(schema, draft)
+    for part in _checked_parts(schema, draft):
+        if isinstance(part, dict) and (by_pattern := part.get("patternProperties")):
+            part["patternProperties"] = {_for_python(key): one for key, one in by_pattern.items()}
     validator = _with_exact_keywords(draft)(schema, registry=_NO_DOCUMENTS, format_checker=_FORMATS)
     return partial(_problems, validator)
 
 
-def _check_schema(schema: dict[str, Any], draft: Any) -> None:
+def _checked_parts(schema: dict[str, Any], draft: Any) -> list[Any]:
     """Follow every reference now, so that a bad one does not wait for a value that reaches it."""
     resource_of = specification_with(draft.ID_OF(draft.META_SCHEMA)).create_resource
-    seen: set[int] = set()
+    seen: dict[int, Any] = {}
     targets: list[tuple[Any, Any]] = [(schema, None)]
     while targets:
         contents, resolver = targets.pop()
@@ -56,12 +60,13 @@ def _check_schema(schema: dict[str, Any], draft: Any) -> None:
         parts = [(resource, resolver or _NO_DOCUMENTS.resolver_with_root(resource))]
         while parts:
             resource, resolver = parts.pop()
-            seen.add(id(contents := resource.contents))
+            seen[id(resource.contents)] = contents = resource.contents
             inner = (part for part in resource.subresources() if isinstance(part.contents, dict))
             parts += [(part, resolver.in_subresource(part)) for part in inner]
             for key in ("$ref", "$dynamicRef"):
                 if isinstance(contents, dict) and key in contents:
                     targets.append(_follow(str(contents[key]), resolver))
+    return [*seen.values()]
 
 
 def _follow(reference: str, resolver: Any) -> tuple[Any, Any]:
@@ -98,14 +103,24 @@ def _describe(error: ValidationError | SchemaError, root: str) -> str:
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
-    """In JSON Schema, `$` is the very end. In Python, it would let a last line break through."""
     if isinstance(value, str) and not _compiled_pattern(pattern).search(value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
 @lru_cache(maxsize=512)
 def _compiled_pattern(pattern: str) -> re.Pattern[str]:
-    return re.compile(_PATTERN_PIECE.sub(lambda m: r"\Z" if m[0] == "$" else m[0], pattern))
+    return re.compile(_for_python(pattern))
+
+
+def _for_python(pattern: str) -> str:
+    """In Python, `$` would let a last line break through, and `\\d` the digits of any script."""
+
+    def piece(found: re.Match[str]) -> str:
+        if found[0].startswith("["):
+            return re.sub(r"\\.", lambda escape: _PYTHON_RANGES.get(escape[0], escape[0]), found[0])
+        return _PYTHON_PIECES.get(found[0], found[0])
+
+    return _PATTERN_PIECE.sub(piece, pattern)
 
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[ValidationError]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._api.arguments import Arguments, type_hints
 from .._support.introspection import is_async
-from .._values.schema import json_schema
+from .._values.typed_json import json_schema
 from ._errors import Refusal
 from ._routing import Caller
 from ._target import Configurable, Target

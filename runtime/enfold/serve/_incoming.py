@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, to_builtins
 
 from .._values.input import to_messages
-from .._values.schema import json_schema
+from .._values.typed_json import json_schema
 from ..messages import Image, Message, UserMessage
 from ._errors import Refusal
 from ._policy import Policy, fit

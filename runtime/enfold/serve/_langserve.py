@@ -10,7 +10,7 @@ from fastapi import Response
 from msgspec import Struct, field
 
 from .._support.concurrency import task_group
-from .._values.schema import json_schema
+from .._values.typed_json import json_schema
 from ._admission import Admission
 from ._errors import Refusal
 from ._langchain_events import EventFilter, Tracer

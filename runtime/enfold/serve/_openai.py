@@ -9,7 +9,8 @@ from uuid import uuid4
 from fastapi import Header, Response
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
-from .._values.schema import json_schema, to_json
+from .._values.schema import to_json
+from .._values.typed_json import json_schema
 from ..errors import RejectedError
 from ..events import Interrupt, ReasoningDelta
 from ..messages import AssistantMessage, StopReason, Usage

@@ -15,7 +15,7 @@ from msgspec import Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from .._values.schema import json_schema
+from .._values.typed_json import json_schema
 from ..errors import RejectedError
 from ._errors import Problem, Refusal, as_refusal
 from ._gate import Gate

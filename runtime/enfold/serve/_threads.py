@@ -10,7 +10,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from .._loop.result import stop_reason
 from .._run.questions import checked_answers
-from .._values.schema import json_schema
+from .._values.typed_json import json_schema
 from ..errors import ResumeError
 from ..events import Interrupt
 from ..messages import StopReason, SystemMessage

@@ -12,6 +12,7 @@ from .._common.choices import allowed_choice, default_max_tokens, has_budget
 from .._common.remote import RemoteModel
 from .._common.roles import with_reply_after_results
 from .._common.schema import strict_schema
+from .._common.tool_schema import SchemaStyle, tool_schema
 from .._common.turns import (
     alternate,
     claude_enforces,
@@ -41,12 +42,13 @@ _SEARCH = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_b
 _CHOICES = {"auto": {"type": "auto"}, "none": {"type": "none"}, "required": {"type": "any"}}
 
 
-def _describe(tool: Tool) -> Json:
-    return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+def _describe(tool: Tool, style: SchemaStyle) -> Json:
+    schema = tool_schema(tool.parameters, style)
+    return {"name": tool.name, "description": tool.description, "input_schema": schema}
 
 
 _tool = cached_encoding(_describe)
-_deferred_tool = cached_encoding(lambda tool: _describe(tool) | {"defer_loading": True})
+_deferred_tool = cached_encoding(lambda *given: _describe(*given) | {"defer_loading": True})
 
 
 class Anthropic(RemoteModel):
@@ -74,7 +76,8 @@ class Anthropic(RemoteModel):
         body = merged_settings(self.settings, request)
         deferred = deferred_tools(request) if self.traits.tool_search else set()
         tools: list[Any] = [
-            (_deferred_tool if tool.name in deferred else _tool)(tool) for tool in request.tools
+            (_deferred_tool if tool.name in deferred else _tool)(tool, self.traits.schema_style)
+            for tool in request.tools
         ]
         tools += body.pop("tools", ())
         if deferred:
@@ -96,7 +99,7 @@ class Anthropic(RemoteModel):
             if choice := allowed_choice(request.tool_choice, self.traits, body):
                 body["tool_choice"] = _CHOICES.get(choice) or {"type": "tool", "name": choice}
         if request.output is not None:
-            schema = strict_schema(request.output.schema) or request.output.schema
+            schema = strict_schema(request.output.schema) or tool_schema(request.output.schema)
             output = {"type": "json_schema", "schema": schema}
             body["output_config"] = {**body.get("output_config", {}), "format": output}
         if stream:

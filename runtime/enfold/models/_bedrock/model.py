@@ -20,6 +20,7 @@ from .._common.keys import ApiKey
 from .._common.remote import RemoteModel
 from .._common.roles import with_reply_after_results
 from .._common.schema import strict_schema
+from .._common.tool_schema import SchemaStyle, tool_schema
 from .._common.turns import (
     alternate,
     claude_enforces,
@@ -71,9 +72,10 @@ _AWS_URL = re.compile(
 
 
 @cached_encoding
-def _tool(tool: Tool) -> Json:
+def _tool(tool: Tool, style: SchemaStyle) -> Json:
+    schema = tool_schema(tool.parameters, style)
     about = {"description": tool.description} if tool.description else {}
-    return {"toolSpec": {"name": tool.name, **about, "inputSchema": {"json": tool.parameters}}}
+    return {"toolSpec": {"name": tool.name, **about, "inputSchema": {"json": schema}}}
 
 
 class Bedrock(RemoteModel):
@@ -133,7 +135,8 @@ class Bedrock(RemoteModel):
 
     def _prepare(self, request: ModelRequest, stream: bool) -> tuple[str, Json, Decoder]:
         settings = merged_settings(self.settings, request)
-        tools: list[Any] = [*map(_tool, request.tools), *settings.pop("tools", ())]
+        tools: list[Any] = [_tool(tool, self.traits.schema_style) for tool in request.tools]
+        tools += settings.pop("tools", ())
         if request.tool_choice == "none":  # Converse has no such choice
             tools = []
         texts, messages = split_system(request)
@@ -150,7 +153,7 @@ class Bedrock(RemoteModel):
             choice = self._choice(request.tool_choice, body.get("additionalModelRequestFields", {}))
             body["toolConfig"] = {"tools": tools, **choice}
         if (output := request.output) is not None:
-            schema = encode(strict_schema(output.schema) or output.schema).decode()
+            schema = encode(strict_schema(output.schema) or tool_schema(output.schema)).decode()
             structure = {"jsonSchema": {"name": wire_name(output.name), "schema": schema}}
             text_format = {"type": "json_schema", "structure": structure}
             body["outputConfig"] = {**body.get("outputConfig", {}), "textFormat": text_format}

@@ -8,7 +8,7 @@ from zlib import crc32
 
 from ...messages import AssistantMessage, Message, SystemMessage, UserMessage
 from .._profiles import Traits
-from .schema import is_recursive, strict_schema
+from .schema import fits_claude
 from .wire import GO_ON, Json, encode, with_attachments_moved, with_unique_ids
 
 if TYPE_CHECKING:
@@ -95,7 +95,4 @@ def lacks_thinking(turns: list[Json], is_call: str, thinks: Callable[[Json], boo
 
 def claude_enforces(request: ModelRequest) -> bool:
     """Whether the request's output schema is one that Claude can enforce."""
-    if request.output is None:
-        return False
-    schema = request.output.schema
-    return strict_schema(schema) is not None and not is_recursive(schema)
+    return request.output is not None and fits_claude(request.output.schema)

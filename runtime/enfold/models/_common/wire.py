@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -298,14 +299,14 @@ def with_attachments_moved(
     return [*ordered, UserMessage(moved)] if moved else ordered
 
 
-def cached_encoding(describe: Callable[[Tool], Json]) -> Callable[[Tool], msgspec.Raw]:
-    """Encode each tool once, for as long as it lives."""
-    known: WeakKeyDictionary[Tool, msgspec.Raw] = WeakKeyDictionary()
+def cached_encoding(describe: Callable[[Tool, Any], Json]) -> Callable[[Tool, str], msgspec.Raw]:
+    """Encode each tool once for each style of schema, for as long as it lives."""
+    known: defaultdict[str, WeakKeyDictionary[Tool, msgspec.Raw]] = defaultdict(WeakKeyDictionary)
 
-    def encoded(tool: Tool) -> msgspec.Raw:
-        raw = known.get(tool)
+    def encoded(tool: Tool, style: str) -> msgspec.Raw:
+        raw = known[style].get(tool)
         if raw is None:
-            raw = known[tool] = msgspec.Raw(encode(describe(tool)))
+            raw = known[style][tool] = msgspec.Raw(encode(describe(tool, style)))
         return raw
 
     return encoded

@@ -135,7 +135,7 @@ class LangChainModel(Model):
     def _with_tools(self, request: ModelRequest) -> Any:
         if not request.tools:
             return self.chat_model
-        tools = [*map(function_tool, request.tools)]
+        tools = [function_tool(tool, self.traits.schema_style) for tool in request.tools]
         choice = "any" if request.tool_choice == "required" else request.tool_choice
         try:
             return self.chat_model.bind_tools(tools, **({"tool_choice": choice} if choice else {}))

@@ -12,7 +12,8 @@ from ..._values.files import data_url, wire_filename
 from ...messages import AssistantMessage, Content, Image, Part, ToolMessage
 from .._common.choices import allowed_choice, default_max_tokens
 from .._common.roles import in_order
-from .._common.schema import strict_schema
+from .._common.schema import openai_strict_schema
+from .._common.tool_schema import SchemaStyle, tool_schema
 from .._common.wire import (
     Cutter,
     Json,
@@ -72,8 +73,9 @@ class _Reply(Struct, gc=False, omit_defaults=True, tag_field="role", tag="assist
     extra_content: Any = None
 
 
-def function_tool(tool: Tool) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+def function_tool(tool: Tool, style: SchemaStyle) -> Json:
+    schema = tool_schema(tool.parameters, style)
+    function = {"name": tool.name, "description": tool.description, "parameters": schema}
     return {"type": "function", "function": function}
 
 
@@ -90,7 +92,7 @@ def chat_request(
     if "max_tokens" in body:
         body[traits.max_tokens_field] = body.pop("max_tokens")
     offered, choice = offer(request, traits, body)
-    if tools := [*map(_tool, offered), *body.pop("tools", ())]:
+    if tools := [*(_tool(t, traits.schema_style) for t in offered), *body.pop("tools", ())]:
         body["tools"] = tools
         if choice:
             named = {"type": "function", "function": {"name": choice}}
@@ -118,10 +120,10 @@ def offer(request: ModelRequest, traits: Traits, body: Json) -> tuple[Sequence[T
 
 
 def json_mode(output: OutputSchema) -> Json:
-    strict = strict_schema(output.schema)
+    strict = openai_strict_schema(output.schema)
     return {
         "name": wire_name(output.name),
-        "schema": strict or output.schema,
+        "schema": strict or tool_schema(output.schema),
         "strict": strict is not None,
     }
 

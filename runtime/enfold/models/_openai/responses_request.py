@@ -9,6 +9,7 @@ from ..._values.files import data_url, wire_filename
 from ...messages import AssistantMessage, Content, Image, Part, ToolCall, ToolMessage
 from .._common.choices import default_max_tokens
 from .._common.roles import in_order
+from .._common.tool_schema import SchemaStyle, tool_schema
 from .._common.wire import (
     Cutter,
     Json,
@@ -27,18 +28,18 @@ if TYPE_CHECKING:
     from ..._api.tool import Tool
 
 
-def _describe(tool: Tool) -> Json:
+def _describe(tool: Tool, style: SchemaStyle) -> Json:
     return {
         "type": "function",
         "name": tool.name,
         "description": tool.description,
-        "parameters": tool.parameters,
+        "parameters": tool_schema(tool.parameters, style),
         "strict": False,  # the default would make optional arguments required
     }
 
 
 _tool = cached_encoding(_describe)
-_deferred_tool = cached_encoding(lambda tool: _describe(tool) | {"defer_loading": True})
+_deferred_tool = cached_encoding(lambda *given: _describe(*given) | {"defer_loading": True})
 
 
 def responses_request(
@@ -58,7 +59,9 @@ def responses_request(
         ]
     deferred = deferred_tools(request) if traits.tool_search else set()
     offered, choice = offer(request, traits, body)
-    tools: list[Any] = [(_deferred_tool if t.name in deferred else _tool)(t) for t in offered]
+    tools: list[Any] = [
+        (_deferred_tool if t.name in deferred else _tool)(t, traits.schema_style) for t in offered
+    ]
     tools += body.pop("tools", ())
     if deferred:
         tools.append({"type": "tool_search"})

@@ -12,6 +12,7 @@ import msgspec
 from ...errors import ModelError
 
 Api = Literal["chat", "responses", "messages", "converse"]
+SchemaStyle = Literal["standard", "claude", "openapi", "grammar"]
 
 COMPATIBLE = "openai-compatible"
 """The provider of a server that the table does not know."""
@@ -42,6 +43,7 @@ class Traits(msgspec.Struct, frozen=True, kw_only=True):
     thinks_by_default: bool = False
     tool_search: bool = False
     native_output: Literal["always", "without_tools", "never"] = "never"
+    schema_style: SchemaStyle = "grammar"
     call_id_pattern: str = r"[A-Za-z0-9_-]{1,64}"
     call_id_length: int = 32
 

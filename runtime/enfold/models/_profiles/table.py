@@ -122,6 +122,13 @@ PROFILES: list[Profile] = [
     Profile(provider=_OPENAI_OR_GATEWAY, model=_GPT, since=(5, 4), tool_search=True, source="Docs"),
     Profile(provider=_OPENAI_OR_GATEWAY, model=_GPT, since=(5, 6), cache_points=True, source="SDK"),
 
+    # Tool schemas. The default is for llama.cpp: containers/kubernetes-mcp-server#758.
+    Profile(provider=f"{_OPENAI}|bedrock", schema_style="standard", source="Their docs"),
+    Profile(model=r"^(openai[/.])?(gpt-\d|o\d)", schema_style="standard", source="OpenAI's docs"),
+    Profile(model="claude", schema_style="claude", source="microsoft/azure-devops-mcp#317"),
+    Profile(model="gemini", schema_style="openapi", source="zed-industries/zed#44875"),
+    Profile(model="kimi|moonshot", schema_style="openapi", source="MoonshotAI/kimi-cli#1595"),
+
     # Bedrock's vendors
     Profile(
         api="converse", forced_tool_choice="never", reply_after_results=False,
