@@ -20,8 +20,16 @@ def cost_of(usage: Usage, model: Model | str, *, prices: Prices | None = None) -
     Some prices rise with the size of a request, so add up costs, not usages. `prices` go before
     the list: `{"openai:my-model": {"input": 0.5, "output": 2}}`, in dollars per million tokens,
     optionally with "cache_read" and "cache_write". Nothing is fetched from the network.
+
+    A `BatchModel` costs half of its model's price, whether that is listed or given.
     """
-    id = model if isinstance(model, str) else model.id
+    if isinstance(model, str):
+        return _full_cost(usage, model, prices)
+    cost = _full_cost(usage, model.id, prices)
+    return cost / 2 if cost and model.batched else cost
+
+
+def _full_cost(usage: Usage, id: str, prices: Prices | None) -> float | None:
     if prices and id in prices:
         return _at_rates(usage, checked_prices({id: prices[id]})[id])
     provider, _, name = id.partition(":")

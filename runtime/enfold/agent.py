@@ -308,6 +308,8 @@ class Agent(Generic[OutputT, ContextT]):
 
     def batch(self, inputs: Inputs, **options: Unpack[BatchOptions]) -> Batch[OutputT]:
         """Run many inputs at once: `async with agent.batch(inputs, concurrency=100) as items`."""
+        if self.model.batched:  # A provider's batch holds only the calls that wait together.
+            options.setdefault("concurrency", 10_000)
         from .batch import Batch
 
         return Batch(self, inputs, **options)

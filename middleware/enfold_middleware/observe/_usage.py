@@ -84,7 +84,7 @@ class UsageTracker(Middleware):
             return
         model = request.model.id
         priceable = self._has_list or model in self._prices
-        cost = cost_of(reply.usage, model, prices=self._prices) if priceable else None
+        cost = cost_of(reply.usage, request.model, prices=self._prices) if priceable else None
         call = Total(1, reply.usage, cost or 0.0, int(cost is None))
         with _lock:
             self.total += call

@@ -163,6 +163,9 @@ class RateLimit(ForTools):
             yield connection
 
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
+        if request.model.batched:  # A provider's batches do not count toward its rate limits.
+            yield request
+            return
         model = request.model.unwrapped
         name = f"{model.id} {getattr(model, 'base_url', '')}"
         estimate = input_tokens(request) if self._limits.token_rate else 0

@@ -71,7 +71,8 @@ class Timeout(ForTools):
 
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
         model = request.model
-        if self._idle and request.run.streaming and request.purpose == "reply":
+        is_streamed = request.run.streaming and request.purpose == "reply" and not model.batched
+        if self._idle and is_streamed:
             request = request.replace(model=_IdleTimeoutModel(model, self._idle))
         countdown = Countdown(request, self._model or math.inf)
         with countdown, countdown.scope:

@@ -31,6 +31,8 @@ class Model:  # not an ABC, whose isinstance check is slow
     name: str = "model"
     context_window: int | None = None
     """The most tokens that a request may hold, where that is known."""
+    batched: bool = False
+    """Whether calls go through a provider's batch API, which costs half and may take hours."""
 
     @property
     def id(self) -> str:
@@ -118,6 +120,7 @@ class WrappedModel(Model):
         self.model = model
         self.provider, self.name = model.provider, model.name
         self.context_window = model.context_window
+        self.batched = model.batched
 
     @property
     def id(self) -> str:

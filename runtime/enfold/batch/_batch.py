@@ -100,6 +100,8 @@ class Batch(Generic[OutputT]):
                     "build makes the agent of a worker. Pass workers or scheduler too."
                 )
             self._executor = LocalExecutor(agent, self._finish, concurrency, timeout, price)
+        elif agent.model.batched:
+            raise ValueError("One process sends a provider's batches. Leave out the workers.")
         else:
             with needs_extra("dask"):
                 from ._cluster import ClusterExecutor

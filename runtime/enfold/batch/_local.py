@@ -19,6 +19,7 @@ from .._run.spec import RunSpec
 from .._support.concurrency import task_group
 from ..messages import NO_USAGE
 from ._items import BatchError, BatchInput, BatchItem, Finish, Price, error_of
+from ._job_threads import JobThreads
 from ._retry import take_back_reply
 
 _KEY = "batch_key"  # in a thread's state: the key of the last input that had one
@@ -54,6 +55,7 @@ class LocalExecutor:
         self._finish = finish
         self._timeout = timeout
         self._meter = None if price is None else _Meter(price)
+        self._job_threads = JobThreads.of(agent)
 
     async def open_agent(self, stack: AsyncExitStack) -> None:
         """Open for the whole batch what the agent needs and does not have open."""
@@ -83,6 +85,8 @@ class LocalExecutor:
         if self._meter:
             self._meter.costs.set(costs)
         try:
+            if self._job_threads:
+                given = await self._job_threads.with_thread(given)
             with nullcontext() if self._timeout is None else anyio.move_on_after(self._timeout):
                 run = PreparedRun(self._agent.runner, await self._describe(given), self.sessions)
                 result = await run.run()

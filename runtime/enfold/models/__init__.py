@@ -8,6 +8,7 @@ from ._names import resolve_model
 
 if TYPE_CHECKING:
     from ._anthropic.model import Anthropic
+    from ._batch.model import BatchModel
     from ._bedrock.model import Bedrock
     from ._common.http import post_json
     from ._langchain.model import LangChainModel
@@ -18,6 +19,7 @@ else:
     import_lazily(
         globals(),
         Anthropic="._anthropic.model",
+        BatchModel="._batch.model",
         Bedrock="._bedrock.model",
         LangChainModel="._langchain.model",
         LocalModel="._local",
@@ -31,6 +33,7 @@ else:
 __all__ = [
     "PROFILES",
     "Anthropic",
+    "BatchModel",
     "Bedrock",
     "LangChainModel",
     "LocalModel",

@@ -27,11 +27,11 @@ def main() -> None:
     add("--port", type=int, default=0, help="default: one that the system picks")
     add("--reply", help="the text of every answer; default: the last message")
     add("--latency", type=float, nargs="+", metavar="SECONDS", help="one value, or least and most")
-    for name in ("chunk-delay", "retry-after"):
+    for name in ("chunk-delay", "retry-after", "batch-seconds", "batch-expiry"):
         add(f"--{name}", type=float, metavar="SECONDS")
     for name in ("requests-per-minute", "tokens-per-minute", "burst", "token-burst"):
         add(f"--{name}", type=float, metavar="N")
-    for name in ("max-concurrent", "seed"):
+    for name in ("max-concurrent", "batch-queue", "seed"):
         add(f"--{name}", type=int, metavar="N")
     add("--faults", type=fault, nargs="+", metavar="KIND=SHARE", help="as in 503=0.1 stall=0.05")
     add("--child", action="store_true", help=argparse.SUPPRESS)

@@ -12,10 +12,13 @@ import anyio
 import msgspec
 from aiohttp import web
 
+from ._anthropic_batches import AnthropicRoutes
+from ._batches import Batches
 from ._behaviour import Behaviour, Fault, Meter
 from ._completions import Completion
+from ._openai_batches import OpenAIRoutes
 
-_MAX_REQUEST_BYTES = 64 * 2**20
+_MAX_REQUEST_BYTES = 300 * 2**20  # This is above the largest batch, so that the APIs can refuse it.
 _BACKLOG = 4096
 
 
@@ -26,6 +29,7 @@ async def serving(behaviour: Behaviour, port: int = 0) -> AsyncIterator[int]:
     app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
     app.router.add_post("/v1/chat/completions", routes.complete)
     app.router.add_get("/stats", routes.stats)
+    app.add_routes([*OpenAIRoutes(routes.batches).table, *AnthropicRoutes(routes.batches).table])
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
     with socket.create_server(("127.0.0.1", port), backlog=_BACKLOG) as listener:
         await runner.setup()
@@ -44,8 +48,10 @@ class _Routes:
     def __init__(self, behaviour: Behaviour) -> None:
         self._behaviour = behaviour
         self._meter = Meter(behaviour)
+        self.batches = Batches(behaviour, self._meter)
 
     async def stats(self, request: web.Request) -> web.Response:
+        self.batches.advance()
         others = [one for one in self.server.connections if one is not request.protocol]
         self._meter.stats.connections = sum(one.transport is not None for one in others)
         return _json(self._meter.stats)

@@ -29,9 +29,15 @@ class Behaviour(Struct, frozen=True, kw_only=True):
     retry_after: bool | float = True
     faults: Mapping[Fault, float] | Sequence[Fault | None] = ()
     seed: int = 0
+    batch_seconds: float = 0.0
+    batch_expiry: float = 24 * 3600
+    batch_queue: int | None = None
+    batch_faults: Sequence[Fault | None] = ()
 
     def __post_init__(self) -> None:
-        for name in _LIMITS:
+        if not (0 <= self.batch_seconds < math.inf and 0 < self.batch_expiry < 1e9):
+            raise ValueError("batch_seconds is from zero up, and batch_expiry is above zero.")
+        for name in (*_LIMITS, "batch_queue"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} is {value!r}. Give a number above zero, or None.")
         delays = (*self.latency_range, self.chunk_delay, self.retry_after)
@@ -40,7 +46,9 @@ class Behaviour(Struct, frozen=True, kw_only=True):
                 "latency, chunk_delay and retry_after are seconds, from zero up. "
                 "latency may also be a pair: the least and the most."
             )
-        for fault in self.faults:
+        if "refusal" in self.batch_faults:
+            raise ValueError('Only a request can be refused. Put "refusal" in faults.')
+        for fault in (*self.faults, *self.batch_faults):
             if fault not in (None, *_NAMED_FAULTS) and fault not in range(400, 600):
                 raise ValueError(
                     f"Unknown fault {fault!r}. Give an HTTP status from 400 to 599, or one of: "
@@ -69,6 +77,12 @@ class Stats(Struct):
     connections: int = 0
     seconds: float = 0.0
     """From the first request to the latest one that was within the limits."""
+    batches: int = 0
+    """Batches that were accepted. Their requests are in none of the counts above but `faults`."""
+    batched: int = 0
+    """Requests in batches that have been answered, and so billed."""
+    batched_again: int = 0
+    """Those of them that are equal to an earlier one."""
 
 
 class _Allowance:

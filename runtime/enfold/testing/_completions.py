@@ -22,9 +22,10 @@ _EXAMPLES = {"integer": 1, "number": 1, "boolean": True, "array": [], "null": No
 class Completion:
     """The reply to one request."""
 
-    def __init__(self, body: Json, behaviour: Behaviour) -> None:
+    def __init__(self, body: Json, behaviour: Behaviour, original: Json | None = None) -> None:
+        """`original` is the request as it came, if `body` is its translation from another API."""
         reply = behaviour.reply
-        answer = reply(body) if callable(reply) else _echo(body, reply)
+        answer = reply(original or body) if callable(reply) else _echo(body, reply)
         self._message = answer if isinstance(answer, AssistantMessage) else _as_reply(answer)
         self._calls = [
             {

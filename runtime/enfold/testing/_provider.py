@@ -36,6 +36,10 @@ class SimulatedProvider:
     A fault is an HTTP status, "stall", "cut" or "refusal". `faults` maps each to its share of
     the requests, or lists those of the first requests in order, with None for a good one.
 
+    It has OpenAI's and Anthropic's batch APIs too. A batch takes `batch_seconds`, unless
+    `batch_expiry` comes first. At most `batch_queue` requests may be in running batches.
+    `batch_faults` lists the faults of the first requests that create a batch.
+
     It serves from a thread. With `process=True` it leaves this process's CPU time alone.
     """
 
@@ -53,6 +57,10 @@ class SimulatedProvider:
         retry_after: bool | float = True,
         faults: Mapping[Fault, float] | Sequence[Fault | None] = (),
         seed: int = 0,
+        batch_seconds: float = 0.0,
+        batch_expiry: float = 24 * 3600,
+        batch_queue: int | None = None,
+        batch_faults: Sequence[Fault | None] = (),
         process: bool = False,
     ) -> None:
         self._behaviour = Behaviour(
@@ -67,6 +75,10 @@ class SimulatedProvider:
             retry_after=retry_after,
             faults=faults,
             seed=seed,
+            batch_seconds=batch_seconds,
+            batch_expiry=batch_expiry,
+            batch_queue=batch_queue,
+            batch_faults=batch_faults,
         )
         self._serve = _in_process if process else _in_thread
         self._stack = ExitStack()

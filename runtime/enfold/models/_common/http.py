@@ -62,18 +62,12 @@ async def post_json(
 
 
 async def post(
-    run: Run,
-    url: str,
-    headers: dict[str, str],
-    body: bytes,
-    timeout: float,
-    connect_timeout: float,
-    method: str = "POST",
+    run: Run, url: str, headers: dict[str, str], body: bytes, timeout: float, connect_timeout: float
 ) -> Response:
     origin = _origin(url)
     transport = run.connection((open_transport, origin), partial(open_transport, origin))
     try:
-        return await transport.post(url, headers, body, timeout, connect_timeout, method)
+        return await transport.post(url, headers, body, timeout, connect_timeout)
     except TransportError as error:
         error.args = (f"No answer from {origin}. {error}",)
         raise

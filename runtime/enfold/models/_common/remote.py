@@ -147,6 +147,9 @@ class RemoteModel(Model):
                 _http.label(error, self.id, headers)
             raise
 
+    def url_for(self, path: str) -> str:
+        return f"{self.base_url}{path}{self._query}"
+
     async def headers_for(self, url: str, body: bytes) -> dict[str, str]:
         """The headers of a request to this model's server, with its key."""
         if self._key_function is None:
@@ -166,7 +169,7 @@ class RemoteModel(Model):
         """The URL and the body of a request, and the decoder for its reply."""
         with writing_json():
             path, body, decoder = self._prepare(request, stream)
-            return f"{self.base_url}{path}{self._query}", encode(body), decoder
+            return self.url_for(path), encode(body), decoder
 
     async def _read(
         self, response: Response, decoder: Decoder, emit: Emit | None

@@ -1,0 +1,1 @@
+"""Model calls through the providers' batch APIs."""
