@@ -103,7 +103,7 @@ def checked_result(result: ToolMessage, supports: Supports) -> ToolMessage:
     if not (unreadable := _unreadable(result, supports)):
         return result
     parts = [_note(p) if isinstance(p, File) and p in unreadable else p for p in result.content]
-    return result.replace(content=_joined(["The call did run.", *parts]), is_error=True)
+    return result.replace(content=joined(["The call did run.", *parts]), is_error=True)
 
 
 def with_readable_files(messages: list[Message], supports: Supports) -> list[Message]:
@@ -127,7 +127,7 @@ def with_readable_files(messages: list[Message], supports: Supports) -> list[Mes
             raise BadRequestError(_refusal(unreadable[0]))
         if readable is messages:
             readable = [*messages]
-        readable[at] = message.replace(content=_joined(parts))
+        readable[at] = message.replace(content=joined(parts))
     return readable
 
 
@@ -136,7 +136,7 @@ def without_files(message: Message) -> Message:
     if not has_files([message]):
         return message
     parts = [_note(part) if isinstance(part, File) else part for part in message.content]
-    return message.replace(content=_joined(parts))
+    return message.replace(content=joined(parts))
 
 
 def _unreadable(message: Message, supports: Supports) -> Sequence[File]:
@@ -146,7 +146,7 @@ def _unreadable(message: Message, supports: Supports) -> Sequence[File]:
     return [file for file in files if not supports(file) and file.text is None]
 
 
-def _joined(parts: Sequence[Part]) -> str | Sequence[Part]:
+def joined(parts: Sequence[Part]) -> str | Sequence[Part]:
     """Text alone becomes one string, since servers of text models may refuse a list."""
     texts = [part for part in parts if isinstance(part, str)]
     return "\n".join(texts) if len(texts) == len(parts) else parts
