@@ -250,6 +250,10 @@ class Run(Generic[ContextT_co]):  # not an ABC, whose isinstance check is slow
     def _attempt(self, request: ModelRequest) -> Awaitable[AssistantMessage]:
         """Send a request through the run's `wrap_model_attempt` hooks to its model."""
 
+    def _tool_answers(self) -> list[tuple[Interrupt, Any]]:
+        """In a resumed tool call, the questions that its function paused on, with their answers."""
+        return []
+
     @abstractmethod
     def _model_named(self, name: str) -> Model:
         """The model that a name such as "openai:gpt-5.5" stands for."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, Unpack, overload
 
@@ -175,6 +175,22 @@ class ForeignTool(Tool):
         except ValueError as error:
             logger.warning("%s Its arguments are passed on as they are.", error)
             return lambda args: None
+
+
+class ChangingTools:
+    """What a toolset yields if its tools may change. Runs read them anew for each model call."""
+
+    def __init__(self) -> None:
+        self.first: Sequence[Tool] | None = None
+        self._current: Sequence[Tool] = ()
+
+    def __iter__(self) -> Iterator[Tool]:
+        return iter(self._current)
+
+    def replace(self, tools: Sequence[Tool]) -> None:
+        self._current = tools
+        if self.first is None:
+            self.first = tools
 
 
 class Toolset(Middleware):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from .._api.driver import Call, compose, layers
@@ -11,7 +13,7 @@ from .._api.middleware import HOOKS, Hook, Middleware
 from .._api.model import BoundModel, dispatch
 from .._api.output import ANSWER_TOOL, OutputSchema
 from .._api.run import AgentSettings
-from .._api.tool import Tool, Toolset
+from .._api.tool import ChangingTools, Tool, Toolset
 from .._loop.model_call import around_attempts, dispatch_unless
 from .._loop.tool_call import execute
 from .._run.plan import Plan
@@ -19,6 +21,8 @@ from .._run.tools import ToolsByName, as_tool
 from .._support.introspection import locate
 from .._values.state import StateSchema
 from ..errors import MiddlewareError
+
+logger = logging.getLogger("enfold.tools")
 
 _ON_REPLIES = ("wrap_model_call", "wrap_model_attempt", "after_model", "after_agent")
 _KEPT_PLANS = 32
@@ -117,7 +121,24 @@ class Plans:
 
 def tools_with(plan: Plan, resources: Mapping[int, Any]) -> ToolsByName:
     """All tools, now that the toolsets are open."""
-    more = [(one.name, as_tool(item)) for one in plan.toolsets for item in resources[id(one)]]
+    lists = [resources[id(one)] for one in plan.toolsets]
+    if not any(isinstance(one, ChangingTools) for one in lists):
+        return _with_lists(plan, lists)
+    try:
+        tools = _with_lists(plan, lists)
+    except MiddlewareError as error:
+        # A server has renamed a tool that needs approval, say, or added one whose name is taken.
+        # That must neither get around the middleware nor fail every run.
+        first = [one.first if isinstance(one, ChangingTools) else one for one in lists]
+        tools = _with_lists(plan, first)
+        logger.warning("Changed tools do not fit the agent, which keeps its first ones. %s", error)
+    tools.latest = partial(tools_with, plan, resources)
+    return tools
+
+
+def _with_lists(plan: Plan, lists: Sequence[Any]) -> ToolsByName:
+    pairs = zip(plan.toolsets, lists, strict=True)
+    more = [(one.name, as_tool(item)) for one, items in pairs for item in items]
     tools = _by_name([*plan.tool_sources, *more], plan.output)
     _check_tools(plan, tools)
     return tools

@@ -26,6 +26,8 @@ class Calls(Struct):
         self.withheld, self.shadowed = saved.at.withheld, saved.at.shadowed
 
     def begin_round(self) -> None:
+        if self.tools.latest is not None:
+            self.tools = self.tools.latest()
         self.offered = self.tools.listed
         if self.withheld or self.shadowed:
             self.withheld = self.shadowed = ()

@@ -53,7 +53,7 @@ class Questions:
         typed = answer_type is not None and not isinstance(answer_type, dict)
         problem = None
         if id in answers:
-            answer = _as_given(answers[id], run)
+            answer = as_given(answers[id], run)
             try:
                 answer = TypedJSON(answer_type).read(answer) if typed else answer
                 if validate is not None:
@@ -80,7 +80,7 @@ class Questions:
                 run, [Interrupt(ids[i.id], i.payload, i.schema, i.error) for i in interrupts]
             )
         self.read.update(given.values())
-        return {theirs: _as_given(answers[ours], run) for theirs, ours in given.items()}
+        return {theirs: as_given(answers[ours], run) for theirs, ours in given.items()}
 
     def _keyed_id(self, run: RunView, key: str) -> str:
         id = self._id(run, f":{key}")
@@ -129,7 +129,7 @@ def stored_key(key: str, run: RunView) -> str:
     return key
 
 
-def _as_given(stored: Any, run: RunView) -> Any:
+def as_given(stored: Any, run: RunView) -> Any:
     for redactor in reversed(_redactors(run)):
         stored = redactor.read_answer(stored, run)
     return stored

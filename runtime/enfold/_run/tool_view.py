@@ -16,7 +16,7 @@ from ..errors import StateError
 from ..events import Interrupt
 from ..messages import Message, ToolCall, ToolMessage
 from .cursor import read_jump
-from .questions import Questions
+from .questions import Questions, as_given
 from .turn import Turn
 from .view import RunView
 
@@ -121,6 +121,13 @@ class ToolRun(RunView):
         read = self._questions.read if self._questions else ()
         answers = journal.saved.answers
         return [one for one in self.earlier.waiting if one.id in answers and one.id not in read]
+
+    def _tool_answers(self) -> list[tuple[Interrupt, Any]]:
+        if self.earlier.asked_by_hook or (journal := self.turn.journal) is None:
+            return []
+        answers = journal.saved.answers
+        answered = (one for one in self.earlier.waiting if one.id in answers)
+        return [(one, as_given(answers[one.id], self)) for one in answered]
 
     @property
     def hooks_have_read_an_answer(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from .._api.tool import Tool
@@ -18,10 +18,11 @@ class _ToolList(ReadOnlyList[Tool]):
 
 
 class ToolsByName(dict[str, Tool]):
-    __slots__ = ("listed",)
+    __slots__ = ("latest", "listed")
 
     def __init__(self, tools: Iterable[Tool] = ()) -> None:
         self.listed = _ToolList(tools)
+        self.latest: Callable[[], ToolsByName] | None = None  # set if a toolset's tools may change
         super().__init__({tool.name: tool for tool in self.listed})
 
 
