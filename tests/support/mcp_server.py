@@ -1,16 +1,23 @@
-"""An MCP server built with the official SDK. Run it with the argument stdio or http."""
+"""An MCP server built with the official SDK.
 
+Its arguments are `stdio` or `http`, then `stateless` or `sessions` for the version of the protocol,
+and then perhaps a port.
+"""
+
+import json
 import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from typing import Annotated
 
 import anyio
 import uvicorn
-from mcp.server.mcpserver import Context, Image, MCPServer
+from mcp.server.mcpserver import Context, Elicit, Image, MCPServer, Resolve
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import BlobResourceContents, EmbeddedResource
+from pydantic import BaseModel
 
 server = MCPServer("test", log_level="CRITICAL")
 
@@ -66,11 +73,76 @@ async def hang(mark: str) -> str:
     return "never"
 
 
-if __name__ == "__main__":
-    if sys.argv[1] == "stdio":
-        server.run()
+@server.tool()
+async def nap(mark: str) -> str:
+    Path(mark).touch()
+    await anyio.sleep(0.3)
+    return "rested"
+
+
+@server.tool()
+def pid() -> int:
+    return os.getpid()
+
+
+@server.tool()
+def large(size: int) -> str:
+    return "x" * size
+
+
+@server.tool()
+async def unlock(name: str, context: Context) -> str:
+    server.add_tool(lambda: "found", name=name)
+    if context.protocol_version < "2026":
+        await context.session.send_tool_list_changed()
     else:
-        listener = socket.create_server(("127.0.0.1", 0))
+        await context.notify_tools_changed()
+    return "unlocked"
+
+
+class Seats(BaseModel):
+    count: int
+
+
+def ask_seats(log: str) -> Elicit[Seats]:
+    with Path(log).open("a") as file:
+        file.write("asked\n")
+    return Elicit(f"How many seats for {Path(log).name}?", Seats)
+
+
+@server.tool()
+def book(log: str, seats: Annotated[Seats, Resolve(ask_seats)]) -> str:
+    with Path(log).open("a") as file:
+        file.write("booked\n")
+    return f"{seats.count} booked"
+
+
+def with_sessions(app):
+    """Refuse the stateless protocol, as servers from before it do."""
+
+    async def older(scope, receive, send):
+        if dict(scope.get("headers", ())).get(b"mcp-protocol-version", b"") < b"2026":
+            return await app(scope, receive, send)
+        await send({"type": "http.response.start", "status": 400})
+        return await send({"type": "http.response.body", "body": b"Unsupported protocol version"})
+
+    return older
+
+
+def main(transport, protocol="stateless", port="0"):
+    if transport == "http":
+        listener = socket.create_server(("127.0.0.1", int(port)))
         print(listener.getsockname()[1], flush=True)
-        config = uvicorn.Config(server.streamable_http_app(), log_level="critical")
-        uvicorn.Server(config).run([listener])
+        app = server.streamable_http_app()
+        app = with_sessions(app) if protocol == "sessions" else app
+        uvicorn.Server(uvicorn.Config(app, log_level="critical")).run([listener])
+        return
+    if protocol == "sessions":
+        probe = json.loads(sys.stdin.buffer.raw.readline())
+        error = {"code": -32601, "message": "Method not found"}
+        print(json.dumps({"jsonrpc": "2.0", "id": probe["id"], "error": error}), flush=True)
+    server.run()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

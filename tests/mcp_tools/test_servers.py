@@ -1,60 +1,17 @@
 import asyncio
-import contextlib
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import anyio
 import pytest
 
-from enfold import Agent, AssistantMessage, File, Image, ToolCall, task_group, wrap_tool_call
+from enfold import File, Image, task_group, wrap_tool_call
 from enfold.mcp import MCPServerError, MCPTools
-from enfold.testing import FunctionModel
 from support.http_server import Answer, Server
+from support.mcp import agent_with, call, http_server, slow_on_trio, stdio, until
 
 pytestmark = pytest.mark.anyio
-
-SERVER = Path(__file__).parents[1] / "support" / "mcp_server.py"
-
-
-def stdio(**options):
-    return MCPTools(sys.executable, ["-P", SERVER, "stdio"], **options)
-
-
-@contextlib.contextmanager
-def http_server():
-    command = [sys.executable, "-P", SERVER, "http"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield f"http://127.0.0.1:{int(process.stdout.readline())}/mcp"
-        finally:
-            process.kill()
-
-
-@pytest.fixture(scope="module")
-def url():
-    with http_server() as url:
-        yield url
-
-
-def make_the_call(request):
-    return request.run.context if request.messages[-1].role == "user" else "done"
-
-
-def agent_with(*tools, **options):
-    return Agent(FunctionModel(make_the_call), tools=tools, **options)
-
-
-async def call(agent, tool, /, **args):
-    reply = AssistantMessage("", [ToolCall("1", tool, args)])
-    return (await agent.run("go", context=reply)).messages[-2]
-
-
-async def until(condition):
-    with anyio.fail_after(30):
-        while not condition():
-            await anyio.sleep(0.01)
 
 
 def is_gone(pid):
@@ -104,13 +61,13 @@ async def test_tools_work_through_middleware(transport, url, tmp_path, monkeypat
 @pytest.mark.parametrize(
     "anyio_backend", ["asyncio", pytest.param("trio", marks=pytest.mark.slow)], indirect=True
 )
-async def test_a_dead_program_is_an_error_even_if_its_child_holds_the_pipes():
+async def test_a_dead_program_is_restarted_even_if_its_child_holds_the_pipes():
     async with agent_with(stdio()) as agent:
         pids = (await call(agent, "spawn")).text.split()
-        for name in ("die", "refuse"):
-            with pytest.raises(MCPServerError, match=f"has stopped.*'{name}' is unknown"):
-                await call(agent, name)
-    await until(lambda: all(map(is_gone, pids)))
+        with pytest.raises(MCPServerError, match=r"has stopped.*'die' is unknown"):
+            await call(agent, "die")
+        await until(lambda: all(map(is_gone, pids)))
+        assert (await call(agent, "pid")).text not in pids
 
 
 @pytest.mark.parametrize(
@@ -119,9 +76,10 @@ async def test_a_dead_program_is_an_error_even_if_its_child_holds_the_pipes():
 async def test_a_dead_http_server_fails_the_run_and_not_the_block():
     with http_server() as url:
         async with agent_with(MCPTools(url)) as agent:
-            for name in ("die", "refuse"):
-                with pytest.raises(MCPServerError, match="has stopped"):
-                    await call(agent, name)
+            with pytest.raises(MCPServerError, match="has stopped"):
+                await call(agent, "die")
+            with pytest.raises(MCPServerError, match=r"Cannot connect|has stopped"):
+                await call(agent, "refuse")
         with pytest.raises(MCPServerError, match=r"Cannot connect to the MCP server 127\.0\.0\.1"):
             await call(agent_with(MCPTools(f"{url}?key=secret")), "add")
 
@@ -220,6 +178,7 @@ server.run()
 """
 
 
+@slow_on_trio
 async def test_schemas_are_enforced_and_one_that_cannot_be_is_left_to_its_server(caplog):
     async with agent_with(MCPTools(sys.executable, ["-c", ODD_SERVER])) as agent:
         assert "count was not run: $.n" in (await call(agent, "count", n=10)).text
@@ -231,3 +190,8 @@ async def test_schemas_are_enforced_and_one_that_cannot_be_is_left_to_its_server
 async def test_a_binary_resource_becomes_a_file(url):
     result = await call(agent_with(MCPTools(url)), "report")
     assert result.content == (File(b"%PDF", "application/pdf", "q 1.pdf"),)
+
+
+@slow_on_trio
+async def test_a_large_result_arrives_once(url):
+    assert (await call(agent_with(MCPTools(url)), "large", size=3 * 2**20)).text == "x" * 3 * 2**20
