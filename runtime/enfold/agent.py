@@ -27,7 +27,7 @@ from .threads import Threads
 
 if TYPE_CHECKING:
     from .batch import Batch, BatchOptions
-    from .batch._items import Inputs
+    from .batch._items import DataFrame, Inputs
 
 __all__ = ["Agent"]
 
@@ -306,13 +306,13 @@ class Agent(Generic[OutputT, ContextT]):
             return anyio.run(partial(self.run, input, **options), backend=backend)
         raise RuntimeError("An event loop is running here. Use `await agent.run(...)`.")
 
-    def batch(self, inputs: Inputs, **options: Unpack[BatchOptions]) -> Batch[OutputT]:
+    def batch(self, inputs: Inputs | DataFrame, **options: Unpack[BatchOptions]) -> Batch[OutputT]:
         """Run many inputs at once: `async with agent.batch(inputs, concurrency=100) as items`."""
         if self.model.batched:  # A provider's batch holds only the calls that wait together.
             options.setdefault("concurrency", 10_000)
-        from .batch import Batch
+        from .batch._start import start_batch
 
-        return Batch(self, inputs, **options)
+        return start_batch(self, inputs, options)
 
     def as_tool(
         self,

@@ -13,10 +13,10 @@ import pytest
 
 from enfold import RunResult, Usage
 from enfold.batch import BatchItem
+from enfold.batch.jobs import Result
 from enfold.stores import SQLiteStore
 from enfold.testing import SimulatedProvider
 from enfold_cli import main
-from enfold_cli.batch._results import Result
 from support import batch_agents
 from support.batch_command import AGENT, PLAIN, Command
 from support.redis import running_redis
@@ -191,7 +191,7 @@ def test_stdin_is_read_and_resumed(batch):
     ],
 )
 def test_any_output_gives_a_json_line(output, expected, status):
-    line = json.loads(Result.of(BatchItem(0, "", RunResult(output), tag=0)).encode())
+    line = json.loads(Result.of(BatchItem(0, "", RunResult(output)), 0).encode())
     assert (line["output"], line["status"]) == (expected, status)
 
 
@@ -210,6 +210,9 @@ def test_any_output_gives_a_json_line(output, expected, status):
         (["--prompt", "no gap"], PLAIN, "names no field"),
         (["--prompt", 'as {"a": 1}: {input}'], PLAIN, "literal brace"),
         (["--prompt", "{input.__class__}"], PLAIN, "no field 'input._class_'"),
+        (["--setting", "top_p"], PLAIN, "top_p=0.9"),
+        (["--schema", "absent.json"], PLAIN, "Cannot read absent.json"),
+        (["--prompt", "{input}", "--prompt-file", "a"], PLAIN, "not both"),
         (["--encoding", "klingon"], PLAIN, "no encoding"),
     ],
 )

@@ -3,8 +3,10 @@
 import json
 import os
 import random
+import re
 import resource
 import signal
+from collections import Counter
 
 import pytest
 
@@ -105,22 +107,84 @@ def test_a_full_disk_is_reported_and_resumed_from(batch):
 
 
 @pytest.mark.parametrize(
-    ("rows", "options"),
+    ("option", "words"),
     [
-        (["a", "B"], []),
-        (["b", "a"], []),
-        (["a", "b", "c"], []),
-        (["a", "b"], ["--prompt", "Say {input}"]),
-        (["a", "b"], ["--system", "Be brief."]),
+        (
+            ["--prompt", "Tell {input}"],
+            "the prompt was 'Say {input}', and now it is 'Tell {input}'",
+        ),
+        (["--system", "Be brief."], "the system prompt was not given, and now it is 'Be brief.'"),
+        (["--context", '"secret"'], "the digest of the context was"),
     ],
 )
-def test_a_changed_input_is_refused(batch, rows, options):
+def test_a_changed_prompt_is_refused_with_the_change_and_the_remedy(batch, option, words):
     batch.rows("a", "b")
-    batch()
+    batch("--prompt", "Say {input}")
     before = batch.output.read_bytes()
-    batch.rows(*rows)
-    assert "input has changed" in batch(*options, code=2)
+    said = batch("--prompt", "Say {input}", *option, code=2)
+    assert words in said
+    assert "delete out.jsonl" in said
     assert batch.output.read_bytes() == before
+    batch.output.unlink()
+    batch("--prompt", "Say {input}", *option)
+    assert len(batch.calls()) == 4
+    assert b"secret" not in batch.output.with_name("out.jsonl.job").read_bytes()
+
+
+def test_whatever_happens_to_the_rows_each_is_paid_for_once(batch):
+    chance, paid = random.Random(3), Counter()
+    for _ in range(12):
+        rows = chance.choices("abcdef", k=chance.randrange(1, 9))
+        batch.rows(*rows)
+        said = batch("--ordered")
+        paid |= Counter(rows)
+        assert Counter(batch.calls()) == paid
+        assert [*batch.outputs().items()] == [(n, row.upper()) for n, row in enumerate(rows)]
+        assert f"; {10 * paid.total()} tokens" in said
+
+
+def test_equal_rows_keep_their_own_results_when_they_move(batch):
+    rows = [{"id": id, "input": "a"} for id in "xyz"]
+    batch.rows(*rows)
+    batch("--temperature", 1, "--limit", 1)
+    batch("--temperature", 0)
+    batch.rows(*rows[::-1])
+    batch()
+    found = {id: (line["row"], line["settings"]) for id, line in batch.results().items()}
+    assert found["x"] == (2, {"temperature": 1})
+    assert found["z"] == (0, {"temperature": 0})
+
+
+def test_a_mended_row_runs_alone_and_on_a_new_thread(batch, tmp_path):
+    store = "--store", tmp_path / "threads.db"
+    batch.rows({"id": "x", "input": "a"}, {"id": "y", "input": ""}, {"id": "z", "input": "c"})
+    assert "line 2: input is empty" in batch(*store, code=1)
+    batch.rows({"id": "x", "input": "a"}, {"id": "y", "input": "b"}, {"id": "z", "input": "d"})
+    assert "out.jsonl.unused" in batch(*store)
+    assert batch.outputs() == {"x": "A", "y": "B", "z": "D"}
+    assert sorted(batch.calls()) == ["a", "b", "c", "d"]
+
+
+def test_a_deleted_line_runs_again_and_a_deleted_output_starts_over(batch):
+    batch.rows("a", "b", "c")
+    batch("--ordered")
+    batch.rows("a", "b")
+    batch.output.write_bytes(batch.output.read_bytes().split(b"\n", 1)[1])
+    batch()
+    assert batch.calls()[3:] == ["a"]
+    batch.output.unlink()
+    batch.rows("a", "b", "c")
+    batch()
+    assert sorted(batch.calls()[4:]) == ["a", "b", "c"]
+
+
+def test_the_summary_says_when_settings_are_mixed(batch):
+    batch.rows("a", "b", "c")
+    assert "mixes" not in batch("--limit", 1, "--temperature", 0)
+    said = batch("--setting", "top_p=0.5", "--setting", f"extra={'secret' * 20}")
+    assert "mixes models or settings" in said
+    assert re.search(r'1 by \S+ {"temperature":0', said)
+    assert re.search(r'2 by \S+ {"extra":"sha256:\w+","top_p":0.5}', said)
 
 
 def test_the_same_rows_saved_another_way_are_no_change(batch):
@@ -134,20 +198,21 @@ def test_the_same_rows_saved_another_way_are_no_change(batch):
 def test_another_file_is_never_written_to(batch):
     batch.rows("a")
     batch.output = batch.input
+    assert "both the input and the output" in batch(code=2)
+    batch.input = batch.input.with_name("other.jsonl")
+    batch.rows("a")
     assert "choose another output" in batch(code=2)
-    assert batch.input.read_text() == '{"input": "a"}\n'
+    assert batch.output.read_text() == '{"input": "a"}\n'
 
 
-@pytest.mark.parametrize(("damage", "words"), [(b"oops\n", "not a result"), (None, "earlier line")])
-def test_a_damaged_output_is_refused_with_its_line(batch, damage, words):
+def test_a_damaged_output_is_refused_with_its_line(batch):
     batch.rows("a", "b")
     batch()
     first, second = batch.output.read_bytes().splitlines(keepends=True)
-    damaged = first + (damage or first) + second
+    damaged = first + b"oops\n" + second
     batch.output.write_bytes(damaged)
     said = batch(code=2)
-    assert "line 2" in said
-    assert words in said
+    assert "line 2: this is not a result" in said
     assert batch.output.read_bytes() == damaged
 
 

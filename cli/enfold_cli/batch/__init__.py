@@ -1,24 +1,23 @@
-"""`enfold batch`: a file of rows through an agent. Run it again, and it resumes."""
+"""`enfold batch`: rows through an agent. Run it again, and only new rows are paid for."""
 
 from __future__ import annotations
 
 import argparse
 from contextlib import closing
 
-from enfold.batch import BatchStoppedError
+from enfold.batch import BatchStoppedError, CapReachedError
+from enfold.batch.jobs import EngineOptions, Job
+from enfold.batch.tables import TableError
 
+from .._errors import UsageError
 from .._loops import run_on
 from .._terminal import one_line, tell
 from ._agent import batch_options, build_agent
-from ._cap import SpendingCap
+from ._dry_run import dry_run
+from ._job import complete, open_job
 from ._options import add_arguments
-from ._output import open_output
-from ._pending import PendingRows
 from ._progress import Progress
-from ._results import Result, Totals
-from ._rows import Source
-from ._runner import RowRunner
-from ._template import Template
+from ._runner import Runner
 
 __all__ = ["add_arguments", "main"]
 
@@ -26,51 +25,48 @@ FAILED, UNFINISHED = 1, 3
 
 
 def main(args: argparse.Namespace) -> int:
-    if args.input is None:
-        args.agent, args.input = None, args.agent
-    template = None if args.prompt is None else Template(args.prompt)
+    complete(args)
     agent = build_agent(args)
     options = batch_options(args, agent)
-    durable = agent.store.durable
-    may_pause = args.agent is not None and bool(agent.tools or agent.middleware)
-    threads = (durable or may_pause) and not args.no_threads
+    try:
+        with open_job(args, agent) as job:
+            if args.dry_run:
+                dry_run(job, options.get("price"), args.settings)
+                return 0
+            return _run(args, job, options)
+    except TableError as error:
+        raise UsageError(str(error)) from None
 
-    def again(result: Result) -> bool:
-        """Whether to run a row again. A paused thread may have been answered since the last run."""
-        if result.status == "paused" and durable:
-            return True
-        return result.status != "done" and bool(args.retry_failed)
 
-    totals = Totals()
-    with closing(PendingRows()) as pending:
-        source = Source(args.input, args.format, args.encoding, template, args.max_row_size)
-        pending.fill(source, settings=[args.system, args.context])
-        with (
-            open_output(args.output, pending, totals, again) as output,
-            closing(Progress(totals, pending.count)) as progress,
-        ):
-            capped = args.max_cost or args.token_budget
-            cap = SpendingCap(totals, args.max_cost, args.token_budget) if capped else None
-            runner = RowRunner(pending, output, totals, progress, cap, args.context, threads)
-            try:
-                with runner.catching_signals():
-                    if totals.rows < pending.count:
-                        run_on(args.loop, runner.run, agent, options)
-            except BatchStoppedError as error:
-                runner.stopped = f"{one_line(str(error), 400)} (--keep-going runs the rest anyway)"
+def _run(args: argparse.Namespace, job: Job, options: EngineOptions) -> int:
+    # A file is sorted at the end, so there no row has to wait for a slower one.
+    options["ordered"] = args.ordered and job.output is None
+    with closing(Progress(job)) as progress:
+        runner, stopped = Runner(job, progress), None
+        try:
+            with runner.catching_signals():
+                if job.remaining:
+                    run_on(args.loop, runner.run, options)
+        except CapReachedError as error:
+            stopped = str(error).replace("max_cost", "--max-cost")
+            stopped = stopped.replace("token_budget", "--token-budget")
+        except BatchStoppedError as error:
+            stopped = f"{one_line(str(error), 400)} (--keep-going runs the rest anyway)"
     progress.summarize()
-    return _exit_code(runner, durable)
+    for note in filter(None, [*job.export(ordered=args.ordered), stopped]):
+        tell(note)
+    return _exit_code(job, runner.signal)
 
 
-def _exit_code(runner: RowRunner, durable: bool) -> int:
+def _exit_code(job: Job, signal: int | None) -> int:
     """Say what to do next, and return the exit code."""
-    statuses, resumable = runner.totals.statuses, runner.output.resumable
-    unfinished = runner.totals.rows < runner.pending.count
-    if runner.stopped:
-        tell(runner.stopped)
-    if statuses["failed"] and resumable:
+    statuses, resumable = job.totals.statuses, job.output is not None
+    unfinished, bad_rows = job.remaining > 0, job.totals.errors["RowError"]
+    if bad_rows and resumable:
+        tell("Mend the rows with a RowError, and run this again. Only they will run.")
+    if statuses["failed"] > bad_rows and resumable:
         tell("To run the failed rows again, add --retry-failed.")
-    if statuses["paused"] and not durable:
+    if statuses["paused"] and not job.agent.store.durable:
         tell(
             "The paused threads were in memory only. To keep them, add --store and --retry-failed."
         )
@@ -78,9 +74,9 @@ def _exit_code(runner: RowRunner, durable: bool) -> int:
         tell(
             "Answer the paused threads, as in `enfold chat`, then run this again for their output."
         )
-    if runner.signal and unfinished:
+    if signal and unfinished:
         tell("Interrupted. Run the same command to resume." if resumable else "Interrupted.")
-        return 128 + runner.signal
+        return 128 + signal
     if statuses["failed"]:
         return FAILED
     return UNFINISHED if unfinished or statuses["paused"] else 0

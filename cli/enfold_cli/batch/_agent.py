@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 import enfold_middleware
-from enfold import Agent, Middleware, MissingExtraError, Model, Usage
-from enfold.batch import BatchOptions
+from enfold import Agent, Middleware, MissingExtraError, Model, ModelFlow, ModelRequest, Usage
+from enfold.batch.jobs import EngineOptions
 from enfold.stores import open_store
 
 from .._errors import UsageError
@@ -19,16 +19,13 @@ MODEL_RETRIES = 3
 
 
 def build_agent(args: argparse.Namespace) -> Agent[Any]:
-    if args.input is None or (args.agent is None) == (args.model is None):
-        raise UsageError(
-            "Name an agent or a model, and then the input: `enfold batch app:agent in.jsonl`, or "
-            "`enfold batch --model openai:gpt-5.5 in.jsonl`. For stdin, the input is `-`."
-        )
     agent = None if args.agent is None else load_agent(args.agent)
     try:
         agent = agent or Agent(args.model)
         agent = agent.with_middleware(*_middleware(args, agent.model))
-    except ValueError as error:
+        if args.schema is not None:
+            agent = agent.replace(output_type=args.schema)
+    except (TypeError, ValueError) as error:
         raise UsageError(str(error)) from None
     if args.system is not None:
         agent = agent.replace(system_prompt=args.system)
@@ -37,8 +34,20 @@ def build_agent(args: argparse.Namespace) -> Agent[Any]:
     return agent
 
 
+class _Settings(Middleware):
+    """Gives each model call the command's settings, whichever model the agent has."""
+
+    inherit = False
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings = settings
+
+    async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
+        yield request.replace(settings={**request.settings, **self.settings})
+
+
 def _middleware(args: argparse.Namespace, model: Model) -> list[Middleware]:
-    middleware: list[Middleware] = []
+    middleware: list[Middleware] = [_Settings(args.settings)] if args.settings else []
     retries = MODEL_RETRIES if args.retries is None and args.model else args.retries
     if retries:
         middleware.append(enfold_middleware.ModelRetry(max_retries=retries))
@@ -57,12 +66,13 @@ def _middleware(args: argparse.Namespace, model: Model) -> list[Middleware]:
     return middleware
 
 
-def batch_options(args: argparse.Namespace, agent: Agent[Any]) -> BatchOptions:
-    options = BatchOptions(
+def batch_options(args: argparse.Namespace, agent: Agent[Any]) -> EngineOptions:
+    options = EngineOptions(
         concurrency=args.concurrency,
-        ordered=args.ordered,
         timeout=args.timeout,
         max_failure_rate=None if args.keep_going else 0.5,
+        max_cost=args.max_cost,
+        token_budget=args.token_budget,
     )
     if args.workers or args.scheduler:
         options["workers"], options["scheduler"] = args.workers, args.scheduler

@@ -5,6 +5,10 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+import msgspec
+
+from enfold.batch.tables import FORMATS
+
 from .._arguments import json_of, number_of
 from .._loading import TARGET_HELP
 from .._loops import add_loop_option
@@ -14,20 +18,34 @@ from ._agent import MODEL_RETRIES
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count, amount = number_of(int), number_of(float)
     add = parser.add_argument
-    parser.usage = "enfold batch (AGENT | --model MODEL) INPUT [-o FILE] [options]"
+    parser.usage = "enfold batch (AGENT | --model MODEL) INPUT... [-o FILE] [options]"
     # With nargs="?", argparse would not let an option stand between these two.
     add("agent", metavar="AGENT", help=TARGET_HELP).required = False
-    add("input", metavar="INPUT", help="JSON Lines, CSV or text lines; - is stdin").required = False
-    add("-o", "--output", default="-", metavar="FILE", help="results (default: stdout, no resume)")
+    inputs = "tables, or a folder or glob of documents; - is stdin"
+    add("input", metavar="INPUT", nargs="+", help=inputs).required = False
+    outputs = ".jsonl, .csv, .parquet, .xlsx or .gz (default: JSON Lines on stdout, no resume)"
+    add("-o", "--output", default="-", metavar="FILE", help=outputs)
+    add("--dry-run", action="store_true", help="show the first prompts and the cost; call nothing")
+    add("--limit", type=count, metavar="N", help="run only the first N rows")
 
     add = parser.add_argument_group("what to ask").add_argument
     add("--model", help="a model in place of an agent, such as openai:gpt-5.5")
     add("--prompt", metavar="TEMPLATE", help='the input, from fields: "Summarize: {title}"')
+    add("--prompt-file", metavar="FILE", help="the same, from a file")
+    add(
+        "--schema", metavar="FILE", help="a JSON Schema for the answer, whose fields become columns"
+    )
     add("--system", metavar="TEXT", help="the system prompt")
     add("--context", type=json_of(Any), metavar="JSON", help="the context of rows that have none")
 
+    add("--temperature", type=number_of(float, zero=True), metavar="T", help="a model setting")
+    add("--max-tokens", type=count, metavar="N", help="the longest reply")
+    add("--setting", type=_setting, action="append", metavar="NAME=VALUE", help="any other")
+
     add = parser.add_argument_group("reading the input").add_argument
-    add("--format", choices=["jsonl", "csv", "text"], help="default: by the file's name, or jsonl")
+    add("--format", choices=FORMATS, help="default: by the file's name, or jsonl")
+    add("--id-column", metavar="NAME", help="a column of unique ids")
+    add("--sheet", metavar="NAME", help="of a workbook (default: the one that has the columns)")
     add("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 (default: utf-8)")
     add("--max-row-size", type=count, default=1_000_000, metavar="N", help="default: 1,000,000")
 
@@ -59,6 +77,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     parser.add_argument("--ordered", action="store_true", help="write results in the input's order")
     add_loop_option(parser)
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    """The value is JSON, or else text."""
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError("give a name and a value, as in top_p=0.9")
+    try:
+        return name, msgspec.json.decode(value)
+    except ValueError:
+        return name, value
 
 
 def _price(text: str) -> dict[str, float]:

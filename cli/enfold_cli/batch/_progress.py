@@ -7,20 +7,22 @@ import time
 
 from tqdm import tqdm
 
-from .._terminal import tell
-from ._results import Totals
+from enfold.batch.jobs import Job
+
+from .._terminal import one_line, tell
 
 _LINE_EVERY = 10.0  # seconds, when stderr is no terminal
 _WORDS = "{n}/{total} rows, {rate_noinv_fmt}, {remaining} left{postfix}"
 
 
 class Progress:
-    def __init__(self, totals: Totals, total: int) -> None:
-        self._totals, self._total, self._before = totals, total, totals.rows
+    def __init__(self, job: Job) -> None:
+        total = job.totals.rows + job.remaining
+        self._job, self._totals, self._total, self._before = job, job.totals, total, job.totals.rows
         self._began = self._said = time.monotonic()
         self._bar = None
         if self._before:
-            tell(f"Resuming: {self._before:,} of {total:,} rows have a result.")
+            tell(f"Resuming: {self._before:,} of {job.rows.count:,} rows have a result.")
         if sys.stderr.isatty():
             self._bar = tqdm(
                 total=total,
@@ -72,15 +74,38 @@ class Progress:
     def summarize(self) -> None:
         totals, seconds = self._totals, time.monotonic() - self._began
         counts = {status: totals.statuses[status] for status in ("done", "failed", "paused")}
-        counts["not run"] = self._total - totals.rows
+        counts["not run"] = self._job.rows.count - totals.rows
         parts = [f"{n:,} {word}" for word, n in counts.items() if n or word in ("done", "failed")]
         tell(
-            f"{self._total:,} rows: {', '.join(parts)}; {self._spent()}. "
+            f"{self._job.rows.count:,} rows: {', '.join(parts)}; {self._spent()}. "
             f"Ran {totals.rows - self._before:,} in {tqdm.format_interval(seconds)}."
         )
         for kind, count in totals.errors.most_common():
-            tell(f"  {count:,} {kind}, first at {totals.first_errors[kind]}")
+            first = totals.first_errors[kind]
+            problem = (first.error or "").partition(": ")[2]
+            where = problem if kind == "RowError" else f"row {first.id}: {problem}"
+            tell(f"  {count:,} {kind}, first at {one_line(where, 300)}")
         for pause in totals.first_pauses:
-            tell(f"  paused at {pause}")
+            tell("  paused at " + one_line(f"row {pause.id}: thread {pause.thread_id}", 400))
         if more := counts["paused"] - len(totals.first_pauses):
             tell(f"  and {more:,} more paused, whose threads are in the output")
+        self._tell_makers()
+        if totals.unused and self._job.output:
+            tell(
+                f"{totals.unused:,} result(s) belong to rows that have left the input or changed. "
+                f"They are kept in {self._job.output.unused.name}, in case the rows come back."
+            )
+
+    def _tell_makers(self) -> None:
+        makers, now = self._totals.makers, self._job.maker
+        if makers.keys() <= {(now.model, bytes(now.settings))}:
+            return
+        mixed = len(makers) > 1
+        tell(
+            "The output mixes models or settings:"
+            if mixed
+            else "The output was made with another model or other settings than this run has:"
+        )
+        for (model, settings), count in makers.most_common():
+            made_by = f"{model or 'a model that was not recorded'} {settings.decode()}"
+            tell(f"  {count:,} by {one_line(made_by.removesuffix(' {}'), 300)}")

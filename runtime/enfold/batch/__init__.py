@@ -6,7 +6,9 @@ from ._items import (
     BatchInput,
     BatchItem,
     BatchStoppedError,
+    CapReachedError,
     IncompleteError,
+    RowError,
     WorkerLostError,
 )
 
@@ -17,6 +19,8 @@ __all__ = [
     "BatchItem",
     "BatchOptions",
     "BatchStoppedError",
+    "CapReachedError",
     "IncompleteError",
+    "RowError",
     "WorkerLostError",
 ]

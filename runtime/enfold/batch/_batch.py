@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypedDict
 
 import anyio
 import anyio.abc
+from msgspec import structs
 
 from .._api.requests import OutputT
 from .._launch.runner import Runnable
@@ -17,8 +19,9 @@ from .._support.concurrency import reraise, run_to_end, task_group
 from .._support.extras import needs_extra
 from .._support.notifier import Notifier
 from .._values.input import Input
+from ._cap import SpendingCap
 from ._failures import Failures
-from ._items import BatchInput, BatchItem, Inputs, Price
+from ._items import BatchInput, BatchItem, Inputs, Price, RowError, is_frame
 from ._local import LocalExecutor
 
 if TYPE_CHECKING:
@@ -27,8 +30,8 @@ if TYPE_CHECKING:
 _TURN = 256  # the most items that are started, or handed out, before other tasks get a turn
 
 
-class BatchOptions(TypedDict, total=False):
-    """The options of `agent.batch`, which `Batch` describes."""
+class EngineOptions(TypedDict, total=False):
+    """The options that `Batch` describes."""
 
     concurrency: int
     ordered: bool
@@ -36,9 +39,27 @@ class BatchOptions(TypedDict, total=False):
     timeout: float | None
     max_failure_rate: float | None
     price: Price | None
+    max_cost: float | None
+    token_budget: int | None
     workers: int | None
     scheduler: str | Client | None
     build: Callable[[], Runnable] | None
+
+
+class BatchOptions(EngineOptions, total=False):
+    """The options of `agent.batch`. These are for rows, and `Batch` describes the others.
+
+    `prompt` makes each input from a row's fields, and `id_column` names the field of its id.
+    `context` serves rows that have none. `output` is a file for the results, with which only new
+    rows run, and failed ones if `retry_failed`. Only the first `limit` rows run.
+    """
+
+    prompt: str | None
+    id_column: str | None
+    context: Any
+    output: str | os.PathLike[str] | None
+    retry_failed: bool
+    limit: int | None
 
 
 class _Executor(Protocol):
@@ -54,7 +75,8 @@ class Batch(Generic[OutputT]):
     At most `concurrency` runs are in flight, each for at most `timeout` seconds. Items come as
     they finish, or with `ordered` as the inputs came. At most `window` inputs are taken ahead of
     the consumer. Once the share of failures among the latest items is above `max_failure_rate`,
-    no more are started. `price(model, usage)` gives items their `cost`.
+    no more are started. `price(model, usage)` gives items their `cost`. None is started once the
+    items have spent `max_cost` or `token_budget`.
 
     `workers` runs the items in that many processes, through Dask: on this machine, or on the
     cluster of `scheduler`. Each gets a pickled copy of the agent, or else calls `build`.
@@ -73,26 +95,32 @@ class Batch(Generic[OutputT]):
         timeout: float | None = None,
         max_failure_rate: float | None = None,
         price: Price | None = None,
+        max_cost: float | None = None,
+        token_budget: int | None = None,
         workers: int | None = None,
         scheduler: str | Client | None = None,
         build: Callable[[], Runnable] | None = None,
     ) -> None:
-        if isinstance(inputs, str | bytes | Mapping) or not isinstance(
-            inputs, Iterable | AsyncIterable
-        ):
-            raise TypeError(
-                f"A batch takes a list or another iterable of inputs, not {type(inputs).__name__}. "
-                "For one input, use agent.run."
-            )
-        _check_count("concurrency", concurrency)
+        check_inputs(inputs)
+        check_count("concurrency", concurrency)
         if window is not None:
-            _check_count("window", window)
+            check_count("window", window)
         if workers is not None:
-            _check_count("workers", workers)
+            check_count("workers", workers)
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout is a number of seconds above 0, or None; not {timeout!r}.")
         if max_failure_rate is not None and not 0 <= max_failure_rate < 1:
             raise ValueError("max_failure_rate is a share from 0 to below 1, such as 0.5, or None.")
+        if token_budget is not None:
+            check_count("token_budget", token_budget)
+        if max_cost is not None and not max_cost > 0:
+            raise ValueError(f"max_cost is an amount above 0, or None; not {max_cost!r}.")
+        if max_cost is not None and price is None:
+            raise ValueError(
+                "max_cost needs prices. Pass price=lambda model, usage: cost_of(usage, model), "
+                "with cost_of from enfold_middleware; or use token_budget."
+            )
+        self._cap = SpendingCap(max_cost, token_budget) if max_cost or token_budget else None
         self._executor: _Executor
         if workers is None and scheduler is None:
             if build is not None:
@@ -124,12 +152,15 @@ class Batch(Generic[OutputT]):
         self._error: Exception | None = None
 
     async def __aenter__(self) -> Self:
-        if self._scope is not None:
-            raise RuntimeError("A batch runs once. Call agent.batch again for another.")
+        self._check_unused()
         self._scope, self._done = anyio.CancelScope(), anyio.Event()
         self._stack = AsyncExitStack()
         (await self._task_group()).start_soon(self._drive, self._scope, name="enfold batch")
         return self
+
+    def _check_unused(self) -> None:
+        if self._scope is not None:
+            raise RuntimeError("A batch runs once. Call agent.batch again for another.")
 
     async def _task_group(self) -> anyio.abc.TaskGroup:
         """In an open agent the consumer holds no cancel scope, so it may yield from a generator."""
@@ -151,6 +182,10 @@ class Batch(Generic[OutputT]):
     def cancel(self) -> None:
         """Cancel the runs in flight and start no more. Items that have finished still come."""
         self._entered().cancel()
+
+    async def table(self) -> Any:
+        """Run the rest, and return the table that was given, with the results as more columns."""
+        raise TypeError("Only a batch over a pandas, Polars or Arrow table can give one back.")
 
     def _entered(self) -> anyio.CancelScope:
         if self._scope is None:
@@ -185,7 +220,7 @@ class Batch(Generic[OutputT]):
         self._cut_off = True
         try:
             with scope:
-                async with self._executor.running():
+                async with self._running():
                     try:
                         await self._feed()
                     except Exception as error:
@@ -201,6 +236,9 @@ class Batch(Generic[OutputT]):
             self._news.notify()
             self._done.set()
 
+    def _running(self) -> AbstractAsyncContextManager[None]:
+        return self._executor.running()
+
     async def _feed(self) -> None:
         async with aclosing(_each(self._inputs)) as inputs:
             await anyio.lowlevel.checkpoint()
@@ -208,10 +246,15 @@ class Batch(Generic[OutputT]):
                 if self._failures is not None and self._failures.too_many:
                     await self._drain()  # failures come back first, so hear the others too
                     self._failures.check()
-                self._taken += 1
-                self._executor.start(
-                    self._taken - 1, given if isinstance(given, BatchInput) else BatchInput(given)
-                )
+                if isinstance(given, BatchItem):  # A job's row that cannot run keeps its place.
+                    self._taken += 1
+                    self._finish(structs.replace(given, index=self._taken - 1))
+                else:
+                    while self._cap and not self._cap.has_room(self._taken - self._finished):
+                        await self._room.wait()
+                    self._taken += 1
+                    given = given if isinstance(given, BatchInput) else BatchInput(given)
+                    self._executor.start(self._taken - 1, given)
                 if self._taken % _TURN == 0:
                     await anyio.lowlevel.checkpoint()
                 while self._full():
@@ -228,8 +271,10 @@ class Batch(Generic[OutputT]):
 
     def _finish(self, item: BatchItem[OutputT]) -> None:
         self._finished += 1
-        if self._failures is not None:
+        if self._failures is not None and type(item.error) is not RowError:
             self._failures.note(item.error)
+        if self._cap is not None:
+            self._cap.note(item)
         if self._early is None:
             self._ready.append(item)
         else:
@@ -240,7 +285,16 @@ class Batch(Generic[OutputT]):
         self._room.notify()
 
 
-def _check_count(name: str, count: object) -> None:
+def check_inputs(inputs: object) -> None:
+    is_one = isinstance(inputs, str | bytes | Mapping)
+    if is_one or is_frame(inputs) or not isinstance(inputs, Iterable | AsyncIterable):
+        raise TypeError(
+            f"A batch takes a list or another iterable of inputs, not {type(inputs).__name__}. "
+            "For one input, use agent.run."
+        )
+
+
+def check_count(name: str, count: object) -> None:
     if not isinstance(count, int) or count < 1:
         raise ValueError(f"{name} is a whole number from 1, not {count!r}.")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
-from typing import Any, Generic, SupportsFloat
+from typing import Any, Generic, Protocol, SupportsFloat
 
 from msgspec import Struct
 
@@ -20,6 +20,14 @@ class BatchError(EnfoldError):
 
 class BatchStoppedError(BatchError):
     """Too many items failed, so the rest were not started. The last failure is the cause."""
+
+
+class CapReachedError(BatchStoppedError):
+    """The batch has spent its `max_cost` or `token_budget`, so the rest were not started."""
+
+
+class RowError(EnfoldError):
+    """A row of a table cannot run, as when its cell is empty. The message says where it is."""
 
 
 class WorkerLostError(BatchError):
@@ -64,6 +72,13 @@ class BatchItem(Struct, Generic[OutputT], frozen=True):
     tag: Any = None
 
 
+class DataFrame(Protocol):
+    """A pandas, Polars or Arrow table."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
 Inputs = Iterable[Input | BatchInput] | AsyncIterable[Input | BatchInput]
 Price = Callable[[Model, Usage], SupportsFloat | None]
 Finish = Callable[[BatchItem[Any]], None]
@@ -81,6 +96,11 @@ def error_of(result: RunResult[Any]) -> IncompleteError | None:
     if result.status != "incomplete":
         return None
     return IncompleteError(_CAUSES.get(result.stop_reason, "The run has no whole answer."))
+
+
+def is_frame(inputs: object) -> bool:
+    """Iterating over a data frame gives its columns or their names, and never its rows."""
+    return hasattr(type(inputs), "columns")
 
 
 def failed(index: int, given: BatchInput, error: Exception) -> BatchItem[Any]:
