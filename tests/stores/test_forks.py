@@ -123,6 +123,22 @@ async def test_a_fork_of_a_paused_turn_keeps_what_ran_and_has_no_question(agent,
     assert (await agent.threads.get("t")).interrupts == paused.interrupts
 
 
+async def test_before_a_result_of_a_turn_that_failed_among_its_calls(agent, ran):
+    async def fail():
+        """Fail."""
+        raise OSError
+
+    agent = agent.replace(tools=[*agent.tools, fail], max_parallel_tools=1)
+    with pytest.raises(OSError):
+        await agent.run("Use note fail", thread_id="t")
+    *_, noted, unknown = await agent.history("t")
+    await agent.threads.fork("t", "f", before=noted.id)
+    await agent.threads.fork("t", "g", before=unknown.id)
+    one, other = await agent.resume("f"), await agent.resume("g")
+    assert (one.messages[2].is_error, one.state.get("notes", [])) == (True, [])
+    assert (other.messages[2].id, other.state["notes"], ran) == (noted.id, ["noted"], ["note"])
+
+
 async def test_before_a_message_that_set_off_a_summary(agent):
     @before_model
     def summarize(state, run):

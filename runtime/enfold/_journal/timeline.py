@@ -9,7 +9,7 @@ from msgspec import structs
 
 from .._values.history import OUTCOME_UNKNOWN, error_result, open_calls, repaired, stamped
 from ..errors import ThreadError
-from ..messages import Message, ToolMessage
+from ..messages import Message, ToolCall, ToolMessage
 from .format import UNTOUCHED, CallRecord, Entry, Position, Saved, Step, decode
 
 
@@ -48,10 +48,7 @@ class Timeline:
     def fork_before(self, message_id: str) -> Entry:
         """The thread as it was just before a message was added."""
         if (number := self._entry_of.get(message_id)) is None:
-            raise ThreadError(
-                f"Thread {self._thread_id!r} has no message with the id {message_id!r}. Take "
-                "the id from one of its messages or originals."
-            )
+            return self._fork_open_round(message_id)
         before, after = self._after(number), self._after(number + 1)
         index = [message.id for message in after.messages].index(message_id)
         message, earlier = after.messages[index], after.messages[:index]
@@ -80,9 +77,23 @@ class Timeline:
             kept = {one.tool_call_id for one in new if isinstance(one, ToolMessage)}
             for position, call in open_calls(before.messages).items():
                 if call.id not in kept:
-                    unknown = error_result(call, OUTCOME_UNKNOWN).replace(id=os.urandom(12).hex())
-                    before.calls[position] = CallRecord(result=unknown)
+                    before.calls[position] = _unknown(call)
         return self._base(_settled(before), step)
+
+    def _fork_open_round(self, message_id: str) -> Entry:
+        """Fork before a result that readers see, though its turn stopped before adding it."""
+        saved = self._after(len(self._entries))
+        calls = [*open_calls(saved.messages).items()]
+        outcomes = [saved.calls.get(n, UNTOUCHED).outcome(call) for n, call in calls]
+        ids = [result.id for result in stamped(outcomes, saved.messages)]
+        if message_id not in ids:
+            raise ThreadError(
+                f"Thread {self._thread_id!r} has no message with the id {message_id!r}. Take "
+                "the id from one of its messages or originals."
+            )
+        for position, call in calls[ids.index(message_id) :]:
+            saved.calls[position] = _unknown(call)
+        return self._base(_settled(saved), len(self._steps) - 1)
 
     def _fork_snapshot(self, saved: Saved, index: int, step: int | None) -> Entry:
         """Fork among the messages that a fork began with, or that pruning left."""
@@ -201,6 +212,10 @@ def _is_snapshot(first: Entry) -> bool:
     """Whether forking or pruning wrote a thread's oldest entry, and not its first run."""
     at = first.at or Position()
     return at.turn != 1 or at.replied or not at.run or bool(first.past)
+
+
+def _unknown(call: ToolCall) -> CallRecord:
+    return CallRecord(result=error_result(call, OUTCOME_UNKNOWN).replace(id=os.urandom(12).hex()))
 
 
 def _closed(messages: Sequence[Message]) -> list[Message]:
