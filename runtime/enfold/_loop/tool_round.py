@@ -32,19 +32,24 @@ class _Call(NamedTuple):
         return self.tool is not None and self.tool.run_alone
 
 
-def _prepared(turn: Turn, position: int, call: ToolCall) -> _Call:
+def _coerced(call: ToolCall, tool: Tool | None) -> ToolCall:
     """Arguments are coerced before any hook, so that a rule judges the values that will be used."""
+    if tool is None or (args := tool.coerce(call.args)) is call.args:
+        return call
+    return call.replace(args=args)
+
+
+def _prepared(turn: Turn, position: int, call: ToolCall) -> _Call:
     tool = turn.calls.find_tool(call.name)
-    if tool is not None and (args := tool.coerce(call.args)) is not call.args:
-        call = call.replace(args=args)
-    return _Call(position, call, tool)
+    return _Call(position, _coerced(call, tool), tool)
 
 
 def run_calls(turn: Turn, calls: Mapping[int, ToolCall], limit: int) -> Awaitable[object]:
     """Record a result for each call, or raise one `Pause` for all that must wait."""
     if len(calls) == 1 and not turn.calls.records and turn.journal is None:  # it cannot pause
         [(position, call)] = calls.items()
-        return run_call(turn, *_prepared(turn, position, call))
+        tool = turn.calls.find_tool(call.name)
+        return run_call(turn, position, _coerced(call, tool), tool)
     return _run_calls(turn, calls, limit)
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from msgspec import Struct
-
 from .._api.requests import ModelRequest
 from .._api.tool import Tool
 from .._journal.format import CallRecord, Saved
@@ -14,12 +12,13 @@ from ..messages import ToolCall
 from .tools import ToolsByName
 
 
-class Calls(Struct):
-    tools: ToolsByName
-    offered: Sequence[Tool] = ()  # in the last request that reached a model or an attempt hook
-    withheld: tuple[str, ...] = ()  # tools that the model called without being offered them
-    shadowed: tuple[str, ...] = ()  # tools that a hook had swapped, before a pause or a crash
-    records: dict[int, CallRecord] = NOTHING  # by the call's position in its reply
+class Calls:
+    def __init__(self, tools: ToolsByName) -> None:
+        self.tools = tools
+        self.offered: Sequence[Tool] = ()  # in the last request for a model or an attempt hook
+        self.withheld: tuple[str, ...] = ()  # tools that the model called, and was not offered
+        self.shadowed: tuple[str, ...] = ()  # tools that a hook swapped before a pause or a crash
+        self.records: dict[int, CallRecord] = NOTHING  # by the call's position in its reply
 
     def load(self, saved: Saved) -> None:
         self.records = dict(saved.calls)

@@ -77,8 +77,15 @@ class Coercer:
     def __init__(self, schema: Schema) -> None:
         self._place = _Place(schema, [schema], {})
         self._real_names = {new: name for name, new in plain_names(self._place.names).items()}
+        self._settled = self._place.settled_properties()
 
     def __call__(self, value: Any) -> Any:
+        if type(value) is dict:  # Most calls have only scalars that fit, and need no walk.
+            for name, item in value.items():
+                if (name, type(item)) not in self._settled:
+                    break
+            else:
+                return value
         if self._real_names and isinstance(value, dict) and value.keys() & self._real_names:
             renamed = {self._real_names.get(key, key): item for key, item in value.items()}
             value = renamed if len(renamed) == len(value) else value
@@ -116,6 +123,11 @@ class _Place:
         if kind is float and "integer" in types and "number" not in types:
             return with_ints(value)
         return value
+
+    def settled_properties(self) -> set[tuple[str, type]]:
+        """Each property's name, with each type of value that `coerce` never changes there."""
+        texts = {(name, str) for name in self.names if "string" in self._at(name)._types}
+        return {*texts, *((name, kind) for name in self.names for kind in (int, bool))}
 
     def _decoded(self, text: str) -> Any:
         with suppress(ValueError):
