@@ -10,7 +10,7 @@ from enfold import Model, Usage, needs_extra
 
 Prices = Mapping[str, Mapping[str, float]]
 
-_RATES = {"input", "output", "cache_read", "cache_write"}
+_RATES = {"input", "output", "cache_read", "cache_write", "cache_write_1h"}
 _FREE = ("local", "ollama")
 
 
@@ -19,7 +19,8 @@ def cost_of(usage: Usage, model: Model | str, *, prices: Prices | None = None) -
 
     Some prices rise with the size of a request, so add up costs, not usages. `prices` go before
     the list: `{"openai:my-model": {"input": 0.5, "output": 2}}`, in dollars per million tokens,
-    optionally with "cache_read" and "cache_write". Nothing is fetched from the network.
+    optionally with "cache_read", "cache_write" and "cache_write_1h". Nothing is fetched from the
+    network.
 
     A `BatchModel` costs half of its model's price, whether that is listed or given.
     """
@@ -42,6 +43,7 @@ def _full_cost(usage: Usage, id: str, prices: Prices | None) -> float | None:
         output_tokens=usage.output_tokens,
         cache_read_tokens=usage.cache_read_tokens,
         cache_write_tokens=usage.cache_write_tokens,
+        cache_write_1h_tokens=_written_for_an_hour(usage),
     )
     try:
         found = library.calc_price(tokens, name or id, provider_id=provider if name else None)
@@ -68,16 +70,23 @@ def checked_prices(prices: Prices | None) -> Prices:
         ):
             raise ValueError(
                 f'The price of {id} is {rates!r}. Give {{"input": ..., "output": ...}} in dollars '
-                'per million tokens, optionally with "cache_read" and "cache_write".'
+                'per million tokens, optionally with "cache_read", "cache_write" and '
+                '"cache_write_1h".'
             )
     return prices or {}
 
 
+def _written_for_an_hour(usage: Usage) -> int:
+    return min(usage.cache_write_1h_tokens, usage.cache_write_tokens)
+
+
 def _at_rates(usage: Usage, rates: Mapping[str, float]) -> float:
     fresh = max(0, usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens)
+    long, write = _written_for_an_hour(usage), rates.get("cache_write", rates["input"])
     return (
         fresh * rates["input"]
         + usage.cache_read_tokens * rates.get("cache_read", rates["input"])
-        + usage.cache_write_tokens * rates.get("cache_write", rates["input"])
+        + (usage.cache_write_tokens - long) * write
+        + long * rates.get("cache_write_1h", write)
         + usage.output_tokens * rates["output"]
     ) / 1e6

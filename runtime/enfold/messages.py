@@ -44,6 +44,8 @@ class Usage(_Value, frozen=True, gc=False):
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
+    cache_write_1h_tokens: int = 0
+    """The part of `cache_write_tokens` that is kept for an hour, at a higher price."""
 
     @property
     def total_tokens(self) -> int:
@@ -56,6 +58,7 @@ class Usage(_Value, frozen=True, gc=False):
             self.cache_read_tokens + other.cache_read_tokens,
             self.cache_write_tokens + other.cache_write_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
+            self.cache_write_1h_tokens + other.cache_write_1h_tokens,
         )
 
 

@@ -91,11 +91,6 @@ def test_a_long_field_that_is_not_content_is_no_overflow(field):
     assert type(error_from_body(data, 400)) is enfold.BadRequestError
 
 
-def test_insufficient_quota_is_throttling_at_dashscope():
-    error = error_from_body(body(code="insufficient_quota"), 429, source="dashscope")
-    assert isinstance(error, enfold.RateLimitError)
-
-
 def test_the_advised_delay_in_each_form(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: 1.8e9)
     later = 1.8e9 + 90

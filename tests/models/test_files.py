@@ -202,3 +202,13 @@ async def test_a_refusal_for_another_cause_keeps_the_file(server):
 async def test_file_parts_in_dicts(fields, part):
     result = await Agent(ScriptedModel(["Read."])).run(["Read.", {"type": "file", **fields}])
     assert result.messages[0].content == ("Read.", part)
+
+
+PDF_URL = "data:application/pdf;base64,JVBERi0xLjQ="
+
+
+@pytest.mark.parametrize("part", [{"type": "image_url", "image_url": PDF_URL}, Image(PDF_URL)])
+async def test_a_document_given_as_an_image_is_sent_as_a_file(server, part):
+    server.answer(reply("openai-chat", "Fine."))
+    await Agent(model_for("openai-chat", server.url)).run(["Read this.", part])
+    assert server.sent["messages"][0]["content"][1]["file"]["file_data"] == PDF_URL

@@ -38,6 +38,13 @@ STREAMS = {
     "thinking": (chat, lambda n: deltas(1, content="<think>") + deltas(n, content=f"{PIECE}<")),
     "details": (chat, lambda n: deltas(n, reasoning_details=[{"text": PIECE}])),
     "a refusal": (chat, lambda n: deltas(n, refusal=PIECE)),
+    "braces in a string": (
+        chat,
+        lambda n: (
+            deltas(1, tool_calls=named_call('{"a":"'))
+            + deltas(n, tool_calls=named_call(f"{{{PIECE}}}"))
+        ),
+    ),
     "a repeated name": (
         chat,
         lambda n: (

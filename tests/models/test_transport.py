@@ -3,11 +3,12 @@
 import asyncio
 import gc
 import gzip
+import os
 import socket
 import ssl
 import threading
 import time
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import anyio
 import pytest
@@ -279,6 +280,36 @@ async def test_tls_is_verified(secure, monkeypatch):
     monkeypatch.delenv("SSL_CERT_FILE")
     with pytest.raises(TransportError, match="CERTIFICATE_VERIFY_FAILED"):
         await fetch_once(secure.url)
+
+
+async def test_without_the_variables_the_systems_store_is_trusted(secure, monkeypatch):
+    import httpcore2
+
+    from enfold.models._transport import _tls_context
+
+    system = ssl.create_default_context()  # which has the test's authority in it
+    monkeypatch.setattr(httpcore2, "default_ssl_context", lambda: system)
+    monkeypatch.delenv("SSL_CERT_FILE")
+    monkeypatch.delenv("SSL_CERT_DIR", raising=False)
+    _tls_context.cache_clear()
+    try:
+        assert (await fetch_once(secure.url))[1] == b"secret"
+    finally:
+        _tls_context.cache_clear()
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="It finds the socket through /proc.")
+async def test_a_silent_connection_is_probed(server):
+    server.answer(Answer(b"a"))
+    options = []
+    async with aclosing(open_transport(server.url)) as transport:
+        await fetch(transport, server.url)
+        for fd in os.listdir("/proc/self/fd"):
+            with suppress(OSError), socket.fromfd(int(fd), socket.AF_INET, socket.SOCK_STREAM) as s:
+                if s.getpeername() == server.server_address:
+                    options.append(s.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE))
+                    options.append(s.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE))
+    assert options == [1, 60]
 
 
 async def test_proxy_variables(server, monkeypatch):

@@ -136,12 +136,12 @@ def sdk_complaints(api, body):
 
 
 @cache
-def converse_shape():
+def converse_shape(side="input"):
     from botocore.loaders import Loader
     from botocore.model import ServiceModel
 
     service = ServiceModel(Loader().load_service_model("bedrock-runtime", "service-2"))
-    return service.operation_model("Converse").input_shape
+    return getattr(service.operation_model("Converse"), f"{side}_shape")
 
 
 @cache

@@ -40,7 +40,7 @@ from ._permit import Limits, Meter, Permit
 from ._queue import PermitQueue
 from ._redis import RedisBackend, connect
 from ._shared import SharedMeter
-from ._tokens import OutputEstimate, input_tokens, output_limit
+from ._tokens import OutputEstimate, expected_free_tokens, free_tokens, input_tokens, output_limit
 
 if TYPE_CHECKING:
     from aiolimiter import AsyncLimiter
@@ -175,8 +175,9 @@ class RateLimit(ForTools):
             if reply.cached:
                 report.tokens = 0
             elif used := reply.usage.total_tokens:
-                report.tokens = used
-                self._output_estimate.learn(used - estimate)
+                free = free_tokens(model, reply.usage)
+                report.tokens = max(0, used - free)
+                self._output_estimate.learn(used - max(estimate, free))
 
     async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
         name = request.tool_call.name
@@ -192,6 +193,7 @@ class RateLimit(ForTools):
             _OWNER_LOOPS.reset(outer)
 
     def _reservation(self, request: ModelRequest, estimate: int) -> float:
+        estimate = max(0, estimate - expected_free_tokens(request))
         most, output = self._limits.largest_request, output_limit(request)
         if estimate + output > most:
             raise BadRequestError(

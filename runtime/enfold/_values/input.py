@@ -111,18 +111,27 @@ def _content(content: Any) -> Content:
 def _part(part: Any) -> Part:
     if isinstance(part, str):
         return encodable(part)
-    if isinstance(part, Image | File):
+    if isinstance(part, Image):
+        return _image_or_file(part)
+    if isinstance(part, File):
         return part
     if part["type"] == "text":
         return encodable(part["text"])
     if part["type"] == "image_url":
         image = part["image_url"]
-        return Image(encodable(image if isinstance(image, str) else image["url"]))
+        return _image_or_file(Image(encodable(image if isinstance(image, str) else image["url"])))
     if part["type"] == "file":
         return file_part(part)
     raise ValueError(
         f"Content of type {part['type']!r} is not supported. Use text, image_url or file."
     )
+
+
+def _image_or_file(image: Image) -> Image | File:
+    """Some clients send a PDF as an image. As one, it would fail every later turn of its thread."""
+    if image.url.startswith("data:") and image.url[5:11].lower() != "image/":
+        return from_base64(image.url, None, None)
+    return image
 
 
 def file_part(part: Mapping[str, Any]) -> File | Image:

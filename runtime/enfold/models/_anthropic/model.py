@@ -105,7 +105,7 @@ class Anthropic(RemoteModel):
         if stream:
             body["stream"] = True
         body = {"model": self.name, "messages": turns, **body}
-        return "/v1/messages", body, AnthropicDecoder(self.id, self._issuer, prefix)
+        return "/v1/messages", body, AnthropicDecoder(self.id, self._issuer, prefix, self.traits)
 
     def _fit_settings(self, body: Json, turns: list[Json]) -> None:
         if stop := body.pop("stop", None):

@@ -9,6 +9,7 @@ import msgspec
 from ...errors import RefusalError
 from ...events import ReasoningDelta, TextDelta
 from ...messages import AssistantMessage, Usage
+from .._common.arguments import joined
 from .._common.failures import error_from_body
 from .._common.wire import (
     KEEP_ALIVE,
@@ -20,6 +21,7 @@ from .._common.wire import (
     decode_object,
     tool_call,
 )
+from .._profiles import Traits
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -36,8 +38,8 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 
 class AnthropicDecoder(Decoder):
-    def __init__(self, model: str, issuer: str, prefix: int) -> None:
-        super().__init__(model, issuer, prefix)
+    def __init__(self, model: str, issuer: str, prefix: int, traits: Traits) -> None:
+        super().__init__(model, issuer, prefix, traits)
         self._blocks: dict[int, Json] = {}
         self._pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         self._usage: Json = {}
@@ -110,12 +112,12 @@ class AnthropicDecoder(Decoder):
             why = (self._stop.get("stop_details") or {}).get("explanation") or "no reason given"
             raise RefusalError(f"The model declined to answer: {why}")
         for (index, key), pieces in self._pieces.items():
-            block, joined = self._blocks[index], "".join(pieces)
+            block = self._blocks[index]
             if key != "input":
-                block[key] = (block.get(key) or "") + joined
-            elif joined:
+                block[key] = (block.get(key) or "") + "".join(pieces)
+            elif arguments := joined([*filter(None, pieces)]):
                 is_ours = block["type"] == "tool_use"
-                block[key] = joined if is_ours else tool_call("-", "", joined).args
+                block[key] = arguments if is_ours else tool_call("-", "", arguments).args
         text, reasoning, calls, layout = "", "", [], []
         for block in self._blocks.values():
             block = {key: value for key, value in block.items() if value is not None}
@@ -144,4 +146,5 @@ def _usage(usage: Json) -> Usage:
         read,
         written,
         int((usage.get("output_tokens_details") or {}).get("thinking_tokens") or 0),
+        int((usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0),
     )

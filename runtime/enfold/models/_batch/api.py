@@ -132,7 +132,7 @@ class BatchAPI(ABC):
             response = await transport.post(url, headers, body, *timeouts, method)
             async with aclosing(response):
                 if response.status >= 300:
-                    raise await http.error_of(response, origin, model.timeout)
+                    raise await http.error_of(response, model.timeout)
                 try:
                     yield response
                 except http.MALFORMED as error:

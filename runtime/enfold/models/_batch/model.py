@@ -201,7 +201,7 @@ def _reply_of(call: Call, decoder: Decoder) -> AssistantMessage:
     assert call.result is not None
     decoder.prefix = call.prefix
     try:
-        decoder.feed_whole(call.result)
+        decoder.read_whole(call.result)
         return decoder.message()
     except http.MALFORMED as error:
         raise http.unreadable(error) from None

@@ -158,7 +158,8 @@ class Bedrock(RemoteModel):
             text_format = {"type": "json_schema", "structure": structure}
             body["outputConfig"] = {**body.get("outputConfig", {}), "textFormat": text_format}
         path = f"/model/{quote(self.name, safe='')}/converse{'-stream' if stream else ''}"
-        return path, {"messages": turns, **body}, BedrockDecoder(self.id, self._issuer, prefix)
+        decoder = BedrockDecoder(self.id, self._issuer, prefix, self.traits)
+        return path, {"messages": turns, **body}, decoder
 
     def _fitted(self, messages: list[Message]) -> list[Message]:
         """The history within the rules of the model's vendor."""

@@ -8,6 +8,7 @@ from collections import defaultdict
 from ...events import ReasoningDelta, TextDelta
 from ...messages import AssistantMessage, Usage
 from .._common.wire import KEEP_ALIVE, SIGN_OF_LIFE, Decoder, Deltas, Json, decode_object, tool_call
+from .._profiles import Traits
 
 _NEWS = {"role", "contentBlockIndex", "stopReason", "usage"}
 
@@ -38,8 +39,8 @@ class _OpenBlock:
 
 
 class BedrockDecoder(Decoder):
-    def __init__(self, model: str, issuer: str, prefix: int) -> None:
-        super().__init__(model, issuer, prefix)
+    def __init__(self, model: str, issuer: str, prefix: int, traits: Traits) -> None:
+        super().__init__(model, issuer, prefix, traits)
         self._open: defaultdict[int, _OpenBlock] = defaultdict(_OpenBlock)
         self._blocks: list[Json] = []
         self._usage: Json | None = None
@@ -115,4 +116,6 @@ def _usage(usage: Json) -> Usage:
     read = int(usage.get("cacheReadInputTokens") or 0)
     written = int(usage.get("cacheWriteInputTokens") or 0)
     total = int(usage.get("inputTokens") or 0) + read + written
-    return Usage(total, int(usage.get("outputTokens") or 0), read, written)
+    details = usage.get("cacheDetails") or ()
+    for_an_hour = sum(int(one["inputTokens"]) for one in details if one["ttl"] == "1h")
+    return Usage(total, int(usage.get("outputTokens") or 0), read, written, 0, for_an_hour)

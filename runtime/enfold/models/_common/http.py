@@ -48,7 +48,7 @@ async def post_json(
         response = await post(run, base + query, sent, data, timeout, min(timeout, 10.0))
         try:
             if response.status >= 300:
-                raise await error_of(response, base, timeout)
+                raise await error_of(response, timeout)
             data = await read_all(response, timeout)
         finally:
             await response.aclose()
@@ -120,14 +120,14 @@ async def read_all(response: Response, timeout: float) -> bytes:
     return b"".join(chunks)
 
 
-async def error_of(response: Response, source: str, timeout: float) -> ModelError:
+async def error_of(response: Response, timeout: float) -> ModelError:
     try:
         body = await read_all(response, timeout)
     except TransportError:
         body = b""  # the status says more than the lost connection does
     if response.status < 400:
         body = b"The server redirects, and redirects are not followed. Use the final address."
-    return error_from_body(body, response.status, response.headers, source=source)
+    return error_from_body(body, response.status, response.headers)
 
 
 def unreadable(error: Exception) -> BadReplyError:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 from zlib import crc32
 
 import anyio
-from msgspec import structs
+import msgspec
 
 from ..._api.model import Model
 from ..._values.deltas import whole_calls
@@ -20,8 +20,10 @@ from ...messages import AssistantMessage, File
 from .._profiles import Api, Profile, traits_of
 from .._transport import Response
 from . import http as _http
+from .failures import as_profile_says
 from .keys import ApiKey, Key, headers_from_environment, key_from_environment, key_from_function
 from .sse import SSEParser
+from .surrogates import SurrogateJoiner
 from .wire import KEEP_ALIVE, Decoder, Json, encode, writing_json
 
 if TYPE_CHECKING:
@@ -81,7 +83,9 @@ class RemoteModel(Model):
             own.append(Profile(file_types=[kind.lower() for kind in kinds]))
         self.traits = traits_of(self.provider, name, self._api, base, own)
         if not is_providers:  # a provider's key must not go to some other server
-            self.traits = structs.replace(self.traits, key_variables=(), header_variables={})
+            self.traits = msgspec.structs.replace(
+                self.traits, key_variables=(), header_variables={}
+            )
         self._key_function = api_key if callable(api_key) else None
         secret = "" if callable(api_key) else _http.checked_key(api_key)
         self._key = Key(secret) if secret else key_from_environment(self.traits)
@@ -135,17 +139,19 @@ class RemoteModel(Model):
             del body  # a waiting run should not hold a second copy of its history
             try:
                 if response.status >= 300:
-                    source = f"{self.provider} {self.base_url}"
-                    raise await _http.error_of(response, source, self.timeout)
+                    raise await _http.error_of(response, self.timeout)
                 return await self._read(response, decoder, emit)
             finally:
                 await response.aclose()
         except ModelError as error:
             # An error that names a model already came through `emit`, from a hook's call to another
             # model.
-            if not error.model:
-                _http.label(error, self.id, headers)
-            raise
+            if error.model:
+                raise
+            failure = as_profile_says(error, self.traits)
+            _http.label(failure, self.id, headers)
+        # Raised here, it has no earlier error for its context, with a key still in the text.
+        raise failure
 
     def url_for(self, path: str) -> str:
         return f"{self.base_url}{path}{self._query}"
@@ -183,7 +189,7 @@ class RemoteModel(Model):
             data = await _http.read_all(response, self.timeout)
         try:
             if not streamed:
-                decoder.feed_whole(data)
+                decoder.read_whole(data)
             message = decoder.message()
         except _http.MALFORMED as error:
             raise _http.unreadable(error) from None
@@ -201,12 +207,15 @@ class RemoteModel(Model):
 async def _read_stream(
     response: Response, framing: Framing, decoder: Decoder, emit: Emit | None, timeout: float
 ) -> None:
-    body, chunk = _http.Body(response, timeout), b"."
+    body, chunk, joiner = _http.Body(response, timeout), b".", SurrogateJoiner()
     while chunk and not decoder.done:
         chunk = await body.receive()
         for event in framing.feed(chunk) if chunk else framing.close():
             try:
-                deltas = decoder.feed(event)
+                try:
+                    deltas = decoder.feed(event)
+                except msgspec.DecodeError:
+                    deltas = decoder.feed(joiner.mend(event))
             except _http.MALFORMED as error:
                 raise (_http.unreadable(error) if chunk else TransportError(_CUT_SHORT)) from None
             if deltas is not KEEP_ALIVE:

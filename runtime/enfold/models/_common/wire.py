@@ -16,18 +16,11 @@ from zlib import crc32
 
 import msgspec
 
-from ...errors import (
-    BadReplyError,
-    BadRequestError,
-    ContextOverflowError,
-    RefusalError,
-    ServerError,
-)
+from ...errors import BadRequestError
 from ...events import Delta, TextDelta, ToolCallDelta
 from ...messages import (
     AssistantMessage,
     File,
-    FinishReason,
     Image,
     Message,
     Part,
@@ -38,6 +31,8 @@ from ...messages import (
     UserMessage,
 )
 from .._profiles import Traits
+from .stops import finish_reason, usual_reason
+from .surrogates import without_halves
 
 if TYPE_CHECKING:
     from ..._api.requests import ModelRequest
@@ -60,11 +55,7 @@ GO_ON = "Continue."
 NOTED = "OK."
 EMPTY = "(empty)"
 
-_STOPS = {"", "stop", "end_turn", "stop_sequence", "eos", "tool_calls", "tool_use", "function_call"}
-_CUT_OFF = re.compile(r"length|max_\w*tokens|token_limit|incomplete")
-_WINDOW_FULL = re.compile(r"context_\w*exceeded")
-_ABNORMAL = re.compile(r"error|malformed|failed|abort|cancelled")
-_REFUSED = re.compile(r"refusal|content_filter|guardrail|safety|sensitive|prohibited|recitation")
+DEFAULT_TRAITS = Traits()
 
 
 class StreamedCalls:
@@ -100,7 +91,10 @@ class Decoder(ABC):
     the checksum of the request, for data that is valid only after that very request.
     """
 
-    def __init__(self, model: str, issuer: str, prefix: int = 0) -> None:
+    def __init__(
+        self, model: str, issuer: str, prefix: int = 0, traits: Traits = DEFAULT_TRAITS
+    ) -> None:
+        self.traits = traits
         self.model = model
         self.issuer = issuer
         self.prefix = prefix
@@ -117,6 +111,13 @@ class Decoder(ABC):
 
     @abstractmethod
     def message(self) -> AssistantMessage: ...
+
+    def read_whole(self, data: bytes) -> None:
+        """As `feed_whole`, but half of a character does not make the reply unreadable."""
+        try:
+            self.feed_whole(data)
+        except msgspec.DecodeError:
+            self.feed_whole(without_halves(data))
 
     def flush(self) -> Deltas:
         """What was held back until the end of the stream."""
@@ -136,6 +137,7 @@ class Decoder(ABC):
         private: Json | None,
     ) -> AssistantMessage:
         data = {**private, "prefix": self.prefix} if private else None
+        reason = usual_reason(reason, self.traits)
         return build_reply(self.model, self.issuer, text, reasoning, calls, usage, reason, data)
 
 
@@ -146,39 +148,16 @@ def build_reply(
     reasoning: str,
     calls: list[ToolCall],
     usage: Usage,
-    reason: str | None,
+    reason: str,
     private: Json | None,
 ) -> AssistantMessage:
     """The reply, or the error that its stop reason stands for. See `private_data`."""
-    finish = _finish_reason((reason or "").lower(), bool(text), bool(calls))
+    finish = finish_reason(reason, bool(text), bool(calls))
     message = AssistantMessage(text, tuple(calls), usage, reasoning, finish, model)
     if private is None:
         return message
     data = {**private, "checksum": _checksum(message)}
     return message.replace(private=ProviderData(issuer, data))
-
-
-def is_cut_off(reason: str | None) -> bool:
-    """Whether a provider's stop reason says that the reply ran out of room."""
-    reason = (reason or "").lower()
-    return bool(_CUT_OFF.search(reason) or _WINDOW_FULL.search(reason))
-
-
-def _finish_reason(reason: str, has_text: bool, has_calls: bool) -> FinishReason:
-    if reason in ("pause_turn", "compaction"):
-        return "paused"
-    if reason not in _STOPS:
-        if _WINDOW_FULL.search(reason) and not (has_text or has_calls):
-            raise ContextOverflowError("The context window has no room left for a reply.")
-        if is_cut_off(reason):
-            return "length"
-        if reason == "insufficient_system_resource":
-            raise ServerError("The provider ran out of capacity during the reply.")
-        if _REFUSED.search(reason):
-            raise RefusalError(f"The provider declined to answer ({reason}).")
-        if _ABNORMAL.search(reason) or not (has_text or has_calls):
-            raise BadReplyError(f"The generation ended abnormally ({reason}).")
-    return "tool_calls" if has_calls else "stop"
 
 
 def _checksum(message: AssistantMessage) -> int:
@@ -226,6 +205,8 @@ def tool_call(call_id: str | None, name: str | None, arguments: Any) -> ToolCall
     if isinstance(arguments, str):
         try:
             args = msgspec.json.decode(arguments) if arguments.strip() else None
+            if isinstance(args, str):  # some servers encode them twice
+                args = decode_object(args)
         except (ValueError, RecursionError):
             args = arguments
     if args is None or isinstance(args, dict):

@@ -27,6 +27,7 @@ from ...events import Delta, Emit, ReasoningDelta, TextDelta, ToolCallDelta
 from ...langchain import needs_asyncio, to_blocks
 from ...messages import AssistantMessage, File, Message, ToolMessage, Usage, UserMessage
 from .._common.failures import MAX_DETAIL, error_from_body, is_too_large
+from .._common.stops import is_cut_off, usual_reason
 from .._common.wire import (
     SIGN_OF_LIFE,
     Cutter,
@@ -34,7 +35,6 @@ from .._common.wire import (
     Json,
     StreamedCalls,
     build_reply,
-    is_cut_off,
     merged_settings,
     private_data,
     tool_call,
@@ -191,7 +191,7 @@ class LangChainModel(Model):
             reasoning,
             calls,
             _usage(reply),
-            _stop_reason(about),
+            usual_reason(_stop_reason(about), self.traits),
             private,
         )
 
@@ -199,7 +199,9 @@ class LangChainModel(Model):
 def _stop_reason(about: Json) -> str:
     """Each integration has a key of its own for it."""
     keys = "finish_reason", "stop_reason", "stopReason", "done_reason", "normalized_finish_reason"
-    reasons = [str(reason) for reason in (stop_reason(about), *map(about.get, keys)) if reason]
+    reasons = [
+        str(reason).lower() for reason in (stop_reason(about), *map(about.get, keys)) if reason
+    ]
     if reasons and reasons[0] == "content_filter":
         return reasons[0]
     return next(filter(is_cut_off, reasons), reasons[0] if reasons else "")
@@ -281,12 +283,15 @@ def _filled(blocks: list[Json], message: AssistantMessage, calls: list[Json]) ->
 def _usage(reply: lc.AIMessage) -> Usage:
     usage = cast(Json, reply.usage_metadata or {})
     read, written = usage.get("input_token_details") or {}, usage.get("output_token_details") or {}
+    # ChatAnthropic moves the cache writes to these keys, if the API tells them apart.
+    short, long = (read.get(f"ephemeral_{ttl}_input_tokens") or 0 for ttl in ("5m", "1h"))
     return Usage(
         usage.get("input_tokens") or 0,
         usage.get("output_tokens") or 0,
         read.get("cache_read") or 0,
-        read.get("cache_creation") or 0,
+        read.get("cache_creation") or short + long,
         written.get("reasoning") or 0,
+        long,
     )
 
 

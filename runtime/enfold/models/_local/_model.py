@@ -94,7 +94,7 @@ class LocalModel(Model):
             return encode(body | {"return_progress": True})
 
     async def _generate(self, body: bytes, emit: Emit | None) -> AssistantMessage:
-        decoder = ChatDecoder(self.id, self.id)
+        decoder = ChatDecoder(self.id, self.id, traits=self.traits)
         # The buffer holds any one reply. So a slow reader cannot keep others from their turn,
         # and a stream hook can itself ask this model.
         send, chunks = anyio.create_memory_object_stream[bytes](4 * self.context_window)

@@ -72,7 +72,7 @@ class OpenAIChat(_OpenAIModel):
 
     def _prepare(self, request: ModelRequest, stream: bool) -> tuple[str, Json, Decoder]:
         body, prefix = chat_request(request, self._dialect, self.settings, stream=stream)
-        return "/chat/completions", body, ChatDecoder(self.id, self._issuer, prefix)
+        return "/chat/completions", body, ChatDecoder(self.id, self._issuer, prefix, self.traits)
 
 
 class OpenAIResponses(_OpenAIModel):
@@ -85,4 +85,4 @@ class OpenAIResponses(_OpenAIModel):
 
     def _prepare(self, request: ModelRequest, stream: bool) -> tuple[str, Json, Decoder]:
         body = responses_request(request, self._dialect, self.settings, stream=stream)
-        return "/responses", body, ResponsesDecoder(self.id, self._issuer)
+        return "/responses", body, ResponsesDecoder(self.id, self._issuer, self.traits)

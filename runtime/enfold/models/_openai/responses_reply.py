@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 import msgspec
@@ -9,13 +10,16 @@ import msgspec
 from ...errors import BadReplyError, RefusalError
 from ...events import ReasoningDelta, TextDelta
 from ...messages import AssistantMessage, ToolCall, Usage
+from .._common.arguments import joined
 from .._common.failures import error_from_body
 from .._common.wire import KEEP_ALIVE, SIGN_OF_LIFE, Decoder, Deltas, Json, decode_object, tool_call
+from .._profiles import Traits
 
 
 class _Event(msgspec.Struct, gc=False):
     type: str = ""
     delta: Any = None
+    arguments: Any = None
     item: Json | None = None
     output_index: int | None = None
     response: msgspec.Raw = msgspec.Raw()
@@ -24,12 +28,16 @@ class _Event(msgspec.Struct, gc=False):
 
 _decode_event = msgspec.json.Decoder(_Event).decode
 _ENDS = {"response.completed", "response.incomplete", "response.failed", "response.done"}
+# A stream's last event may repeat the status with which the response began.
+_ORDINARY_STATUSES = (None, "completed", "queued", "in_progress")
 _WAITING = {"response.queued", "response.in_progress", "response.keep_alive", "response.heartbeat"}
 
 
 class ResponsesDecoder(Decoder):
-    def __init__(self, model: str, issuer: str) -> None:
-        super().__init__(model, issuer)
+    def __init__(self, model: str, issuer: str, traits: Traits) -> None:
+        super().__init__(model, issuer, traits=traits)
+        self._arguments: defaultdict[int | None, list[str]] = defaultdict(list)
+        self._call_at: dict[str | None, int | None] = {}
         self._finished: list[tuple[int, Json]] = []
         self._response: Json = {}
 
@@ -43,11 +51,15 @@ class ResponsesDecoder(Decoder):
         if kind in ("response.reasoning_text.delta", "response.reasoning_summary_text.delta"):
             return (ReasoningDelta(event.delta or ""),)
         if kind == "response.function_call_arguments.delta":
+            self._arguments[event.output_index].append(event.delta or "")
             return self.streamed.add(event.output_index, event.delta or "")
+        if kind == "response.function_call_arguments.done" and event.arguments:
+            self._arguments[event.output_index] = [event.arguments]
         if kind == "error" or event.error:
             raise error_from_body(data)
         if event.item and event.item.get("type") == "function_call":
             item = event.item
+            self._call_at[item.get("call_id")] = event.output_index
             call = self.streamed.begin(event.output_index, item.get("call_id"), item.get("name"))
             if kind == "response.output_item.added":
                 return (call,)
@@ -55,6 +67,8 @@ class ResponsesDecoder(Decoder):
             self._finished.append((event.output_index or 0, event.item))
         elif kind in _ENDS:
             self.feed_whole(bytes(event.response))
+            if kind == "response.incomplete":
+                self._response["status"] = "incomplete"
             self.done = True
         elif not kind.startswith("response.") or kind in _WAITING:
             return KEEP_ALIVE
@@ -73,14 +87,21 @@ class ResponsesDecoder(Decoder):
         items = [item for _, item in sorted(self._finished, key=lambda entry: entry[0])]
         if len(items) < len(response.get("output") or ()):
             items = response["output"]
-        is_pending = response.get("status") in ("queued", "in_progress")
-        if not items and (is_pending or "output" not in response):
+        if not items and "output" not in response:
             raise BadReplyError("The reply has no output in it.")
+        if not self.done and response.get("status") in ("queued", "in_progress"):
+            raise BadReplyError(f"The response is not finished; it is {response['status']}.")
+        for item in items:  # some servers stream a call's arguments, and leave them out of its item
+            if item["type"] == "function_call" and item.get("arguments") in (None, "", "{}"):
+                index = self._call_at.get(item.get("call_id"), -1)
+                item["arguments"] = joined(self._arguments[index])
         texts: list[str] = []
         thoughts: list[str] = []
         calls: list[ToolCall] = []
         layout = [_take_apart(item, texts, thoughts, calls) for item in items]
         reason = stop_reason(response)
+        if reason is None and response.get("status") not in _ORDINARY_STATUSES:
+            reason = str(response["status"])
         if reason is None and items and items[-1].get("status") == "incomplete":
             reason = "incomplete"
         is_plain = all(

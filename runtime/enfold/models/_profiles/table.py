@@ -236,7 +236,7 @@ PROFILES: list[Profile] = [
     *(
         Profile(
             provider=provider, host=host, forced_tool_choice="unless_thinking",
-            errors={"insufficient_quota": RateLimitError},
+            errors={"free allocated quota": QuotaError, "insufficient_quota": RateLimitError},
             source="cloudwego/eino#994, and DashScope's error codes",
         )
         for provider, host in [("dashscope", ""), ("", r"aliyuncs\.com$")]
@@ -248,19 +248,26 @@ PROFILES: list[Profile] = [
     Profile(
         host=r"(^|\.)(z\.ai|bigmodel\.cn)$", forced_tool_choice="never",
         errors={
-            r"\b(1113|1304|1308|1309|1310)\)$": QuotaError,
-            r"\b1261\)$": ContextOverflowError,
-            r"\b1301\)$": RefusalError,
+            r"\((1113|1304|1308|1309|1310)[,)]": QuotaError,
+            r"\(1261[,)]": ContextOverflowError,
+            r"\(1301[,)]": RefusalError,
         },
-        source="Z.ai's API reference and error codes",
+        source="vectorize-io/hindsight#4246, and Z.ai's error codes",
     ),
-    Profile(host=r"^api\.meta\.ai$", forced_tool_choice="never", source="pydantic-ai#14996"),
+    Profile(model=r"^z-ai/", forced_tool_choice="never", source="The same, through OpenRouter"),
+    Profile(
+        host=r"^api\.meta\.ai$", forced_tool_choice="never", source="pydantic/pydantic-ai#14996",
+    ),
     Profile(
         model=r"deepseek-r1|qwq|qwen3.*thinking|minimax-m2", think_tags="opened_in_prompt",
         source="langgenius/dify#17660, Cerebras/cerebras-cloud-sdk-python#10",
     ),
 
     # Other hosts
+    Profile(
+        provider="langchain", model=_CLAUDE, since=(3, 7), cache_reads_are_limited=False,
+        source="Anthropic's guide to rate limits",
+    ),
     Profile(provider="groq", cache_reads_are_limited=False, source="Groq's guide to rate limits"),
     Profile(
         host=r"scaleway\.(ai|com)$", errors={"insufficient.quota": RateLimitError},

@@ -8,6 +8,7 @@ exception, whose repr can hold the request's headers.
 from __future__ import annotations
 
 import os
+import socket
 import ssl
 from collections.abc import Mapping
 from functools import cache
@@ -19,6 +20,18 @@ from ._proxies import proxy_for
 MAX_CONNECTIONS = 4096
 MAX_CONNECTING = 100  # a TLS handshake takes milliseconds of CPU, so a burst of them times out
 IDLE_SECONDS = 15.0
+
+# A reply that is not streamed leaves its connection silent for minutes, and a NAT gateway drops
+# such a connection without a word. So probe it after a minute. TCP_KEEPALIVE is macOS's name.
+_PROBES = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
+SOCKET_OPTIONS = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *(
+        (socket.IPPROTO_TCP, getattr(socket, k), v)
+        for k, v in _PROBES.items()
+        if hasattr(socket, k)
+    ),
+]
 
 
 class Response(Protocol):
@@ -69,4 +82,9 @@ def closes_unannounced(headers: Mapping[str, str]) -> bool:
 @cache
 def _tls_context(*trusted: str | None) -> ssl.SSLContext:
     """One context for each setting of the variables that OpenSSL reads: loading one is slow."""
-    return ssl.create_default_context()
+    if any(trusted):
+        return ssl.create_default_context()
+    # OpenSSL's own paths lack a company's certificates on macOS and Windows, and may be empty.
+    from httpcore2 import default_ssl_context
+
+    return default_ssl_context()

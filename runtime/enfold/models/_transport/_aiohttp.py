@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import io
+import socket
 import ssl
 from collections.abc import Mapping
 from functools import lru_cache
@@ -13,7 +14,7 @@ import aiohttp
 from yarl import URL
 
 from ...errors import TransportError
-from . import IDLE_SECONDS, MAX_CONNECTING, MAX_CONNECTIONS, closes_unannounced
+from . import IDLE_SECONDS, MAX_CONNECTING, MAX_CONNECTIONS, SOCKET_OPTIONS, closes_unannounced
 
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _LARGE_BODY = 2**20
@@ -24,7 +25,10 @@ class AiohttpTransport:
         self._connecting = asyncio.Semaphore(MAX_CONNECTING)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
-                limit=MAX_CONNECTIONS, keepalive_timeout=IDLE_SECONDS, ssl=tls or True
+                limit=MAX_CONNECTIONS,
+                keepalive_timeout=IDLE_SECONDS,
+                ssl=tls or True,
+                socket_factory=_socket,
             ),
             cookie_jar=aiohttp.DummyCookieJar(),
             proxy=proxy,
@@ -119,6 +123,13 @@ class _ClientResponse(aiohttp.ClientResponse):
             else:
                 protocol.force_close()
         return self
+
+
+def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    made = socket.socket(*address[:3])
+    for option in SOCKET_OPTIONS:
+        made.setsockopt(*option)
+    return made
 
 
 def _payload(body: bytes) -> aiohttp.Payload:

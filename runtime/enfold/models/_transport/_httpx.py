@@ -19,7 +19,7 @@ import httpx2
 from httpcore2 import AsyncConnectionInterface as Connection
 
 from ...errors import TransportError
-from . import IDLE_SECONDS, MAX_CONNECTING, MAX_CONNECTIONS, closes_unannounced
+from . import IDLE_SECONDS, MAX_CONNECTING, MAX_CONNECTIONS, SOCKET_OPTIONS, closes_unannounced
 
 _FAILURES = (
     httpcore2.NetworkError,
@@ -158,6 +158,7 @@ class _Response:
 
 class _Backend(httpcore2.TrioBackend):
     async def connect_tcp(self, *args: Any, **kwargs: Any) -> _Gathering:
+        kwargs["socket_options"] = SOCKET_OPTIONS
         return _Gathering(await super().connect_tcp(*args, **kwargs))
 
 
