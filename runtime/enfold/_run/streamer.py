@@ -43,6 +43,7 @@ class Sink(Protocol):
 class _Attempt:
     def __init__(self, *, muted: bool = False, holds_arguments: bool = False) -> None:
         self.shown: list[str] = []
+        self.written = 0  # the length of the text that the model streamed
         self.reply: AssistantMessage | None = None
         self.muted = muted
         self.holds_arguments = holds_arguments
@@ -82,6 +83,8 @@ class Streamer:
                 self.tokens += len(delta.text) // 4 or 1
                 if type(delta) is ToolCallDelta:
                     return show_arguments(delta, transform)
+                if type(delta) is TextDelta:
+                    attempt.written += len(delta.text)
                 return transform(delta)
 
             return request.model.generate(request, emit)
@@ -176,7 +179,9 @@ class Streamer:
         if current.reply is None:  # it failed, or lost to another, and may have shown other calls
             return bool(reply.content) and "".join(current.shown) == reply.content
         # If no hook changed the text, a difference is the work of `transform_stream`, and stands.
+        # But a model may have streamed text that it then found to be reasoning.
         is_unchanged = current.reply.content == reply.content
+        is_unchanged = is_unchanged and current.written <= len(reply.content)
         return "".join(current.shown) == reply.content or (
             is_unchanged and bool(run.turn.plan.transform_stream)
         )
