@@ -7,9 +7,10 @@ TYPE_CHECKING = False  # type checkers know this name, and importing `typing` is
 
 if TYPE_CHECKING:
     from ._public import *  # noqa: F403
+    from .actors import Actors as Actors
     from .batch import BatchInput as BatchInput
 else:
-    _ELSEWHERE = {"BatchInput": "batch"}
+    _ELSEWHERE = {"Actors": "actors", "BatchInput": "batch"}
     _MODULES = ("actors", "batch", "langchain", "mcp", "serve", "testing")
 
     def __getattr__(name):

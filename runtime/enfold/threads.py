@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -10,13 +10,16 @@ from msgspec import Struct
 
 from ._journal.format import UNTOUCHED, Saved
 from ._journal.journal import check_thread_id, hold, not_found
-from ._journal.parts import Unpacker
+from ._journal.mail import Mail, mail_of
+from ._journal.reading import read_entries
 from ._journal.timeline import Timeline
 from ._values.history import open_calls, repaired, stamped
 from .errors import ThreadError
 from .events import Interrupt
 from .messages import Message, Usage
 from .stores import Status, Store, ThreadInfo
+from .stores._mail import Listing
+from .stores._mailboxes import mailboxes_of
 
 __all__ = ["Thread", "Threads"]
 
@@ -43,13 +46,13 @@ class Threads:
 
     async def get(self, thread_id: str) -> Thread | None:
         """The thread, with its state as JSON data. Calls that a failed run left open are closed."""
-        if (found := await self._read(thread_id)) is None:
+        if (found := await read_entries(self.store, thread_id)) is None:
             return None
         info, entries = found
         saved = Saved()
         saved.read(entries, thread_id)
         messages = saved.messages
-        if info.status == "unfinished" and not info.leased:
+        if info.status in ("unfinished", "cancelled") and not info.leased:
             calls = open_calls(messages).items()
             outcomes = [saved.calls.get(n, UNTOUCHED).outcome(call) for n, call in calls]
             messages = repaired([*messages, *stamped(outcomes, messages, info.updated_at)])
@@ -102,30 +105,43 @@ class Threads:
             if (found := await self.store.read(thread_id)) is None:
                 raise not_found(thread_id)
             await journal.prune(found[0].status)
+            mailboxes_of(self.store).erase(thread_id, only_outcomes=True)
 
     async def delete(self, thread_id: str) -> bool:
-        """Erase the thread, even a damaged one, and return whether there was one."""
+        """Erase the thread, even a damaged one, with its mail. Return whether there was any."""
         async with hold(self.store, thread_id, read=False) as journal:
-            existed = journal.lease.seq > 0
+            existed = journal.lease.seq > 0 or bool(
+                await self.timers(thread_id, limit=1) or await self.mail(thread_id, limit=1)
+            )
             await self.store.delete(journal.lease)
+            mailboxes_of(self.store).erase(thread_id, only_outcomes=False)
         return existed
 
     async def _timeline(self, thread_id: str) -> Timeline | None:
-        found = await self._read(thread_id, everything=True)
+        found = await read_entries(self.store, thread_id, everything=True)
         return found and Timeline((data for data, _ in found[1]), thread_id)
 
-    async def _read(
-        self, thread_id: str, *, everything: bool = False
-    ) -> tuple[ThreadInfo, Unpacker] | None:
-        check_thread_id(thread_id)
+    async def mail(
+        self, thread_id: str | None = None, *, agent: str | None = None, limit: int = 100
+    ) -> Sequence[Mail]:
+        """The messages to actors that are parked, running or waiting, of one thread or of all."""
+        parked = await self._mail("parked", agent, thread_id, limit)
+        return [*parked, *await self._mail("due", agent, thread_id, limit - len(parked))]
+
+    async def timers(
+        self, thread_id: str | None = None, *, agent: str | None = None, limit: int = 100
+    ) -> Sequence[Mail]:
+        """The messages that are not due yet, the soonest first."""
+        return await self._mail("timers", agent, thread_id, limit)
+
+    async def _mail(
+        self, what: Listing, agent: str | None, thread_id: str | None, limit: int
+    ) -> Sequence[Mail]:
+        if thread_id is not None:
+            check_thread_id(thread_id)
         async with self.store:
-            if (found := await self.store.read(thread_id, everything=everything)) is None:
-                return None
-            entries = Unpacker(found[1], thread_id)
-            await entries.fetch(self.store)
-        if entries.missing() and not everything:  # It was pruned or deleted between the reads.
-            return await self._read(thread_id, everything=True)
-        return found[0], entries
+            rows = await mailboxes_of(self.store).find(what, agent, thread_id, max(limit, 0))
+        return [*map(mail_of, rows)]
 
     async def list(
         self, *, status: Status | None = None, prefix: str = "", after: str = "", limit: int = 100

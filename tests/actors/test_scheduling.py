@@ -217,7 +217,7 @@ async def test_in_a_random_storm_each_message_is_recorded_once_or_reported(seed)
                 for n in range(60):
                     group.start_soon(send, str(n))
             await actors.drain()
-            assert (actors.active, actors._supervisor._running) == ([], 0)
+            assert (actors.active, actors._host.supervisor.running) == ([], 0)
     assert 0 < len(failed) < len(sent)
     for text, thread_id in sent.items():
         times = (await said(actors.agent, thread_id)).count(text)

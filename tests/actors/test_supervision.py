@@ -6,7 +6,7 @@ import contextlib
 import anyio
 import pytest
 
-from enfold import Agent, ResumeError, ThreadPausedError, ToolCall, before_agent, before_model
+from enfold import Agent, ResumeError, ToolCall, before_agent, before_model
 from enfold.actors import Actors, ActorsClosedError, TurnCancelledError
 from enfold.stores import SQLiteStore
 from enfold.testing import FunctionModel, ScriptedModel
@@ -121,16 +121,12 @@ async def test_restarts_back_off_hold_no_slot_and_run_out(autojump_clock):
     assert [failure.restarts for failure in failures] == [3]
 
 
-async def test_an_ask_and_a_message_to_a_paused_thread_are_not_restarted():
+async def test_an_ask_is_not_restarted():
     desk, failures = Desk(), []
-    pause = before_model(lambda state, run: run.interrupt("ok?"))
     async with Actors(desk.agent, max_restarts=3, on_error=failures.append) as actors:
         with pytest.raises(OSError, match="down"):
             await actors.ask("t", "fail")
-        await actors.tell("t", "wait", middleware=[pause])
-        await actors.tell("t", "hello?")
-    assert len(desk.served) == 1
-    assert [(type(one.error), one.restarts) for one in failures] == [(ThreadPausedError, 0)]
+    assert (len(desk.served), failures) == (1, [])
 
 
 async def test_cancel_ends_the_wait_for_a_restart():
@@ -163,7 +159,7 @@ async def test_shutdown_drains_and_takes_new_mail_from_turns_only():
     assert sorted(desk.served) == [("t", "hold"), ("t", "queued"), ("u", "from a turn")]
 
 
-async def test_at_the_deadline_turns_are_cancelled_reported_and_resumable(tmp_path):
+async def test_at_the_deadline_turns_are_cut_off_and_told_mail_stays_in_the_store(tmp_path):
     desk, failures, tasks = Desk(store=SQLiteStore(tmp_path / "db")), [], task_ids()
     actors = Actors(desk.agent, mailbox_size=1, shutdown_timeout=0.01, on_error=failures.append)
     async with anyio.create_task_group() as group, actors:
@@ -174,16 +170,17 @@ async def test_at_the_deadline_turns_are_cancelled_reported_and_resumable(tmp_pa
         await desk.holding("t")
         await desk.holding("u")
     assert task_ids() == tasks
-    assert sorted(failure.messages[0].text for failure in failures) == ["hold", "queued"]
+    assert failures == []
     assert isinstance(asker.error, TurnCancelledError)
     assert isinstance(blocked.error, ActorsClosedError)
 
     later = Desk(store=SQLiteStore(tmp_path / "db", lease_wait=0))
     later.release()
     async with Actors(later.agent) as actors:
-        unfinished = await later.agent.threads.list(status="unfinished")
-        outputs = {info.id: (await actors.resume(info.id)).output for info in unfinished}
-    assert outputs == {"t": "re: hold", "u": "re: hold"}
+        await actors.drain()
+        assert await said(later.agent, "t") == ["hold", "queued"]
+        assert (await later.agent.threads.get("u")).status == "unfinished"
+        assert (await actors.resume("u")).output == "re: hold"
 
 
 @pytest.mark.parametrize("how", ["error", "cancellation"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Literal, cast
 
@@ -76,10 +77,17 @@ class Moderation(Guard):
     async def transform_input(self, messages: list[Message], run: Run) -> list[Message]:
         """A client may send the whole conversation each time. Only its new turn ends the run."""
         new = max((n + 1 for n, one in enumerate(messages) if one.role == "assistant"), default=0)
-        pending = run.locals.get(self)
-        earlier = await super().transform_input(messages[:new], run)
-        run.locals[self] = pending
-        return earlier + await super().transform_input(messages[new:], run)
+        screened = await super().transform_input(messages, run)
+        notices = [one.text for one in screened[new:] if self._is_notice(one)]
+        if notices and self.exit_behavior == "end":
+            run.locals[self] = notices[-1]
+        return screened
+
+    def _is_notice(self, message: Message) -> bool:
+        """It may have been put in just now, or earlier, as the message was sent to an actor."""
+        pattern = re.escape(self.violation_message).replace(re.escape("{categories}"), ".+")
+        is_marked = bool(message.metadata and message.metadata.get("moderated"))
+        return is_marked and re.fullmatch(pattern, message.text, re.DOTALL) is not None
 
     def before_model(self, state: State, run: Run) -> Update:
         if (notice := run.locals.pop(self, None)) is None:
@@ -108,10 +116,12 @@ class Moderation(Guard):
             # This is stored with the result, so it holds even if another call pauses the run.
             if run.locals.setdefault((self, run.step), run.idempotency_key) == run.idempotency_key:
                 run.update(append=[_as_answer(notice)], jump_to="end")
-        elif ends:
+        elif ends and source != "input":
             run.locals[self] = notice
         if isinstance(old, AssistantMessage):
             return cast(M, AssistantMessage(notice, usage=old.usage, model=old.model))
+        if source == "input":
+            old = old.replace(metadata={**(old.metadata or {}), "moderated": True})
         return cast(M, old.replace(content=notice))
 
     async def _verdict(self, text: str, source: Source, run: Run) -> Verdict:

@@ -51,6 +51,7 @@ class Placeholders:
         )
         self._by_value: dict[str, str] = parent._by_value if parent else {}
         self.revealed: Revealed = parent.revealed if parent else Revealed()
+        self.hidden: dict[str, str] = {}  # the values that this run has replaced
         self._stored: set[str] = set()  # those in this run's state
         # The sealed tokens that hold those values in the state.
         self._tokens: list[str] = []
@@ -88,7 +89,7 @@ class Placeholders:
             names = (f"[{self._label}_{suffix}]" for suffix in suffixes)
             placeholder = next(one for one in names if self._values.get(one, value) == value)
             self._values[placeholder], self._by_value[value] = value, placeholder
-        used[placeholder] = value
+        used[placeholder] = self.hidden[placeholder] = value
         return placeholder
 
     async def keep(self, used: Mapping[str, str]) -> None:

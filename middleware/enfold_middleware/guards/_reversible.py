@@ -131,11 +131,15 @@ class PauseRedactor(Redactor):
         self._reverser, self._detectors = reverser, detectors
 
     def values(self, run: Run) -> dict[str, str]:
-        placeholders = run.locals.get(self._reverser)
-        return placeholders.within(repr(run.tool_call)) if placeholders else {}
+        if (placeholders := run.locals.get(self._reverser)) is None:
+            return {}
+        found: dict[str, str] = (
+            placeholders.within(repr(run.tool_call)) if run.tool_call else placeholders.hidden
+        )
+        return found
 
     def store_key(self, key: str, run: Run) -> str:
-        return self._reverser.digest(key, run) if self.values(run) else key
+        return self._reverser.digest(key, run) if run.tool_call and self.values(run) else key
 
     async def store_question(self, data: Any, run: Run) -> Any:
         if (placeholders := run.locals.get(self._reverser)) is None:

@@ -181,7 +181,10 @@ class Redactor(ABC):
 
     @abstractmethod
     def values(self, run: Run) -> Mapping[str, str]:
-        """The hidden values, by the placeholder that stands for each."""
+        """The hidden values, by the placeholder that stands for each.
+
+        Outside a tool call, those that the run has hidden in its input are enough.
+        """
 
     @abstractmethod
     def store_key(self, key: str, run: Run) -> str:
@@ -192,18 +195,18 @@ class Redactor(ABC):
 
     async def store_question(self, data: Any, run: Run) -> Any:
         """What to store of the payload, or the error, with which a tool call pauses."""
-        return _replaced(data, {value: name for name, value in self.values(run).items()})
+        return replaced(data, {value: name for name, value in self.values(run).items()})
 
     async def store_answer(self, answer: Any, run: Run) -> Any:
         """What to store of an answer. `read_answer` must undo it."""
-        return _replaced(answer, {value: name for name, value in self.values(run).items()})
+        return replaced(answer, {value: name for name, value in self.values(run).items()})
 
     def read_answer(self, stored: Any, run: Run) -> Any:
         """The answer that the hook or the tool gets, from what `store_answer` returned."""
-        return _replaced(stored, self.values(run))
+        return replaced(stored, self.values(run))
 
 
-def _replaced(data: Any, texts: Mapping[str, str]) -> Any:
+def replaced(data: Any, texts: Mapping[str, str]) -> Any:
     """JSON data with each key of `texts` replaced by its value, the longest first."""
     if not any(texts):
         return data

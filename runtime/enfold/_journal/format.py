@@ -90,7 +90,8 @@ class Entry(Struct, omit_defaults=True):
     """`format` marks a base, which starts from nothing. `history` replaces and `add` appends.
 
     Of the state, `set` replaces values, `extend` appends to lists and `merge` updates dicts.
-    `agent` is given when it changes. Only the first entry of a fork has a `past`.
+    `agent` is given when it changes. Only the first entry of a fork has a `past`. `cancelled` says
+    that somebody stopped the run, and holds until the run moves on.
     """
 
     format: int = 0
@@ -105,6 +106,7 @@ class Entry(Struct, omit_defaults=True):
     answers: dict[str, Any] = {}
     agent: str | None = None
     past: list[Step] = []
+    cancelled: bool | None = None
 
 
 class Step(Struct, omit_defaults=True):
@@ -152,8 +154,8 @@ class Saved:
     """A thread as its entries add up. State values stay JSON, so that runs never share them."""
 
     __slots__ = (
-        "_seed", "_unnamed", "agent", "answers", "at", "calls", "format", "messages", "parts",
-        "size", "state", "usage",
+        "_seed", "_unnamed", "agent", "answers", "at", "calls", "cancelled", "format", "messages",
+        "parts", "size", "state", "usage",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -169,6 +171,7 @@ class Saved:
         self.format = FORMAT  # of the newest base
         self.size = 0  # bytes of entries from the newest base on
         self.agent: str | None = None
+        self.cancelled = False
         self.parts: dict[str, int] = {}  # the number of the entry that keeps each large part
         self._seed, self._unnamed = "", 0
 
@@ -202,8 +205,10 @@ class Saved:
                 self.answers = {}
             if (at.run, at.step, at.phase) != (self.at.run, self.at.step, self.at.phase):
                 self.calls = {}
-            self.at = at
+            self.at, self.cancelled = at, False
             self._ask_anew(at.waiting)
+        if entry.cancelled is not None:
+            self.cancelled = entry.cancelled
         if entry.usage is not None:
             self.usage = entry.usage
         for position, record in entry.calls.items():
@@ -241,10 +246,10 @@ class Saved:
             asked += self.calls[position].waiting
         return tuple(interrupt for interrupt in asked if interrupt.id not in self.answers)
 
-    def status(self) -> Literal["done", "paused", "unfinished"]:
+    def status(self) -> Literal["done", "paused", "unfinished", "cancelled"]:
         if self.at.phase == "done":
             return "done"
-        return "paused" if self.interrupts() else "unfinished"
+        return "paused" if self.interrupts() else "cancelled" if self.cancelled else "unfinished"
 
     def base(self) -> Entry:
         return Entry(
@@ -256,6 +261,7 @@ class Saved:
             calls=dict(self.calls),
             answers=dict(self.answers),
             agent=self.agent,
+            cancelled=self.cancelled or None,
         )
 
     def note_history(self, entry: Entry, messages: list[Message], *, rewritten: bool) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -14,6 +14,8 @@ import anyio
 from ..errors import StateError, StoreError, StoreTimeoutError, ThreadBusyError, ThreadNotFoundError
 from ..messages import Usage
 from ..stores import Lease, Status, Store
+from ..stores._mail import MailChanges
+from ..stores._mailboxes import mailboxes_of
 from .format import FORMAT, CallRecord, Entry, Saved, encode
 from .parts import Unpacker, pack
 
@@ -69,6 +71,7 @@ class _Local(threading.local):
 
     def __init__(self) -> None:
         self.lines: dict[str, _Line] = {}
+        self.on_release: list[Callable[[str], None]] = []
         self._recent: OrderedDict[str, Journal] = OrderedDict()
         self._size = 0
 
@@ -90,8 +93,25 @@ class _Local(threading.local):
 _LOCALS: WeakKeyDictionary[Store, _Local] = WeakKeyDictionary()
 
 
+@contextmanager
+def on_release(store: Store, callback: Callable[[str], None]) -> Iterator[None]:
+    """Give `callback` the id of each thread that a plain run on this loop lets go."""
+    callbacks = _LOCALS.setdefault(store, _Local()).on_release
+    callbacks.append(callback)
+    try:
+        yield
+    finally:
+        callbacks.remove(callback)
+
+
 @asynccontextmanager
-async def hold(store: Store, thread_id: str, *, read: bool = True) -> AsyncIterator[Journal]:
+async def hold(
+    store: Store,
+    thread_id: str,
+    *,
+    read: bool = True,
+    kind: Callable[[Store, str, Journal | None], Journal] | None = None,
+) -> AsyncIterator[Journal]:
     """Wait for the thread, first behind this loop's other runs and then for its lease."""
     check_thread_id(thread_id)
     local = _LOCALS.get(store) or _LOCALS.setdefault(store, _Local())
@@ -99,7 +119,7 @@ async def hold(store: Store, thread_id: str, *, read: bool = True) -> AsyncItera
     line.length += 1
     try:
         async with line, store:
-            journal = Journal(store, thread_id, local.take(thread_id))
+            journal = (kind or Journal)(store, thread_id, local.take(thread_id))
             journal.lease.to_delete = not read
             cancelled = False
             try:
@@ -123,6 +143,8 @@ async def hold(store: Store, thread_id: str, *, read: bool = True) -> AsyncItera
         line.length -= 1
         if not line.length:
             del local.lines[thread_id]
+        for callback in local.on_release if kind is None else ():
+            callback(thread_id)
 
 
 class Journal:
@@ -140,7 +162,7 @@ class Journal:
         self._records: dict[int, CallRecord] = {}
         self._kept: dict[str, bytes] = {}
         self._writing: anyio.Lock | None = None
-        self._failure: StoreError | None = None
+        self.failure: StoreError | None = None
 
     async def acquire(self) -> list[bytes]:
         """Take the lease, and return the entries that `saved` lacks."""
@@ -155,48 +177,63 @@ class Journal:
             nap = delay * (0.5 + os.urandom(1)[0] / 255)
             await anyio.sleep(nap)
             waited, delay = waited + nap, min(delay * 2, 0.1)
-        if not lease.seq:
-            self.saved = Saved()
         return entries
 
     async def read(self, entries: list[bytes]) -> None:
+        if not self.lease.seq:
+            self.saved = Saved()
         if entries:
             unpacker = Unpacker(entries, self.lease.thread_id)
             await unpacker.fetch(self.store)
             self.saved.read(unpacker, self.lease.thread_id)
 
+    async def write_leftovers(self) -> None:
+        """Record what tools finished and hooks kept as the run failed."""
+        if self._records and self.failure is None:
+            await self._append(Entry(calls=self._records), "unfinished")
+        if self._kept and self.failure is None and self.lease.held and self.lease.seq:
+            await self._append(Entry(), self.saved.status())
+
     async def close(self) -> None:
-        """Record what tools finished and hooks kept as the run failed, then let the thread go."""
+        """Write the leftovers, then let the thread go."""
         try:
-            if self._records and self._failure is None:
-                await self._append(Entry(calls=self._records), "unfinished")
-            if self._kept and self._failure is None and self.lease.held and self.lease.seq:
-                await self._append(Entry(), self.saved.status())
+            if self._records or self._kept:
+                await self.write_leftovers()
         finally:
             if self.lease.held:
                 try:
                     await self.store.release(self.lease)
                 except StoreError:
-                    if self._failure is None:  # else the first failure is the one to report
+                    if self.failure is None:  # else the first failure is the one to report
                         raise
             del self.store  # the cache, which may keep this journal, must not keep the store
 
-    async def write(self, entry: Entry, status: Status, *, release: bool = False) -> None:
-        """Append an entry. If the thread is then half dead weight, follow it with a base."""
+    async def write(
+        self,
+        entry: Entry,
+        status: Status,
+        *,
+        release: bool = False,
+        mail: MailChanges | None = None,
+    ) -> None:
+        """Append an entry, and change the thread's mail in the same commit.
+
+        If the thread is then half dead weight, follow the entry with a base.
+        """
         saved = self.saved
         if self._records:
             await self.flush(saved.usage)
         if not self.lease.seq:
             entry.format = FORMAT
         elif entry.history is not None or saved.size >= self._check_size_at:
-            await self._append(entry, status)
+            await self._append(entry, status, mail=mail)
             live = len(encode(saved.base()))
             self._check_size_at = max(2 * live, saved.size * 5 // 4, SMALL_THREAD)
             if saved.size >= max(2 * live, SMALL_THREAD):
                 self._check_size_at = max(2 * live, SMALL_THREAD)
                 await self.write_base(status, release=release)
             return
-        await self._append(entry, status, release=release)
+        await self._append(entry, status, release=release, mail=mail)
 
     async def write_base(self, status: Status, *, release: bool = False) -> None:
         await self._append(self.saved.base(), status, release=release)
@@ -219,15 +256,22 @@ class Journal:
         """Write the queued records, in one entry with those of any parallel calls."""
         self._writing = self._writing or anyio.Lock(fast_acquire=True)
         async with self._writing:
-            if self._failure is not None:
-                raise self._failure
+            if self.failure is not None:
+                raise self.failure
             if records := dict(self._records):
                 changed = usage if usage != self.saved.usage else None
                 await self._append(Entry(calls=records, usage=changed), "unfinished")
 
-    async def _append(self, entry: Entry, status: Status, *, release: bool = False) -> None:
-        if self._failure is not None:
-            raise self._failure
+    async def _append(
+        self,
+        entry: Entry,
+        status: Status,
+        *,
+        release: bool = False,
+        mail: MailChanges | None = None,
+    ) -> None:
+        if self.failure is not None:
+            raise self.failure
         if self.saved.format < FORMAT and not entry.format:
             # Only a base has a format, and an older release must not misread what follows.
             await self.write_base(self.saved.status())
@@ -246,11 +290,14 @@ class Journal:
         stands_alone = entry.format and not self.store.keeps_history
         packed, parts = pack(data, seq + 1, {} if stands_alone else self.saved.parts)
         try:
-            await self.store.append(
-                self.lease, packed, status, base=bool(entry.format), release=release
-            )
+            lease, base = self.lease, bool(entry.format)
+            if mail is None:
+                await self.store.append(lease, packed, status, base=base, release=release)
+            else:
+                mailboxes = mailboxes_of(self.store)
+                await mailboxes.append(lease, packed, status, mail, base=base, release=release)
         except StoreError as error:
-            self._failure = error  # it is not known what the store has: write no more
+            self.failure = error  # it is not known what the store has: write no more
             raise
         finally:
             if self.lease.seq > seq:  # also when a cancellation came as the write finished

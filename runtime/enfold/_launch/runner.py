@@ -97,7 +97,14 @@ class Runner:
 class PreparedRun:
     """A run whose spec has been checked. After `run`, it tells how far even a failed one got."""
 
-    def __init__(self, runner: Runner, spec: RunSpec, sessions: Sessions | None = None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        spec: RunSpec,
+        sessions: Sessions | None = None,
+        *,
+        checks_context: bool = True,
+    ) -> None:
         plan, context = runner.plans.plain, spec.context
         if spec.scoped or spec.middleware or spec.inherited:
             # Inherited controls may decide by the context, as a permission does.
@@ -106,7 +113,7 @@ class PreparedRun:
                 context = spec.parent.context
                 spec = spec.replace(context=context)
             plan = runner.plans.get(spec.scoped, spec.middleware, spec.inherited)
-        if plan.context_schemas:
+        if plan.context_schemas and checks_context:
             context = checked_context(context, plan.context_schemas)
         self.spec, self.plan, self._context = spec, plan, context
         self._sessions = sessions or runner.sessions

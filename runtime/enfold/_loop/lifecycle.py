@@ -52,7 +52,7 @@ def _leave_last_turn(turn: Turn, saved: Saved) -> None:
 
 
 async def _screen_and_start(run: RunView) -> Result:
-    return await _begin(run, await screened(run, run.turn.spec.messages))
+    return await _begin(run, await screened(run, run.turn.spec))
 
 
 def _begin(run: RunView, messages: Sequence[Message]) -> Awaitable[Result]:
@@ -81,9 +81,10 @@ async def resume(run: RunView) -> Result:
     if turn.cursor.phase == "done":
         return await past_guards(run, result_of(turn))
     _check_controls(turn, saved.at)
-    if checked:
+    if checked or saved.cancelled:
         stored = {id: await stored_answer(answer, run) for id, answer in checked.items()}
-        await journal.write(Entry(answers=stored), "unfinished")
+        cancelled = False if saved.cancelled else None
+        await journal.write(Entry(answers=stored, cancelled=cancelled), "unfinished")
     return await _through_hooks(run)
 
 

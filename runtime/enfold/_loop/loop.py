@@ -85,8 +85,9 @@ async def _loop(run: RunView) -> Result:
         if cursor.phase == "before_model":
             if cancels is not None and cancels.swallowed():
                 await _stop_if_cancelled(turn)
-            if turn.inbox is not None and (steered := turn.inbox.take()):
-                conversation.append(await screened(run, steered))
+            if turn.inbox is not None:
+                for steered in await turn.inbox.take():
+                    conversation.append(await screened(run, steered))
             if plan.before_model:
                 await run_node_hooks(run, plan.before_model)
             if cursor.jump is None:

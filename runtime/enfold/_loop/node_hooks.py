@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._api.middleware import Hook
+from .._run.spec import RunSpec
 from .._run.turn import Turn
 from .._run.view import RunView
 from .._support.concurrency import reraise, unwrap
@@ -70,11 +71,15 @@ def check_no_guard_is_left(turn: Turn, later: Sequence[Hook]) -> None:
         )
 
 
-async def screened(run: RunView, messages: Sequence[Message]) -> list[Message]:
-    """New input, after the `transform_input` hooks."""
-    messages = [*messages]
+async def screened(run: RunView, spec: RunSpec) -> list[Message]:
+    """New input, after those `transform_input` hooks that it has not passed on its way here."""
+    messages, passed = [*spec.messages], spec.screened
     run.may_pause = False  # a pause would store the input before these hooks have screened it
-    for hook in run.turn.plan.transform_input:
+    for number, hook in enumerate(run.turn.plan.transform_input):
+        # A guard must still see what an earlier hook has just changed.
+        is_new = passed and hook.owner.guard and messages != [*spec.messages]
+        if passed and not is_new and screening_label(number, hook) in passed:
+            continue
         changed = hook.function(messages, run)
         if inspect.isawaitable(changed):
             changed = await changed
@@ -82,3 +87,7 @@ async def screened(run: RunView, messages: Sequence[Message]) -> list[Message]:
             messages = to_messages(changed)
     run.may_pause = True
     return messages
+
+
+def screening_label(number: int, hook: Hook) -> str:
+    return f"{number}:{hook.label}"

@@ -1,22 +1,27 @@
-"""Messages that are steered into a run while it goes on."""
+"""What reaches a run from outside while it goes on: steered messages, and a request to stop."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 
-from ..messages import Message
+from .spec import RunSpec
 
 
-class Inbox:
-    """`fetch` gives the messages that have arrived since it was last called."""
-
-    def __init__(self, fetch: Callable[[], list[Message]]) -> None:
-        self._fetch = fetch
-        self._all: list[Message] = []
+class Inbox(ABC):
+    def __init__(self) -> None:
+        self._all: list[RunSpec] = []
         self._taken = 0
 
-    def take(self) -> list[Message]:
-        self._all += self._fetch()
+    @abstractmethod
+    async def fetch(self) -> list[RunSpec]:
+        """The messages that have arrived since the last call."""
+
+    @abstractmethod
+    async def between_steps(self) -> None:
+        """All that the run has done is recorded, so it can be cancelled here at no loss."""
+
+    async def take(self) -> list[RunSpec]:
+        self._all += await self.fetch()
         new, self._taken = self._all[self._taken :], len(self._all)
         return new
 

@@ -103,7 +103,7 @@ def _answers(run: RunView) -> Mapping[str, Any]:
     return journal.saved.answers
 
 
-def _redactors(run: RunView) -> list[Redactor]:
+def redactors(run: RunView) -> list[Redactor]:
     """Those of the middleware around tools, outermost first."""
     owners = (hook.owner for hook in run.hooks["wrap_tool_call"])
     return [one.redactor for one in owners if one.redactor is not None]
@@ -111,26 +111,26 @@ def _redactors(run: RunView) -> list[Redactor]:
 
 async def stored_question(asked: Interrupt, run: RunView) -> Interrupt:
     payload, error = asked.payload, asked.error
-    for redactor in _redactors(run):
+    for redactor in redactors(run):
         payload, error = [await redactor.store_question(part, run) for part in (payload, error)]
     return Interrupt(asked.id, payload, asked.schema, error)
 
 
 async def stored_answer(answer: Any, run: RunView) -> Any:
-    for redactor in _redactors(run):
+    for redactor in redactors(run):
         answer = await redactor.store_answer(answer, run)
     return answer
 
 
 def stored_key(key: str, run: RunView) -> str:
     """A plain hash of a short value, such as a phone number, is undone by trying them all."""
-    for redactor in _redactors(run):
+    for redactor in redactors(run):
         key = redactor.store_key(key, run)
     return key
 
 
 def as_given(stored: Any, run: RunView) -> Any:
-    for redactor in reversed(_redactors(run)):
+    for redactor in reversed(redactors(run)):
         stored = redactor.read_answer(stored, run)
     return stored
 

@@ -36,6 +36,7 @@ class RunSpec(PlainSpec, frozen=True):
     parent: Run | None = None
     inherited: Sequence[Middleware] = ()
     store: Store | None = None  # in place of the agent's own
+    screened: Sequence[str] = ()  # the `transform_input` hooks that the messages have passed
 
     def plain(self) -> PlainSpec:
         return PlainSpec(*structs.astuple(self)[: len(PlainSpec.__struct_fields__)])

@@ -128,13 +128,13 @@ class Streamer:
         elif not reply.tool_calls and (plan.after_agent or plan.wrap_agent):
             self._deferred = reply  # it may be the answer, which those hooks may yet rewrite
         else:
-            await self._announce(run, reply)
+            await self.announce(run, reply)
 
     async def catch_up(self, run: RunView) -> None:
         """The run goes on past a deferred reply. Announce it, unless a hook has removed it."""
         reply, self._deferred = self._deferred, None
         if reply is not None and any(kept is reply for kept in reversed(run.state["messages"])):
-            await self._announce(run, reply)
+            await self.announce(run, reply)
 
     async def finish(self, run: RunView, result: RunResult[Any]) -> None:
         """Announce the answer, if a hook or a tool gave it or it was deferred; or the pause."""
@@ -152,9 +152,9 @@ class Streamer:
         elif not result.output and not self._deferred:
             answer = AssistantMessage()  # the last message may be of an earlier turn
         is_new = answer.content and answer.content != (self._announced and self._announced.content)
-        await (self._announce(run, answer) if is_new or self._deferred else self._withdraw())
+        await (self.announce(run, answer) if is_new or self._deferred else self._withdraw())
 
-    async def _announce(self, run: RunView, reply: AssistantMessage) -> None:
+    async def announce(self, run: RunView, reply: AssistantMessage) -> None:
         """Make the stream agree with a reply that has passed its hooks, then announce it."""
         if not self._has_shown(run, reply):
             await self._withdraw()

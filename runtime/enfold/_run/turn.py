@@ -57,7 +57,7 @@ class Turn:
         self.ended = False
         self._locals: dict[Any, Any] | None = None
         self._id = ""
-        self._number = 0  # of this turn in its thread
+        self.number = 0  # of this turn in its thread
 
     @property
     def id(self) -> str:
@@ -115,14 +115,14 @@ class Turn:
         """Take up the thread where its journal ends."""
         self.journal, saved = journal, journal.saved
         journal.agent = self.plan.agent.name if self.plan.agent else None
-        self._id, self._number, self.usage = saved.at.run, saved.at.turn, saved.usage
+        self._id, self.number, self.usage = saved.at.run, saved.at.turn, saved.usage
         self.conversation.load(journal)
         self.cursor = Cursor.at(saved.at)
         self.calls.load(saved)
 
     def begin_next(self) -> None:
         """Become the thread's next run, in place of the one that was loaded."""
-        self._id, self._number, self.usage = "", self._number + 1, NO_USAGE
+        self._id, self.number, self.usage = "", self.number + 1, NO_USAGE
         self.cursor, self.calls = Cursor(), Calls(self.calls.tools)
 
     @property
@@ -136,6 +136,8 @@ class Turn:
         at = self.journal.saved.at
         if (at.run, at.step, at.phase) != (self._id, self.cursor.step, self.cursor.phase):
             await self.commit("unfinished")
+        if self.inbox is not None:
+            await self.inbox.between_steps()
 
     async def commit(
         self, status: Status, waiting: Sequence[Interrupt] = (), *, release: bool = False
@@ -153,7 +155,7 @@ class Turn:
         has_open_calls = cursor.phase in ("after_model", "tools")
         return Position(
             run=self.id,
-            turn=self._number,
+            turn=self.number,
             phase=cursor.phase,
             step=cursor.step,
             hook=cursor.hook,

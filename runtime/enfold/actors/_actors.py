@@ -1,60 +1,91 @@
-"""`Actors`: the ways to send a message to a thread."""
+"""`Actors`: the ways to send a message to a thread, and to follow or stop its turn."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from contextvars import copy_context
+from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Generic, Literal, Self, TypedDict, Unpack
+from typing import Any, Generic, Literal, Self, TypedDict, Unpack, get_args
 
-import anyio
+from msgspec import Struct
 
 from .._api.middleware import Middleware
 from .._api.requests import OutputT, RunResult
-from .._api.run import current_run
-from .._api.scope import SCOPED
-from .._launch.event_stream import EventStream
-from .._launch.runner import describe, new_messages, store_of
+from .._journal.journal import check_thread_id
+from .._journal.mail import Mail
+from .._launch.runner import describe, new_messages
 from .._run.spec import RunSpec
-from .._run.streamer import Streamer
-from .._run.view import RunView
-from .._support.concurrency import reraise, run_to_end, task_group
 from .._values.input import Input
 from ..agent import Agent
-from ..errors import ThreadBusyError
-from ._envelopes import Envelope, OnBusy, checked_policy
+from ..stores._mail import OnBusy
+from . import _control
+from ._envelopes import Waiter, work_of
 from ._errors import ActorsClosedError
-from ._supervisor import HANDLING, Failure, Settings, Supervisor
+from ._event_log import Place
+from ._hosting import Hosting, hosting
+from ._replica import Replica, Settings
+from ._reports import Failure
+from ._sending import Draft
+from ._turn_events import TurnEvents
+from ._waiting import asking, outcome_of, until_done
+
+MAX_KEY = 1024
 
 
-class ResumeOptions(TypedDict, total=False):
+class Receipt(Struct, frozen=True):
+    """A message has been stored. `due` is when a timer goes off, in seconds since the epoch."""
+
+    id: str
+    thread_id: str
+    due: float | None = None
+
+
+class _Options(TypedDict, total=False):
     context: Any
     middleware: Iterable[Middleware]
     on_busy: OnBusy | None
+    key: str | None
 
 
-class SendOptions(ResumeOptions, total=False):
+class ResumeOptions(_Options, total=False):
+    detach: bool
+
+
+class SendOptions(_Options, total=False):
     state: Mapping[str, Any] | None
     discard_pause: bool
 
 
+class AskOptions(SendOptions, total=False):
+    detach: bool
+
+
 class Actors(Generic[OutputT]):
-    """Gives each of an agent's threads a mailbox: `async with Actors(agent) as actors`.
+    """Gives each of an agent's threads a mailbox in its store: `async with Actors(agent)`.
 
-    `on_busy` is what a message does on a busy thread: "queue", "reject", "interrupt" the running
-    turn, or "steer" it. A thread holds `mailbox_size` waiting messages, and all together hold
-    `max_pending`; past that, `on_full` has the sender "wait", or "reject"s the message. At most
-    `max_running` turns run at once.
+    Any number of processes may open the actors of one agent on one store. Each of them runs
+    waiting mail, and takes over the turns of those that have died.
 
-    A turn begun by `tell` that fails is restarted up to `max_restarts` times, after a delay that
-    doubles from `restart_delay`. Then `on_error` gets a `Failure`, or else it is logged. Leaving
-    the block waits up to `shutdown_timeout` seconds for the mail, and cancels what is left.
+    Args:
+        on_busy: What a message does on a busy thread: "queue", "reject", "interrupt" the running
+            turn, or "steer" it.
+        mailbox_size: The waiting messages of one thread, and also its timers.
+        max_pending: The waiting and running messages of all threads.
+        on_full: Past those two, whether the sender has to "wait", or the message is "reject"ed.
+        max_running: The turns that run at once in this process.
+        on_error: Gets a `Failure` for each told message that does not finish. Else it is logged.
+        max_restarts: How often a told turn that fails goes on from its journal.
+        restart_delay: Seconds before the first restart. It doubles for each further one.
+        shutdown_timeout: Seconds that leaving the block waits for turns, before it cuts them off.
+        context_factory: Makes a turn's context from its `Mail`, when the sender's is not at hand.
     """
 
     def __init__(
         self,
-        agent: Agent[OutputT],
+        agent: Agent[OutputT, Any],
         *,
         on_busy: OnBusy = "queue",
         mailbox_size: int = 100,
@@ -65,6 +96,7 @@ class Actors(Generic[OutputT]):
         max_restarts: int = 0,
         restart_delay: float = 1.0,
         shutdown_timeout: float | None = 30.0,
+        context_factory: Callable[[Mail], Any] | None = None,
     ) -> None:
         if min(mailbox_size, max_pending, max_running) < 1:
             raise ValueError("mailbox_size, max_pending and max_running start at 1.")
@@ -73,7 +105,7 @@ class Actors(Generic[OutputT]):
         if on_full not in ("wait", "reject"):
             raise ValueError(f'on_full is "wait" or "reject", not {on_full!r}.')
         self.agent = agent
-        self._on_busy, self._shutdown_timeout = checked_policy(on_busy), shutdown_timeout
+        self._on_busy, self._shutdown_timeout = _checked_policy(on_busy), shutdown_timeout
         self._settings = Settings(
             mailbox_size,
             max_pending,
@@ -82,15 +114,15 @@ class Actors(Generic[OutputT]):
             on_error,
             max_restarts,
             restart_delay,
+            context_factory,
         )
-        self._scoped: tuple[Middleware, ...] = ()
-        self._supervisor: Supervisor | None = None
+        self._host: Hosting | None = None
         self._block: AbstractAsyncContextManager[None] | None = None
 
     async def __aenter__(self) -> Self:
         if self._block is not None:
             raise RuntimeError("These actors are open already. Share them, and enter them once.")
-        self._block = self._supervise()
+        self._block = self._hold()
         await self._block.__aenter__()
         return self
 
@@ -99,45 +131,55 @@ class Actors(Generic[OutputT]):
         return await self._block.__aexit__(*exc_info)
 
     @asynccontextmanager
-    async def _supervise(self) -> AsyncIterator[None]:
+    async def _hold(self) -> AsyncIterator[None]:
         try:
-            async with self.agent, task_group() as tasks:
-                self._scoped = SCOPED.get()
-                supervisor = self._supervisor = Supervisor(self._settings, tasks)
-                try:
-                    yield
-                    supervisor.closing = True
-                    with anyio.move_on_after(self._shutdown_timeout):
-                        await supervisor.drain()
-                finally:
-                    supervisor.close()
+            opening = hosting(self.agent, self._settings, self._shutdown_timeout)
+            async with self.agent, opening as self._host:
+                yield
         finally:
-            self._supervisor = self._block = None
+            self._host = self._block = None
 
     @property
     def is_open(self) -> bool:
         """Whether their `async with` block has been entered, and not yet left."""
-        return self._supervisor is not None
+        return self._host is not None
 
     @property
     def active(self) -> list[str]:
-        """The threads that have a turn or mail. Nothing is kept of the others."""
-        return [*self._supervisor.actors] if self._supervisor else []
+        """The threads that have a turn in this process, or wait here for one."""
+        return [*self._host.supervisor.actors] if self._host else []
+
+    # Sending
+
+    async def tell(
+        self,
+        thread_id: str,
+        input: Input,
+        *,
+        delay: float | timedelta | None = None,
+        at: float | datetime | None = None,
+        **options: Unpack[SendOptions],
+    ) -> Receipt:
+        """Send a message, and return once it is stored.
+
+        The options are those of `agent.run`, and `on_busy` for this message alone. A `key` that
+        the thread has had within a day gives the same receipt, and sends nothing. With `delay` in
+        seconds, or `at`, the message is a timer.
+        """
+        draft = self._message(thread_id, input, **options)
+        draft.due, sender = _due(delay, at), self._open().sender
+        async with sender.in_order(thread_id):
+            row = await sender.post(await sender.envelope(draft))
+        return Receipt(row.id, thread_id, row.due or None)
 
     async def ask(
-        self, thread_id: str, input: Input, **options: Unpack[SendOptions]
+        self, thread_id: str, input: Input, **options: Unpack[AskOptions]
     ) -> RunResult[OutputT]:
-        """Send a message and wait for its turn to end. Cancelling the call cancels that turn.
+        """Send a message and wait for its turn to end.
 
-        The options are those of `agent.run`, and `on_busy` for this message alone.
+        Cancelling the call cancels that turn, unless `detach` is true.
         """
-        return await self._ask(self._message(thread_id, input, **options))
-
-    async def tell(self, thread_id: str, input: Input, **options: Unpack[SendOptions]) -> None:
-        """Send a message, and return once it is in the mailbox, which is in memory only."""
-        envelope = self._message(thread_id, input, **options)
-        envelope.told = True
-        await self._open().post(envelope)
+        return await self._ask(self._message(thread_id, input, asked=True, **options))
 
     async def resume(
         self,
@@ -149,42 +191,78 @@ class Actors(Generic[OutputT]):
         return await self._ask(self._answers(thread_id, answers, **options))
 
     def stream(
-        self, thread_id: str, input: Input, **options: Unpack[SendOptions]
-    ) -> EventStream[OutputT]:
+        self, thread_id: str, input: Input, **options: Unpack[AskOptions]
+    ) -> TurnEvents[OutputT]:
         """`ask`, as events: `async with actors.stream(...) as events`."""
-        envelope = self._message(thread_id, input, **options)
-        return EventStream(self.agent.runner.sessions, partial(self._ask, envelope))
+        draft = self._message(thread_id, input, asked=True, **options)
+        return TurnEvents(partial(self._stream, draft))
 
     def stream_resume(
         self,
         thread_id: str,
         answers: Mapping[str, Any] | None = None,
         **options: Unpack[ResumeOptions],
-    ) -> EventStream[OutputT]:
+    ) -> TurnEvents[OutputT]:
         """`resume`, as events."""
-        envelope = self._answers(thread_id, answers, **options)
-        return EventStream(self.agent.runner.sessions, partial(self._ask, envelope))
+        return TurnEvents(partial(self._stream, self._answers(thread_id, answers, **options)))
 
-    async def cancel(self, thread_id: str, *, queued: bool = True) -> bool:
-        """Stop the thread's turn and, if `queued`, drop its mail. Return whether it had any.
+    # Following and stopping, from any process
 
-        When this returns, the turn has ended. Its sender gets a `TurnCancelledError`.
+    async def result(self, id: str) -> RunResult[OutputT]:
+        """Wait for the outcome of the message with that receipt's id. Raise its error, if any."""
+        host = self._open()
+        async with _control.following(host, None, id) as (replica, waiter):
+            assert waiter is not None
+            await until_done(waiter)
+            return await outcome_of(replica, waiter)
+
+    def attach(
+        self, thread_id: str, *, after: str | None = None, turn: str | None = None
+    ) -> TurnEvents[OutputT]:
+        """The events of the thread's running turn: `async with actors.attach(...) as events`.
+
+        They start at the turn's start, or `after` the `cursor` of earlier events. `turn` is the id
+        of a receipt, to follow that message. Leaving or lagging does not affect the turn.
         """
-        envelopes = self._open().stop_thread(thread_id, "it was cancelled", queued=queued)
-        for envelope in envelopes:
-            await envelope.done.wait()
-        return bool(envelopes)
+        check_thread_id(thread_id)
+        place = Place(turn or "") if after is None else Place.parse(after)
+        if turn not in (None, place.turn):
+            raise ValueError("The cursor is one of another turn. Give `after` or `turn`, not both.")
+        host = self._open()
+        return TurnEvents(lambda at: _control.following(host, thread_id, at.turn), place)
+
+    async def cancel(self, thread_id: str, *, turn: str | None = None, queued: bool = True) -> bool:
+        """Stop the thread's turn and, if `queued`, drop its waiting mail. Timers stay.
+
+        With `turn`, the id of a receipt, stop that one message or timer and nothing else. Return
+        whether there was anything to stop. By then it has ended, with a `TurnCancelledError`.
+        """
+        check_thread_id(thread_id)
+        return await _control.cancel(self._open(), thread_id, turn, queued)
+
+    async def retry(
+        self, id: str, *, context: Any = None, middleware: Iterable[Middleware] = ()
+    ) -> Receipt:
+        """Run a message that is parked or stuck, with this agent and with what is given here."""
+        spec = describe(context=context, middleware=middleware)
+        row = await _control.retry(self._open(), id, self._for_actor(spec))
+        return Receipt(row.id, row.thread_id, row.due or None)
+
+    async def timers(self, thread_id: str | None = None, *, limit: int = 100) -> Sequence[Mail]:
+        """The timers that have yet to go off, the soonest first."""
+        return await self.agent.threads.timers(thread_id, agent=self.agent.name, limit=limit)
 
     async def drain(self) -> None:
-        """Wait until every message sent so far, and any sent meanwhile, has been dealt with."""
-        if self._open().calling_turn() is not None:
+        """Wait until no mail is left in any process, but for what is not due or cannot run."""
+        host = self._open()
+        if work_of(host.replica.host.id) is not None:
             raise RuntimeError("A turn that calls drain would wait for itself. Call it outside.")
-        await self._open().drain()
+        await host.drain()
 
-    def _open(self) -> Supervisor:
-        if self._supervisor is None:
-            raise ActorsClosedError("Send messages inside `async with Actors(agent) as actors:`.")
-        return self._supervisor
+    def _open(self) -> Hosting:
+        if self._host is None:
+            raise ActorsClosedError("Use actors inside `async with Actors(agent) as actors:`.")
+        return self._host
 
     def _message(
         self,
@@ -194,12 +272,16 @@ class Actors(Generic[OutputT]):
         context: Any = None,
         middleware: Iterable[Middleware] = (),
         on_busy: OnBusy | None = None,
+        key: str | None = None,
         state: Mapping[str, Any] | None = None,
         discard_pause: bool = False,
-    ) -> Envelope:
+        asked: bool = False,
+        detach: bool = False,
+    ) -> Draft:
         messages, state = new_messages(input), dict(state or {})
         spec = describe(messages, thread_id, state, discard_pause, None, context, middleware)
-        return self._envelope(spec, on_busy or self._on_busy)
+        policy = _checked_policy(on_busy or self._on_busy)
+        return Draft(self._for_actor(spec), policy, _checked_key(key), 0.0, asked, detach)
 
     def _answers(
         self,
@@ -209,72 +291,59 @@ class Actors(Generic[OutputT]):
         context: Any = None,
         middleware: Iterable[Middleware] = (),
         on_busy: OnBusy | None = None,
-    ) -> Envelope:
-        rejects = checked_policy(on_busy or self._on_busy) == "reject"
+        key: str | None = None,
+        detach: bool = False,
+    ) -> Draft:
+        rejects = _checked_policy(on_busy or self._on_busy) == "reject"
+        spec = describe((), thread_id, None, False, answers, context, middleware)
         policy: OnBusy = "reject" if rejects else "queue"
-        spec = describe(
-            thread_id=thread_id, answers=answers, context=context, middleware=middleware
-        )
-        return self._envelope(spec, policy)
+        return Draft(self._for_actor(spec), policy, _checked_key(key), 0.0, True, detach)
 
-    def _envelope(self, spec: RunSpec, on_busy: OnBusy) -> Envelope:
+    def _for_actor(self, spec: RunSpec) -> RunSpec:
         """The sender's identity and scope travel, since the scope may hold a guard.
 
         An actor is a peer with a thread of its own, so it inherits nothing from a sender's run.
         """
-        scoped = (*self._scoped, *(one for one in spec.scoped if one not in self._scoped))
-        return Envelope(self.agent, spec.replace(scoped=scoped, parent=None, inherited=()), on_busy)
+        own = self._open().replica.scoped
+        scoped = (*own, *(one for one in spec.scoped if one not in own))
+        return spec.replace(scoped=scoped, parent=None, inherited=())
 
-    async def _ask(
-        self, envelope: Envelope, streamer: Streamer | None = None
-    ) -> RunResult[OutputT]:
-        supervisor = self._open()
-        envelope.streamer, envelope.supervisor = streamer, supervisor
-        _refuse_deadlock(envelope)
-        if current_run() is None:
-            envelope.variables = copy_context()  # as in `agent.run`: a parent span, a request id
-        sender = envelope.sender = HANDLING.get()
-        lender = envelope.lender = supervisor.calling_turn()
-        if sender is not None:
-            sender.asked.append(envelope)
-        if lender is not None:
-            lender.borrowers.append(envelope)
-        try:
-            await supervisor.post(envelope)
-            try:
-                await envelope.done.wait()
-            except BaseException:
-                supervisor.stop(envelope, "its sender was cancelled")
-                if not envelope.done.is_set():
-                    await run_to_end(envelope.done.wait)  # the turn must not outlive this call
-                raise
-        finally:
-            if sender is not None:
-                sender.asked.remove(envelope)
-            if lender is not None:
-                lender.borrowers.remove(envelope)
-        if envelope.error is not None:
-            reraise(envelope.error)
-        assert envelope.result is not None
-        return envelope.result
+    async def _ask(self, draft: Draft) -> RunResult[OutputT]:
+        host = self._open()
+        async with asking(host.supervisor, host.sender, draft) as waiter:
+            await until_done(waiter)
+        return await outcome_of(host.replica, waiter)
+
+    @asynccontextmanager
+    async def _stream(self, draft: Draft, place: Place) -> AsyncIterator[tuple[Replica, Waiter]]:
+        host, pacer = self._open(), None if draft.detach else place
+        async with asking(host.supervisor, host.sender, draft, pacer) as waiter:
+            yield host.replica, waiter
 
 
-def _refuse_deadlock(envelope: Envelope) -> None:
-    """Follow who waits for whom, and refuse an envelope that leads back to its sender."""
-    run, held = current_run(), set()
-    while isinstance(run, RunView):
-        if run.agent is not None:
-            held.add((store_of(run.turn.spec, run.turn.plan), run.thread_id))
-        run = run.parent
-    wanted, seen = [envelope] if held else [], set()
-    while wanted:
-        one = wanted.pop()
-        if (one.agent.store, one.thread_id) in held:
-            raise ThreadBusyError(
-                f"A turn on thread {one.thread_id!r} asked its own thread, directly or through "
-                "others, and would wait for itself. Use `tell`, which does not wait."
-            )
-        actor = one.supervisor.actors.get(one.thread_id)
-        if actor is not None and actor.current is not None and actor not in seen:
-            seen.add(actor)
-            wanted += actor.current.asked
+def _checked_policy(on_busy: OnBusy) -> OnBusy:
+    if on_busy not in get_args(OnBusy):
+        raise ValueError(f"on_busy is one of {', '.join(get_args(OnBusy))}, not {on_busy!r}.")
+    return on_busy
+
+
+def _checked_key(key: str | None) -> str | None:
+    if key is not None and not (isinstance(key, str) and 0 < len(key) <= MAX_KEY):
+        raise ValueError(f"A key is a string of 1 to {MAX_KEY} characters.")
+    return key
+
+
+def _due(delay: float | timedelta | None, at: float | datetime | None) -> float:
+    """0 for a message that is due at once."""
+    if delay is not None and at is not None:
+        raise ValueError("A timer has one time. Give delay or at, not both.")
+    if isinstance(at, datetime):
+        if at.utcoffset() is None:
+            raise ValueError("`at` needs a time zone, as datetime.now(UTC) has.")
+        at = at.timestamp()
+    now = time.time()
+    if at is None:
+        at = now + (delay.total_seconds() if isinstance(delay, timedelta) else delay or 0)
+    if not at < now + 100 * 365 * 86400:
+        raise ValueError("`at` and `delay` are in seconds, and reach a hundred years at most.")
+    return math.ceil(at * 1000) / 1000 if at > now else 0.0

@@ -1,34 +1,15 @@
-"""One message to an actor, from being sent until its outcome is known."""
+"""What one process knows of a message beyond its stored form."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextvars import Context
-from typing import TYPE_CHECKING, Any, Literal, cast, get_args
-
-import anyio
+from contextvars import Context, ContextVar
+from typing import Any
 
 from .._api.requests import RunResult
-from .._api.scope import SCOPED
-from .._journal.journal import check_thread_id
-from .._launch.runner import PreparedRun
-from .._run.inbox import Inbox
 from .._run.spec import RunSpec
-from .._run.streamer import Streamer
-from ..agent import Agent
-from ..errors import StoreError, ThreadPausedError
-from ..messages import Message
-
-if TYPE_CHECKING:
-    from ._supervisor import Supervisor
-
-OnBusy = Literal["queue", "reject", "interrupt", "steer"]
-
-
-def checked_policy(on_busy: OnBusy) -> OnBusy:
-    if on_busy not in get_args(OnBusy):
-        raise ValueError(f"on_busy is one of {', '.join(get_args(OnBusy))}, not {on_busy!r}.")
-    return on_busy
+from .._support.notifier import Notifier
+from ..stores._mail import MailRow
+from ._event_log import EventLog, Place
 
 
 class Slot:
@@ -37,64 +18,79 @@ class Slot:
     holders = 0
 
 
-class Envelope:
-    """The spec of a run, with what the supervisor knows of its delivery."""
+class Work:
+    """A turn, or a call of `on_error`, as the sender of further messages."""
 
-    told = False  # whether it came by `tell`, so that nobody waits for the outcome
-    streamer: Streamer | None = None
-    variables: Context | None = None  # those of a sender that waits, outside any run
-    sender: Envelope | None = None  # the turn of another actor that waits for this one
-    lender: Envelope | None = None  # the nearest such turn under the same supervisor
-    slot: Slot | None = None  # while its turn runs
+    slot: Slot | None = None
     lent = False  # whether another turn is running in its slot
-    begun = False  # whether its turn has got as far as a model call
-    restarts = 0
-    stopped = ""  # why it was cancelled
-    scope: anyio.CancelScope | None = None  # while it has a task
+    sender: Work | None = None  # the turn of another actor that waits for this one
+
+    def __init__(self, host_id: str, thread_id: str) -> None:
+        self.host_id, self.thread_id = host_id, thread_id
+        self.asked: list[tuple[Any, str]] = []  # the supervisors and threads that it waits for
+
+
+HANDLING: ContextVar[Work | None] = ContextVar("enfold.work", default=None)
+
+
+def work_of(host_id: str) -> Work | None:
+    """The work of that host which the caller does, directly or by being asked."""
+    work = HANDLING.get()
+    while work is not None and work.host_id != host_id:
+        work = work.sender
+    return work
+
+
+class Envelope:
+    """The sender's own objects for a message: its context, its middleware, its variables."""
+
+    variables: Context | None = None  # those of a sender that waits, outside any run
+    sender: Work | None = None  # the turn that waits for this one
+    stopped = ""  # why it must not run any more
+    is_attached = False  # whether its sender waits, and cancels it by leaving
+    is_bound = False  # whether no other process can run it
+    is_posted = False
+
+    def __init__(self, row: MailRow, spec: RunSpec, *, asked: bool) -> None:
+        self.row, self.spec, self.asked = row, spec, asked
+
+
+class Waiter:
+    """Those who wait here for the outcome of one message, or read the events of its turn."""
+
+    users = readers = 0
+    is_posted = True
+    is_done = False
     result: RunResult[Any] | None = None
     error: Exception | None = None
-    supervisor: Supervisor
-    done: anyio.Event
+    row: MailRow | None = None  # in place of those two, if another process has ended it
 
-    def __init__(self, agent: Agent[Any], spec: RunSpec, on_busy: OnBusy) -> None:
-        self.thread_id = cast(str, spec.thread_id)
-        check_thread_id(self.thread_id)
-        self.agent, self.spec, self.on_busy = agent, spec, checked_policy(on_busy)
-        self.messages = [*spec.messages]
-        self.asked: list[Envelope] = []  # what this turn waits for, from other actors
-        self.borrowers: list[Envelope] = []  # the envelopes whose `lender` this is
-        self.joined: list[Envelope] = []  # what was steered into this turn
-        # Prepared now, so that a bad context or hook is the sender's error.
-        self._run = PreparedRun(agent.runner, spec)
+    log: EventLog | None = None
+    pacer: Place | None = None  # the place of a reader for whom the turn waits
+    elsewhere = ""  # the id of the turn that runs it in another process
+    last_batch = 0
+    watch_at = 0.0
 
-    def can_join(self, running: Envelope) -> bool:
-        """A message must not be handled with another sender's permissions, or past its guards."""
-        mine, theirs = self.spec, running.spec
-        return (
-            self.on_busy in ("steer", "interrupt")
-            and not (mine.state or self.streamer)
-            and mine.caller == theirs.caller
-            and (mine.scoped, mine.middleware) == (theirs.scoped, theirs.middleware)
-            and (mine.context is theirs.context or (mine.context == theirs.context) is True)
-        )
+    def __init__(self, id: str, thread_id: str) -> None:
+        self.id, self.thread_id = id, thread_id
+        self.changed = Notifier()
 
-    def interrupts(self, running: Envelope) -> bool:
-        """A turn that has yet to record its message is joined instead, so that both are kept."""
-        starting = running.messages and not running.begun
-        return self.on_busy == "interrupt" and not (starting and self.can_join(running))
+    def follow(self, log: EventLog) -> None:
+        self._wake()
+        self.log = log
 
-    async def run(self, fetch_steered: Callable[[], list[Message]]) -> RunResult[Any]:
-        SCOPED.set(tuple(self.spec.scoped))  # for the runs that this one starts
-        result: RunResult[Any] = await self._run.run(self.streamer, Inbox(fetch_steered))
-        return result
+    def stop_pacing(self) -> None:
+        self.pacer = None
+        if self.log is not None:
+            self.log.pacer = None
+            self.log.drained.notify()
 
-    def prepare_restart(self, error: Exception) -> bool:
-        """Get ready to go on from the journal, or to start over. False if neither is safe."""
-        failed, spec = self._run, self._run.spec
-        if failed.has_held_thread and isinstance(error, StoreError | ThreadPausedError):
-            return False
-        if failed.is_recorded:
-            spec = spec.replace(messages=(), state=None, answers=None)
-        self._run = PreparedRun(self.agent.runner, spec)
-        self.restarts += 1
-        return True
+    def finish(self, result: RunResult[Any] | None, error: Exception | None) -> None:
+        if not self.is_done:
+            self.is_done, self.result, self.error = True, result, error
+            self._wake()
+
+    def _wake(self) -> None:
+        self.changed.notify()
+        if self.log is not None:
+            self.log.changed.notify()

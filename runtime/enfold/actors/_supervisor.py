@@ -1,338 +1,201 @@
-"""The mailboxes, and the tasks that work through them.
+"""Which threads this process runs, and in which order.
 
-Only a running turn has a task. An actor with mail waits in one line with the others, and goes
-to the back after each turn, so a busy thread cannot starve a quiet one.
+Only a running turn has a task. A thread with mail waits in one line with the others, and goes to
+the back after each turn, so a busy thread cannot starve a quiet one.
 """
 
 from __future__ import annotations
 
-import inspect
-import logging
-import math
-from collections import OrderedDict, deque
-from collections.abc import Callable, Coroutine
-from contextvars import ContextVar, copy_context
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import anyio
 import anyio.abc
-from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
-from msgspec import Struct
 
-from .._api.run import CALLER, CURRENT
-from .._support.notifier import Notifier
-from ..errors import ThreadBusyError
-from ..messages import Message
-from ._envelopes import Envelope, Slot
-from ._errors import ActorsClosedError, MailboxFullError, TurnCancelledError
+from ..errors import StoreError, ThreadBusyError
+from ..stores._mail import MailRow, Ready
+from ._choosing import Blocked
+from ._delivery import Delivery
+from ._envelopes import Slot, Work
+from ._replica import Replica
+from ._reports import log
 
-log = logging.getLogger("enfold.actors")
-
-HANDLING: ContextVar[Envelope | None] = ContextVar("enfold.envelope", default=None)
-MAX_RESTART_DELAY = 60.0
-REPORT_GRACE = 5.0  # seconds for `on_error` to hear of what shutdown cancelled
-
-
-class Failure(Struct, frozen=True):
-    """A message sent by `tell` whose turn did not finish, and how often it was restarted."""
-
-    thread_id: str
-    error: Exception
-    messages: list[Message]
-    restarts: int = 0
-
-
-class Settings(Struct, frozen=True):
-    mailbox_size: int
-    max_pending: int
-    max_running: int
-    wait_for_room: bool
-    on_error: Callable[[Failure], object] | None
-    max_restarts: int
-    restart_delay: float
+RECHECK_AFTER = 5.0  # seconds after which mail that could not run is tried again
+LONGEST_STORE_DELAY = 2.0
 
 
 class Actor:
-    """What is kept of a thread while it has mail, a turn or a waiting sender."""
+    """What is kept of a thread while it has a turn here, or waits for one."""
 
-    def __init__(self, thread_id: str, size: int) -> None:
+    delivery: Delivery | None = None
+    rest: anyio.CancelScope | None = None  # while it waits out a delay
+    rests_for = ""  # the message that is to be restarted after it
+    has_mail = False  # whether mail may have come that no delivery has seen
+    version: tuple[int, ...] | None = None  # of its mail, when a poll last listed it
+    store_failures = 0
+
+    def __init__(self, thread_id: str) -> None:
         self.thread_id = thread_id
-        self.mailbox: deque[Envelope] = deque()
-        self.room = anyio.Semaphore(size, fast_acquire=True)
-        self.current: Envelope | None = None
-        self.senders = 0
 
-    @property
-    def busy(self) -> bool:
-        return self.current is not None or bool(self.mailbox)
+
+class _SetAside(NamedTuple):
+    version: tuple[int, ...] | None
+    until: float
+    why: Blocked
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, tasks: anyio.abc.TaskGroup) -> None:
+    def __init__(self, replica: Replica, tasks: anyio.abc.TaskGroup) -> None:
+        self.replica = replica
         self.actors: dict[str, Actor] = {}
-        self.closing = False  # only running turns may send
-        self._closed = False
-        self._settings, self._tasks = settings, tasks
-        self._opener = HANDLING.get()
-        self._context = copy_context()
-        self._context.run(CURRENT.set, None)
-        self._room = anyio.Semaphore(settings.max_pending, fast_acquire=True)
-        self._pending = self._running = 0
+        self.lenders: dict[str, list[Work]] = {}  # the turns here that wait for each thread
+        self.running = 0
+        self._tasks = tasks
         self._line: OrderedDict[Actor, None] = OrderedDict()
-        self._idle = Notifier()
-        self._reports: set[anyio.CancelScope] = set()
-        self._report_by = math.inf
+        self._aside: dict[str, _SetAside] = {}
 
-    def calling_turn(self) -> Envelope | None:
-        """The envelope of this supervisor that the caller works for, directly or by being asked."""
-        envelope = HANDLING.get()
-        while envelope is not None and envelope.supervisor is not self:
-            envelope = envelope.sender
-        return envelope
+    @property
+    def has_room(self) -> bool:
+        return not self._line
 
-    async def post(self, envelope: Envelope) -> None:
-        """Put an envelope into its mailbox, once there is room."""
-        envelope.supervisor = self
-        await checkpoint()
-        name = envelope.thread_id
-        actor = self.actors.get(name)
-        if actor is None:
-            actor = self.actors[name] = Actor(name, self._settings.mailbox_size)
-        actor.senders += 1
-        try:
-            self._admit(actor, envelope)
-            await self._take(actor.room, f"The mailbox of thread {name!r} is full", "mailbox_size")
-            try:
-                await self._take(self._room, "Too many messages are waiting", "max_pending")
-                try:
-                    self._admit(actor, envelope)  # things may have changed during the wait
-                except BaseException:
-                    self._room.release()
-                    raise
-            except BaseException:
-                actor.room.release()
-                raise
-            envelope.done = anyio.Event()
-            actor.mailbox.append(envelope)
-            self._pending += 1
-            running = actor.current
-            if running and running is not HANDLING.get() and envelope.interrupts(running):
-                self.stop(running, "a newer message interrupted it")
-        finally:
-            actor.senders -= 1
-            self._advance(actor)
+    @property
+    def set_aside(self) -> int:
+        return len(self._aside)
 
-    def _admit(self, actor: Actor, envelope: Envelope) -> None:
-        if self._closed or (self.closing and self.calling_turn() is None):
-            raise ActorsClosedError("The actors are shutting down, and take no new message.")
-        if envelope.on_busy == "reject" and actor.busy:
-            raise ThreadBusyError(
-                f"Thread {actor.thread_id!r} is busy with another message. Send this one later, "
-                'or with on_busy="queue".'
-            )
+    def delivery_of(self, thread_id: str) -> Delivery | None:
+        actor = self.actors.get(thread_id)
+        return actor.delivery if actor else None
 
-    async def _take(self, room: anyio.Semaphore, problem: str, setting: str) -> None:
-        try:
-            room.acquire_nowait()
-        except anyio.WouldBlock:
-            # A turn that waited here might be the very one that has to end to make room.
-            if not self._settings.wait_for_room or HANDLING.get() is not self._opener:
-                raise MailboxFullError(f"{problem}. Try again later, or raise {setting}.") from None
-            await room.acquire()
+    def wake(self, thread_id: str, row: MailRow | None = None, stopped: Sequence[str] = ()) -> None:
+        """Have the thread's mailbox looked at, as `row` is new or some messages were stopped."""
+        if self.replica.is_closed:
+            return
+        actor = self.actors.get(thread_id) or self.actors.setdefault(thread_id, Actor(thread_id))
+        actor.has_mail = True
+        if row is not None and row.is_urgent and actor.delivery is not None:
+            actor.delivery.offer(row)
+        interrupts = row is not None and row.on_busy == "interrupt"
+        if actor.rest is not None and (interrupts or actor.rests_for in stopped):
+            actor.rest.cancel()
+        self._advance(actor)
+
+    def wake_if_set_aside(self, thread_id: str) -> None:
+        """A plain run has let the thread go, and may have ended its pause."""
+        if thread_id in self._aside:
+            self.wake(thread_id)
+
+    def hear_of(self, ready: Ready) -> None:
+        aside = self._aside.get(ready.thread_id)
+        is_unchanged = aside and aside.version == ready.version and aside.until > time.monotonic()
+        if ready.is_free and not is_unchanged:
+            if ready.thread_id not in self.actors:
+                self.wake(ready.thread_id)
+            if actor := self.actors.get(ready.thread_id):
+                actor.version = ready.version
+
+    def cannot_run(self, ready: Ready) -> bool:
+        """Whether the thread's mail waits for an answer or for a person, and not for a host."""
+        aside = self._aside.get(ready.thread_id)
+        return aside is not None and not aside.why.is_left_to_others
+
+    def forget_set_aside(self, *, only_old: bool) -> None:
+        old = time.monotonic() - 10 * RECHECK_AFTER
+        self._aside = {
+            thread_id: aside if only_old else aside._replace(until=time.monotonic())
+            for thread_id, aside in self._aside.items()
+            if aside.until > old
+        }
 
     def _advance(self, actor: Actor) -> None:
         """Put an actor whose situation has changed where it now belongs, and fill free slots."""
-        envelope = actor.current
-        if not actor.busy:
-            self._line.pop(actor, None)
-            if not actor.senders:
-                self.actors.pop(actor.thread_id, None)
-        elif envelope is None or envelope.scope is None:
+        if actor.delivery is None and actor.rest is None:
+            lenders = self.lenders.get(actor.thread_id, ())
+            if not actor.has_mail:
+                del self.actors[actor.thread_id]
             # Turns that wait for this actor may hold every slot, so each lends it its own.
-            lenders = (waiting.lender for waiting in actor.mailbox)
-            if lender := next((one for one in lenders if one and one.slot and not one.lent), None):
+            elif lender := next((one for one in lenders if one.slot and not one.lent), None):
                 self._line.pop(actor, None)
                 self._start(actor, lender)
             else:
                 self._line[actor] = None
-        while self._line and self._running < self._settings.max_running:
+        while self._line and self.running < self.replica.settings.max_running:
             self._start(self._line.popitem(last=False)[0], None)
 
-    def _start(self, actor: Actor, lender: Envelope | None) -> None:
-        if actor.current is None:
-            actor.current = actor.mailbox.popleft()
-            actor.room.release()
-        envelope = actor.current
-        envelope.scope = anyio.CancelScope()
+    def _start(self, actor: Actor, lender: Work | None) -> None:
+        delivery = actor.delivery = Delivery(self.replica, actor.thread_id)
+        actor.has_mail = False
         if lender is not None and lender.slot is not None:
-            envelope.slot, lender.lent = lender.slot, True
+            delivery.slot, lender.lent = lender.slot, True
         else:
-            envelope.slot = Slot()
-            self._running += 1
-        envelope.slot.holders += 1
-        self._spawn(self._work, actor, envelope, lender)
+            delivery.slot = Slot()
+            self.running += 1
+        delivery.slot.holders += 1
+        # A task copies the context of its starter, which would be some sender or earlier turn.
+        start = partial(self._tasks.start_soon, name="enfold actor")
+        self.replica.context.copy().run(start, self._work, actor, delivery, lender)
 
-    def _vacate(self, envelope: Envelope, lender: Envelope | None) -> None:
-        slot, envelope.slot = envelope.slot, None
-        if slot is None:
-            return
+    async def _work(self, actor: Actor, delivery: Delivery, lender: Work | None) -> None:
+        try:
+            await delivery.run()
+        finally:
+            actor.delivery = None
+            self._vacate(delivery, lender)
+            self.replica.changed.notify()
+        actor.has_mail |= delivery.has_more
+        if delivery.blocked is None:
+            self._aside.pop(actor.thread_id, None)
+        else:
+            self._set_aside(actor, delivery.blocked)
+        if delivery.store_error is None:
+            actor.store_failures, delay = 0, delivery.delay
+        else:
+            delay = self._note_store_error(actor, delivery.store_error)
+        if delay is not None:
+            actor.rests_for = delivery.turn.lead.id if delivery.turn else ""
+            with anyio.CancelScope() as actor.rest:
+                self._advance(actor)
+                await anyio.sleep(delay)
+            actor.rest, actor.has_mail = None, True
+        self._advance(actor)
+        self.replica.changed.notify()
+
+    def _vacate(self, delivery: Delivery, lender: Work | None) -> None:
+        slot, delivery.slot = delivery.slot, None
+        assert slot is not None
         slot.holders -= 1
-        if not slot.holders:
-            self._running -= 1
+        self.running -= not slot.holders
         if lender is not None:
             lender.lent = False
-            for waiting in lender.borrowers:
-                if not lender.lent and (actor := self.actors.get(waiting.thread_id)):
+            for supervisor, thread_id in lender.asked:
+                actor = self.actors.get(thread_id) if supervisor is self else None
+                if actor in self._line and actor is not None and not lender.lent:
                     self._advance(actor)
 
-    def _spawn(self, function: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
-        # A task copies the context of its starter, which would be some sender or earlier turn.
-        self._context.copy().run(self._tasks.start_soon, function, *args, name="enfold actor")
-
-    async def _work(self, actor: Actor, envelope: Envelope, lender: Envelope | None) -> None:
-        assert envelope.scope is not None
-        for variable, value in (envelope.variables or {}).items():
-            variable.set(value)
-        HANDLING.set(envelope)
-        CALLER.set(envelope.spec.caller)
-        again = False
-        try:
-            with envelope.scope:
-                try:
-                    await checkpoint_if_cancelled()
-                    envelope.result = await envelope.run(partial(self._steer, actor, envelope))
-                except Exception as error:
-                    envelope.error = error
-                    if not self._may_restart(envelope, error):
-                        return
-                    self._settle_joined(envelope)
-                    envelope.error = None
-                    self._vacate(envelope, lender)
-                    self._advance(actor)
-                    await anyio.sleep(self._restart_delay(envelope, error))
-                    again = True
-        except anyio.get_cancelled_exc_class():
-            # Unless the supervisor is being cancelled, a tool let out an asyncio.CancelledError
-            # of its own. Passed on, that would cancel the turns of all other threads.
-            await checkpoint_if_cancelled()
-            envelope.stopped = envelope.stopped or "its task was cancelled"
-        finally:
-            self._vacate(envelope, lender)
-            envelope.scope = None
-            if not again or envelope.stopped:
-                actor.current = None
-                self._settle(envelope)
-            self._advance(actor)
-
-    def _may_restart(self, envelope: Envelope, error: Exception) -> bool:
-        allowed = envelope.told and envelope.restarts < self._settings.max_restarts
-        return allowed and not envelope.stopped and envelope.prepare_restart(error)
-
-    def _restart_delay(self, envelope: Envelope, error: Exception) -> float:
-        log.warning("Restarting thread %r after %s.", envelope.thread_id, type(error).__name__)
-        first = self._settings.restart_delay
-        return min(first * 2.0 ** min(envelope.restarts - 1, 32), max(first, MAX_RESTART_DELAY))
-
-    def _steer(self, actor: Actor, running: Envelope) -> list[Message]:
-        running.begun = True
-        messages: list[Message] = []
-        if not running.stopped:
-            for envelope in [one for one in actor.mailbox if one.can_join(running)]:
-                actor.mailbox.remove(envelope)
-                actor.room.release()
-                running.joined.append(envelope)
-                messages += envelope.messages
-        return messages
-
-    def stop(self, envelope: Envelope, why: str) -> None:
-        """Cancel an envelope's turn, or take it out of its mailbox."""
-        actor = self.actors.get(envelope.thread_id)
-        if actor is None or envelope.done.is_set():
+    def _set_aside(self, actor: Actor, blocked: Blocked) -> None:
+        before = self._aside.get(actor.thread_id)
+        until = time.monotonic() + RECHECK_AFTER
+        self._aside[actor.thread_id] = _SetAside(actor.version, until, blocked)
+        if blocked.stuck is None or blocked.error is None:
             return
-        envelope.stopped = envelope.stopped or why
-        if envelope.scope is not None:
-            envelope.scope.cancel()
-            return
-        if actor.current is envelope:  # it was in line for a restart
-            actor.current = None
-        elif envelope in actor.mailbox:
-            actor.mailbox.remove(envelope)
-            actor.room.release()
-        elif actor.current is not None:  # it is part of another sender's turn, which goes on
-            actor.current.joined.remove(envelope)
-        self._settle(envelope)
-        self._advance(actor)
+        if not (before and before.why.stuck and before.why.stuck.id == blocked.stuck.id):
+            self.replica.reports.report(blocked.stuck, blocked.error)
+        if not blocked.stuck.due:
+            self.give_up_asks(actor.thread_id, ThreadBusyError(str(blocked.error)))
 
-    def stop_thread(self, thread_id: str, why: str, *, queued: bool = True) -> list[Envelope]:
-        if (actor := self.actors.get(thread_id)) is None:
-            return []
-        envelopes = [*actor.mailbox] if queued else []
-        envelopes += [actor.current] if actor.current else []
-        for envelope in envelopes:
-            self.stop(envelope, why)
-        return envelopes
+    def _note_store_error(self, actor: Actor, error: StoreError) -> float:
+        if not actor.store_failures:
+            log.warning("Thread %r waits for the store. %s", actor.thread_id, error)
+        actor.store_failures += 1
+        self.give_up_asks(actor.thread_id, error)
+        return min(0.05 * 2 ** min(actor.store_failures, 10), LONGEST_STORE_DELAY)
 
-    def close(self) -> None:
-        self._closed = True
-        self._report_by = anyio.current_time() + REPORT_GRACE
-        for scope in self._reports:
-            scope.deadline = self._report_by
-        for thread_id in [*self.actors]:
-            self.stop_thread(thread_id, "the actors shut down")
-
-    def _settle(self, envelope: Envelope) -> None:
-        if envelope.result is None and envelope.error is None:
-            envelope.error = TurnCancelledError(
-                f"A turn on thread {envelope.thread_id!r} did not finish: "
-                f"{envelope.stopped or 'the actors shut down'}. If its message is in the history, "
-                "`resume` goes on from there; if not, send it again."
-            )
-        self._settle_joined(envelope)
-        envelope.done.set()
-        if envelope.told and envelope.error is not None:
-            self._spawn(self._report, envelope, envelope.error)
-        else:
-            self._forget()
-
-    def _settle_joined(self, envelope: Envelope) -> None:
-        joined, envelope.joined = envelope.joined, []
-        for other in joined:
-            other.result, other.error = envelope.result, envelope.error
-            self._settle(other)
-
-    async def _report(self, envelope: Envelope, error: Exception) -> None:
-        HANDLING.set(envelope)
-        CALLER.set(envelope.spec.caller)  # `on_error` may send the message again
-        failure, reported = (
-            Failure(envelope.thread_id, error, envelope.messages, envelope.restarts),
-            False,
-        )
-        # Shields the callback, which may be saving the message, from the end of the block.
-        self._reports.add(scope := anyio.CancelScope(deadline=self._report_by, shield=True))
-        try:
-            with scope:
-                if (on_error := self._settings.on_error) is not None:
-                    if inspect.isawaitable(call := on_error(failure)):
-                        await call
-                    reported = True
-        except Exception:
-            log.exception("on_error failed for thread %r.", envelope.thread_id)
-        finally:
-            self._reports.remove(scope)
-            if not reported and isinstance(error, TurnCancelledError):
-                log.warning("%s", error)
-            elif not reported:
-                log.error("A message to thread %r failed.", envelope.thread_id, exc_info=error)
-            self._forget()
-
-    def _forget(self) -> None:
-        self._room.release()
-        self._pending -= 1
-        if not self._pending:
-            self._idle.notify()
-
-    async def drain(self) -> None:
-        await checkpoint()
-        while self._pending:
-            await self._idle.wait()
+    def give_up_asks(self, thread_id: str, error: Exception) -> None:
+        """Their senders get the error. A message with a key goes on, for its sender's retry."""
+        for waiter in [one for one in self.replica.waiters.values() if one.thread_id == thread_id]:
+            envelope = self.replica.envelopes.get(waiter.id)
+            if envelope is not None and envelope.asked and envelope.is_posted:
+                envelope.stopped = "" if envelope.row.digest else "its sender gave up"
+                self.replica.waiters.pop(waiter.id).finish(None, error)

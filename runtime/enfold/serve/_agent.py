@@ -14,7 +14,7 @@ from .._api.requests import RunResult
 from .._launch.event_stream import EventStream
 from .._launch.runner import PreparedRun, describe, new_messages
 from .._values.context import checked_context
-from ..actors import Actors
+from ..actors import Actors, TurnEvents
 from ..agent import Agent
 from ..errors import ContextError, StateError
 from ..events import Interrupt
@@ -146,20 +146,24 @@ class AgentTarget(Target[RunRequest]):
                 return await self.agent.resume(key, request.answers, context=context)
             return await self.agent.run(messages, thread_id=key, context=context, state=state)
 
-    def events(self, request: RunRequest) -> AbstractAsyncContextManager[EventStream[Any]]:
+    def events(
+        self, request: RunRequest
+    ) -> AbstractAsyncContextManager[EventStream[Any] | TurnEvents[Any]]:
         if request.key is None:
             assert request.messages is not None
             return self.agent.stream(request.messages, context=request.context, state=request.state)
         return self._events_on(request.key, request)
 
     @asynccontextmanager
-    async def _events_on(self, key: str, request: RunRequest) -> AsyncIterator[EventStream[Any]]:
+    async def _events_on(
+        self, key: str, request: RunRequest
+    ) -> AsyncIterator[EventStream[Any] | TurnEvents[Any]]:
         async with self.retries.resuming(key, request) as todo:
             with nullcontext() if self._actors.is_open else self._direct.run_on(key):
                 async with self._stream(key, todo) as events:
                     yield events
 
-    def _stream(self, key: str, request: RunRequest) -> EventStream[Any]:
+    def _stream(self, key: str, request: RunRequest) -> EventStream[Any] | TurnEvents[Any]:
         messages, context, state = request.messages, request.context, request.state
         if self._actors.is_open:
             if messages is None:

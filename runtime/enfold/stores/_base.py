@@ -16,7 +16,7 @@ from msgspec import Struct, field
 
 from ..errors import StaleWriterError
 
-Status = Literal["done", "paused", "unfinished"]
+Status = Literal["done", "paused", "unfinished", "cancelled"]
 
 
 class ThreadInfo(Struct, frozen=True):
@@ -35,6 +35,7 @@ class Lease(Struct):
     `seq` numbers the last entry that the holder knows, from 1. `epoch` tells a thread from a
     deleted one of the same id: it is the token of the lease that wrote the first entry.
     `to_delete` says that the holder will only delete the thread, and so needs no entries.
+    `taken_over` says that the holder before never released the thread, as when it was killed.
     """
 
     thread_id: str
@@ -43,6 +44,7 @@ class Lease(Struct):
     token: str = field(default_factory=lambda: os.urandom(12).hex())
     held: bool = False
     to_delete: bool = False
+    taken_over: bool = False
 
 
 def stale(lease: Lease) -> StaleWriterError:

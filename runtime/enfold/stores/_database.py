@@ -16,6 +16,13 @@ class Cursor(Protocol):
     def fetchall(self) -> list[Any]: ...
 
 
+class Undo(Exception):
+    """A job refuses after it has changed something, so its transaction must be rolled back."""
+
+    def __init__(self, refusal: StoreError) -> None:
+        self.refusal = refusal
+
+
 class Database(ABC):
     """One blocking connection, made on first use, that belongs to one worker thread."""
 
@@ -24,6 +31,16 @@ class Database(ABC):
 
     erase = "DELETE FROM enfold_entries"
     """The statement that erases entries, up to its WHERE."""
+
+    erase_contents = "DELETE FROM enfold_contents"
+    """The same for the bodies, outcomes and events of mail."""
+
+    format = 0
+    """As last read. It is behind only while an old store is read with `create=False`."""
+
+    @property
+    def has_mail(self) -> bool:
+        return self.format >= 2
 
     @abstractmethod
     def begin(self, write: bool, deadline: float) -> None:
@@ -36,6 +53,10 @@ class Database(ABC):
     @abstractmethod
     def execute(self, statement: str, values: Sequence[object] = ()) -> Cursor:
         """`?` stands for a value, and `{now}` for the database's clock in milliseconds."""
+
+    @abstractmethod
+    def lock(self, name: bytes) -> None:
+        """Keep other writers that lock this name waiting, until the transaction ends."""
 
     @abstractmethod
     def set_format(self, number: int) -> None:
@@ -55,6 +76,10 @@ class Database(ABC):
     @abstractmethod
     def scrub(self) -> None:
         """Remove the copies that committed deletions left behind, as far as a client can."""
+
+    @abstractmethod
+    def tidy(self) -> None:
+        """Free the room of erased mail, if that is worth it. No transaction is open."""
 
     @abstractmethod
     def explain(self, error: Exception) -> StoreError:

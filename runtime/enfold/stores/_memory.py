@@ -134,7 +134,7 @@ class MemoryStore(Store):
             thread.entries.append(entry)
             thread.size += len(entry)
             thread.status, thread.updated_at = status, time.time()
-            thread.answered |= status != "unfinished"
+            thread.answered |= status in ("done", "paused")
             lease.seq += 1
         if release:
             await self.release(lease)

@@ -32,10 +32,57 @@ ENTRIES = """CREATE TABLE enfold_entries (
     entry {bytes} NOT NULL,
     PRIMARY KEY (thread, seq)
 )"""
+# `MailRow` describes the columns. Mail is open while `expires` is 0, and runs in the order of
+# `place`. `watched` is the time until which a reader elsewhere wants its events.
+MAIL = """CREATE TABLE enfold_mail (
+    id TEXT PRIMARY KEY,
+    thread {bytes} NOT NULL,
+    agent TEXT NOT NULL,
+    place BIGINT NOT NULL,
+    due BIGINT NOT NULL,
+    timer INTEGER NOT NULL,
+    on_busy TEXT NOT NULL,
+    passes INTEGER NOT NULL,
+    urgent INTEGER NOT NULL,
+    keeper TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    keep BIGINT NOT NULL,
+    state TEXT NOT NULL DEFAULT 'waiting',
+    turn TEXT NOT NULL DEFAULT '',
+    stop TEXT NOT NULL DEFAULT '',
+    notes TEXT NOT NULL DEFAULT '',
+    watched BIGINT NOT NULL DEFAULT 0,
+    expires BIGINT NOT NULL DEFAULT 0
+)"""
+# Content has a table of its own, whose rows never move, so that SQLite leaves no copies of it.
+CONTENTS = """CREATE TABLE enfold_contents (
+    mail TEXT,
+    number BIGINT NOT NULL,
+    data {bytes} NOT NULL,
+    PRIMARY KEY (mail, number)
+)"""
+HOSTS = """CREATE TABLE enfold_hosts (
+    id TEXT PRIMARY KEY,
+    agent TEXT NOT NULL,
+    signature TEXT NOT NULL,
+    leaving INTEGER NOT NULL,
+    holder TEXT NOT NULL,
+    expires BIGINT NOT NULL
+)"""
 
 MIGRATIONS = {
     1: [THREADS, ENTRIES],
-    2: ["ALTER TABLE enfold_threads ADD COLUMN writer TEXT NOT NULL DEFAULT ''"],
+    2: [
+        "ALTER TABLE enfold_threads ADD COLUMN writer TEXT NOT NULL DEFAULT ''",
+        MAIL,
+        "CREATE INDEX enfold_mail_thread ON enfold_mail (thread, expires, place)",
+        "CREATE INDEX enfold_mail_due ON enfold_mail (agent, due) WHERE expires = 0",
+        "CREATE INDEX enfold_mail_urgent ON enfold_mail (agent, urgent, due) "
+        "WHERE expires = 0 AND urgent = 1",
+        "CREATE INDEX enfold_mail_expires ON enfold_mail (expires) WHERE expires > 0",
+        CONTENTS,
+        HOSTS,
+    ],
 }
 FORMAT = max(MIGRATIONS)
 

@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import re
+import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -25,8 +26,8 @@ _SETUP_LOCK = int.from_bytes(b"enfold")
 class PostgresStore(SQLStore):
     """Keeps threads in PostgreSQL, for processes on any number of machines.
 
-    The tables `enfold_format`, `enfold_threads` and `enfold_entries` are made on first use, in the
-    first schema of the search path. A lost connection is made again at the next call.
+    Its tables, whose names start with `enfold_`, are made on first use, in the first schema of the
+    search path. A lost connection is made again at the next call.
 
     Args:
         dsn: A `postgresql://` URL or `key=value` pairs, as libpq reads them.
@@ -85,10 +86,11 @@ def _describe(settings: dict[str, Any]) -> str:
     return " ".join(f"{key}={settings[key]}" for key in shown if key in settings)
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def _in_dialect(statement: str) -> bytes:
     key = "BIGINT GENERATED ALWAYS AS IDENTITY"
-    return statement.format(now=_NOW, key=key, bytes="BYTEA").replace("?", "%s").encode()
+    statement = statement.format(now=_NOW, key=key, bytes="BYTEA", greatest="greatest")
+    return statement.replace("?", "%s").encode()
 
 
 class _Postgres(Database):
@@ -119,13 +121,12 @@ class _Postgres(Database):
         ).encode()
         self._connection: Connection | None = None
         self._writing = self._in_doubt = False
-        self._format = 0
 
     def begin(self, write: bool, deadline: float) -> None:
         self._in_doubt, self._writing = False, write
         self._begin_or_connect(deadline)
         # Reading with create=False, as `enfold threads` does, must not shut older replicas out.
-        while self._format < _migrations.FORMAT and (write or self._create):
+        while self.format < _migrations.FORMAT and (write or self._create):
             self._migrate()
 
     def _begin_or_connect(self, deadline: float) -> None:
@@ -142,13 +143,16 @@ class _Postgres(Database):
                 self.close()  # it broke while idle, as in a restart, and nothing is lost
         self._connection = connect(self._settings, deadline)
         self._connection.execute(self._begin, prepare=False)
-        self._format = self._read_format()
-        if not self._format and not self._create:
+        self.format = self._read_format()
+        if not self.format and not self._create:
             raise StoreError(f"There is no store in {self.name}: it has no enfold tables.")
 
     def execute(self, statement: str, values: Sequence[object] = ()) -> Cursor:
         assert self._connection is not None
         return self._connection.execute(_in_dialect(statement), values, binary=True)
+
+    def lock(self, name: bytes) -> None:
+        self.execute("SELECT pg_advisory_xact_lock(?)", (_SETUP_LOCK + 1 + zlib.crc32(name),))
 
     def set_format(self, number: int) -> None:
         if number == 1:
@@ -181,6 +185,9 @@ class _Postgres(Database):
     def scrub(self) -> None:
         """Dead rows, the server's log and its backups are beyond a client's reach."""
 
+    def tidy(self) -> None:
+        """The server's autovacuum does it."""
+
     def _read_format(self) -> int:
         """0 if there are no tables yet."""
         found = self.execute(
@@ -204,10 +211,10 @@ class _Postgres(Database):
         """Run the next migration, unless another connection was quicker, and begin anew."""
         assert self._connection is not None
         self.execute("SELECT pg_advisory_xact_lock(?)", (_SETUP_LOCK,))
-        self._format = self._read_format()
-        if self._format < _migrations.FORMAT:
-            _migrations.migrate(self, self._format + 1)
-            self._format += 1
+        self.format = self._read_format()
+        if self.format < _migrations.FORMAT:
+            _migrations.migrate(self, self.format + 1)
+            self.format += 1
         self._connection.execute(b"COMMIT; " + self._begin, prepare=False)
 
     def explain(self, error: Exception) -> StoreError:
@@ -229,7 +236,7 @@ class _Postgres(Database):
             return StoreTimeoutError(f"{message} {in_doubt}" if self._in_doubt else message)
         if state == "53100":
             remedy = "Free some space on the server, then try again."
-        elif state == "42501" and 0 < self._format < _migrations.FORMAT:
+        elif state == "42501" and 0 < self.format < _migrations.FORMAT:
             remedy = "The store needs an upgrade: open it once as the role that owns its tables."
         elif state == "42501":
             remedy = "Grant this role the enfold tables, and CREATE on the schema for first use."

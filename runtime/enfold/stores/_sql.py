@@ -5,19 +5,27 @@ from __future__ import annotations
 import copy
 import os
 import threading
+import time
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self, TypeVar, TypeVarTuple, cast
 
 from ..errors import StoreTimeoutError
-from . import _tables
-from ._base import Lease, Status, Store, ThreadInfo
+from . import _mail_tables, _tables
+from ._base import Lease, Status, ThreadInfo
 from ._database import Database
 from ._holders import live_tokens
+from ._mail import Mailboxes
+from ._mailboxes import HasMailboxes
+from ._sql_mail import SQLMailboxes
 from ._workers import Job, Kind, Signal, Workers
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+Extra = Callable[[Database, Lease], None]
+
+_TIDY_EVERY = 3600.0
 
 
 class _Use:
@@ -28,9 +36,13 @@ class _Use:
         self.lock = threading.Lock()
         self.users = 0
         self.workers: Workers | None = None
+        self.extras: dict[str, Extra] = {}  # by the token of the lease
+        self.tidy_at = 0.0
 
 
-class SQLStore(Store):
+class SQLStore(HasMailboxes):
+    """The methods that `Store` lacks are for enfold's own tables, such as those of mail."""
+
     keeps_history = True
     _group = 1  # jobs in one transaction
     _size = 1  # connections
@@ -61,7 +73,7 @@ class SQLStore(Store):
         try:
             if self._use.users == 1:
                 # Connect now, so that a wrong file or address is reported where it is opened.
-                await self._read(lambda db: None)
+                await self.query(lambda db: None)
         except BaseException:
             await self._leave()
             raise
@@ -71,37 +83,71 @@ class SQLStore(Store):
         await self._leave()
 
     async def acquire(self, lease: Lease) -> list[bytes] | None:
-        return await self._write("write", _tables.acquire, lease, round(self.lease_ttl * 1000))
+        return await self.write_under_lease(
+            "write", _tables.acquire, lease, round(self.lease_ttl * 1000)
+        )
 
     async def append(
         self, lease: Lease, entry: bytes, status: Status, *, base: bool, release: bool
     ) -> None:
-        await self._write("write", _tables.append, lease, entry, status, base, release)
+        await self.write_under_lease("write", _tables.append, lease, entry, status, base, release)
 
     async def release(self, lease: Lease) -> None:
         # If the database cannot be told, the lease is given up all the same: no longer renewed,
         # it is free at once for this process, and for others when it expires.
         lease.held = False
-        await self._write("write", _tables.release, lease)
+        await self.write_under_lease("write", _tables.release, lease)
 
     async def read(
         self, thread_id: str, *, everything: bool = False
     ) -> tuple[ThreadInfo, list[bytes]] | None:
-        return await self._read(lambda db: _tables.read(db, thread_id, everything))
+        return await self.query(lambda db: _tables.read(db, thread_id, everything))
 
     async def read_entries(self, thread_id: str, numbers: Sequence[int]) -> list[bytes]:
-        return await self._read(lambda db: _tables.read_entries(db, thread_id, numbers))
+        return await self.query(lambda db: _tables.read_entries(db, thread_id, numbers))
 
     async def threads(
         self, *, status: Status | None = None, prefix: str = "", after: str = "", limit: int = 100
     ) -> list[ThreadInfo]:
-        return await self._read(lambda db: _tables.threads(db, status, prefix, after, limit))
+        return await self.query(lambda db: _tables.threads(db, status, prefix, after, limit))
 
     async def prune(self, lease: Lease) -> None:
-        await self._write("erase", _tables.prune, lease)
+        await self.write_under_lease("erase", _prune, lease)
 
     async def delete(self, lease: Lease) -> None:
-        await self._write("erase", _tables.delete, lease)
+        await self.write_under_lease("erase", _delete, lease)
+
+    def mailboxes(self) -> Mailboxes:
+        return SQLMailboxes(self)
+
+    @contextmanager
+    def along_with_next_write(self, lease: Lease, extra: Extra) -> Iterator[None]:
+        """Have `extra` follow the lease's next write, in its transaction, unless that fails."""
+        self._use.extras[lease.token] = extra
+        try:
+            yield
+        finally:
+            self._use.extras.pop(lease.token, None)
+
+    async def transact(self, work: Callable[[Database], T], kind: Kind = "write") -> T:
+        """Run a write that needs no lease, to its end."""
+        done = Signal()
+        job = Job(kind, work, done)
+        workers = self._enter()
+        try:
+            if workers.stalled:
+                await self._try_briefly(workers, job, done)
+            else:
+                workers.submit(job)
+                await done.wait_to_end()
+        finally:
+            await self._leave()
+        return cast(T, _outcome(job))
+
+    async def tidy(self) -> None:
+        if time.monotonic() >= self._use.tidy_at:
+            self._use.tidy_at = time.monotonic() + _TIDY_EVERY
+            await self.transact(lambda db: None, "tidy")
 
     def _enter(self) -> Workers:
         if self._use.pid != os.getpid():
@@ -130,7 +176,7 @@ class SQLStore(Store):
             live_tokens.difference_update(workers.held)
             await workers.aclose()
 
-    async def _read(self, work: Callable[[Database], T]) -> T:
+    async def query(self, work: Callable[[Database], T]) -> T:
         """Run work that changes nothing, and that the caller may therefore abandon."""
         done = Signal()
         job = Job("read", work, done)
@@ -145,16 +191,19 @@ class SQLStore(Store):
             await self._leave()
         return cast(T, _outcome(job))
 
-    async def _write(
+    async def write_under_lease(
         self, kind: Kind, write: Callable[[Database, Lease, *Args], T], lease: Lease, *args: *Args
     ) -> T:
         """Run a write to its end. It works on a copy of the lease, which counts once committed."""
-        draft = lease
+        draft, extra = lease, self._use.extras.pop(lease.token, None)
 
         def work(db: Database) -> T:
             nonlocal draft
             draft = copy.copy(lease)
-            return write(db, draft, *args)
+            result = write(db, draft, *args)
+            if extra is not None:
+                extra(db, draft)
+            return result
 
         done = Signal()
         job = Job(kind, work, done)
@@ -169,6 +218,7 @@ class SQLStore(Store):
         finally:
             if job.committed:
                 lease.held, lease.epoch, lease.seq = draft.held, draft.epoch, draft.seq
+                lease.taken_over = draft.taken_over
             if lease.held:
                 workers.held[lease.token] = lease.thread_id
             else:
@@ -192,6 +242,16 @@ class SQLStore(Store):
                 )
             else:
                 await done.wait_to_end()
+
+
+def _prune(db: Database, lease: Lease) -> None:
+    _tables.prune(db, lease)
+    _mail_tables.erase(db, lease.thread_id, only_outcomes=True)
+
+
+def _delete(db: Database, lease: Lease) -> None:
+    _tables.delete(db, lease)
+    _mail_tables.erase(db, lease.thread_id, only_outcomes=False)
 
 
 def _outcome(job: Job) -> Any:

@@ -61,9 +61,9 @@ class SQLiteStore(SQLStore):
         return _SQLite(self.path, self.create, self.timeout)
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def _in_dialect(statement: str) -> str:
-    return statement.format(now=_NOW, key="INTEGER", bytes="BLOB")
+    return statement.format(now=_NOW, key="INTEGER", bytes="BLOB", greatest="max")
 
 
 def _code(error: Exception) -> int:
@@ -76,19 +76,19 @@ class _SQLite(Database):
     # not even secure_delete clears: their own deletion would then miss those. A row that only
     # shrinks stays where it is.
     erase = "UPDATE enfold_entries SET thread = NULL, entry = x''"
+    erase_contents = "UPDATE enfold_contents SET mail = NULL, data = x''"
 
     def __init__(self, path: Path, create: bool, timeout: float) -> None:
         self.name = str(path)
         self._path, self._create, self._timeout = path, create, timeout
         self._connection: sqlite3.Connection | None = None
         self._busy_timeout = 0  # in milliseconds
-        self._format = 0
 
     def begin(self, write: bool, deadline: float) -> None:
         if self._connection is None:
             self._connect(deadline)
         # Reading with create=False, as `enfold threads` does, must not shut older replicas out.
-        while self._format < _migrations.FORMAT and (write or self._create):
+        while self.format < _migrations.FORMAT and (write or self._create):
             self._migrate(deadline)
         self._wait_until(deadline)
         self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
@@ -105,6 +105,9 @@ class _SQLite(Database):
     def execute(self, statement: str, values: Sequence[object] = ()) -> Cursor:
         assert self._connection is not None
         return self._connection.execute(_in_dialect(statement), values)
+
+    def lock(self, name: bytes) -> None:
+        """A writer has the whole file."""
 
     def set_format(self, number: int) -> None:
         self.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
@@ -130,11 +133,8 @@ class _SQLite(Database):
     def scrub(self) -> None:
         deadline = time.monotonic() + self._timeout
         self._wait_until(deadline)
-        try:
-            self._compact()
-        except sqlite3.OperationalError:  # no room, or locked: the next deletion tries again
-            assert self._connection is not None
-            self._connection.rollback()
+        size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        self._compact("enfold_entries", "thread", _migrations.ENTRIES, size)
         self._wait_until(deadline)
         # SQLite waits for readers and writers here, but not for another checkpoint.
         while self.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
@@ -146,20 +146,29 @@ class _SQLite(Database):
                 )
             time.sleep(0.01)
 
-    def _compact(self) -> None:
+    def tidy(self) -> None:
+        size = "SELECT total(length(data)) FROM enfold_contents"
+        self._compact("enfold_contents", "mail", _migrations.CONTENTS, size)
+
+    def _compact(self, table: str, key: str, definition: str, size: str) -> None:
         """Free the room of erased rows once they are the majority, if that will be quick."""
-        size, erased, rows = self.execute(
-            "SELECT page_count * page_size, "
-            "(SELECT count(*) FROM enfold_entries WHERE thread IS NULL), "
-            "(SELECT max(rowid) FROM enfold_entries) FROM pragma_page_count, pragma_page_size"
-        ).fetchall()[0]
-        if size <= _COMPACT_UP_TO and erased > max(100, (rows or 0) / 2):
-            self.execute("BEGIN IMMEDIATE")
-            self.execute("ALTER TABLE enfold_entries RENAME TO old")
-            self.execute(_migrations.ENTRIES)
-            self.execute("INSERT INTO enfold_entries SELECT * FROM old WHERE thread IS NOT NULL")
-            self.execute("DROP TABLE old")
-            self.commit()
+        assert self._connection is not None
+        try:
+            erased, rows = self.execute(
+                f"SELECT (SELECT count(*) FROM {table} WHERE {key} IS NULL), max(rowid) "
+                f"FROM {table}"
+            ).fetchall()[0]
+            if erased <= max(100, (rows or 0) / 2):
+                return
+            if self.execute(size).fetchall()[0][0] <= _COMPACT_UP_TO:
+                self.execute("BEGIN IMMEDIATE")
+                self.execute(f"ALTER TABLE {table} RENAME TO old")
+                self.execute(definition)
+                self.execute(f"INSERT INTO {table} SELECT * FROM old WHERE {key} IS NOT NULL")
+                self.execute("DROP TABLE old")
+                self.commit()
+        except sqlite3.OperationalError:  # no room, or locked: it is tried again later
+            self._connection.rollback()
 
     def _connect(self, deadline: float) -> None:
         self._connection = sqlite3.connect(
@@ -170,8 +179,8 @@ class _SQLite(Database):
         )
         self._busy_timeout = 0
         self._wait_until(deadline)
-        self._format = self._read_format()  # first of all, so that a foreign file is left as it was
-        empty = not self._format
+        self.format = self._read_format()  # first of all, so that a foreign file is left as it was
+        empty = not self.format
         if empty and not self._create:
             raise StoreError(f"There is no store in {self.name}: the file is empty.")
         self.execute("PRAGMA synchronous = FULL")
@@ -185,10 +194,10 @@ class _SQLite(Database):
         """Run the next migration, unless another process was quicker."""
         self._wait_until(deadline)
         self.execute("BEGIN IMMEDIATE")
-        self._format = self._read_format()
-        if self._format < _migrations.FORMAT:
-            self._format += 1
-            _migrations.migrate(self, self._format)
+        self.format = self._read_format()
+        if self.format < _migrations.FORMAT:
+            self.format += 1
+            _migrations.migrate(self, self.format)
         self.commit()
 
     def _read_format(self) -> int:

@@ -23,11 +23,11 @@ _APPEND = (
     "updated = {now}%s WHERE id = ? AND token = ? AND seq = ?"
 )
 _APPEND_AND_KEEP, _APPEND_AND_FREE = _APPEND % "", _APPEND % f", {_FREE}"
-_ROWS_AT_ONCE = 400  # old SQLite takes 999 parameters
+ROWS_AT_ONCE = 400  # old SQLite takes 999 parameters
 
 
 def acquire(db: Database, lease: Lease, ttl: int) -> list[bytes] | None:
-    thread_id, me = _encode(lease.thread_id), _holders.this_process()
+    thread_id, me = encode_id(lease.thread_id), _holders.this_process()
     row = db.execute(
         "SELECT key, epoch, base, seq, token, holder, expires, {now} "
         "FROM enfold_threads WHERE id = ?",
@@ -61,7 +61,7 @@ def acquire(db: Database, lease: Lease, ttl: int) -> list[bytes] | None:
                 if db.execute(same, (key, start)).fetchone():
                     raise _damaged(db, lease.thread_id)
                 return None
-        epoch = epoch if seq else lease.token
+        epoch, lease.taken_over = epoch if seq else lease.token, token not in ("", lease.token)
         taken = db.execute(
             "UPDATE enfold_threads SET epoch = ?, token = ?, writer = ?, holder = ?, "
             "expires = {now} + ? WHERE key = ? AND seq = ? AND token = ? AND expires = ?",
@@ -76,7 +76,7 @@ def acquire(db: Database, lease: Lease, ttl: int) -> list[bytes] | None:
 def append(
     db: Database, lease: Lease, entry: bytes, status: Status, base: bool, release: bool
 ) -> None:
-    thread_id, seq = _encode(lease.thread_id), lease.seq + 1
+    thread_id, seq = encode_id(lease.thread_id), lease.seq + 1
     moved = db.execute(
         _APPEND_AND_FREE if release else _APPEND_AND_KEEP,
         (seq if base else None, status, thread_id, lease.token, lease.seq),
@@ -92,7 +92,7 @@ def append(
 
 
 def release(db: Database, lease: Lease) -> None:
-    mine = _encode(lease.thread_id), lease.token
+    mine = encode_id(lease.thread_id), lease.token
     free = f"UPDATE enfold_threads SET {_FREE} WHERE id = ? AND token = ? AND seq > 0"
     if not db.execute(free, mine).rowcount:
         db.execute("DELETE FROM enfold_threads WHERE id = ? AND token = ?", mine)
@@ -101,13 +101,13 @@ def release(db: Database, lease: Lease) -> None:
 
 def renew(db: Database, held: Sequence[tuple[str, str]], ttl: int) -> None:
     """Extend the leases, given as (token, thread id), that are still this holder's."""
-    for start in range(0, len(held), _ROWS_AT_ONCE):
-        tokens, ids = zip(*held[start : start + _ROWS_AT_ONCE], strict=True)
+    for start in range(0, len(held), ROWS_AT_ONCE):
+        tokens, ids = zip(*held[start : start + ROWS_AT_ONCE], strict=True)
         marks = ", ".join("?" * len(ids))
         db.execute(
             "UPDATE enfold_threads SET expires = {now} + ? "
             f"WHERE id IN ({marks}) AND token IN ({marks})",
-            (ttl, *map(_encode, ids), *tokens),
+            (ttl, *map(encode_id, ids), *tokens),
         )
 
 
@@ -117,7 +117,7 @@ def read(db: Database, thread_id: str, everything: bool) -> tuple[ThreadInfo, li
         f"SELECT {_INFO}, t.seq - {start} + 1, entry FROM enfold_threads t "
         f"LEFT JOIN enfold_entries e ON thread = key AND e.seq >= {start} "
         "WHERE id = ? AND t.seq > 0 ORDER BY e.seq",
-        (_encode(thread_id),),
+        (encode_id(thread_id),),
     ).fetchall()
     if not rows:
         return None
@@ -129,12 +129,12 @@ def read(db: Database, thread_id: str, everything: bool) -> tuple[ThreadInfo, li
 
 def read_entries(db: Database, thread_id: str, numbers: Sequence[int]) -> list[bytes]:
     entries: list[bytes] = []
-    for start in range(0, len(numbers), _ROWS_AT_ONCE):
-        some = numbers[start : start + _ROWS_AT_ONCE]
+    for start in range(0, len(numbers), ROWS_AT_ONCE):
+        some = numbers[start : start + ROWS_AT_ONCE]
         rows = db.execute(
             "SELECT entry FROM enfold_threads JOIN enfold_entries e ON thread = key "
             f"WHERE id = ? AND e.seq IN ({', '.join('?' * len(some))}) ORDER BY e.seq",
-            (_encode(thread_id), *some),
+            (encode_id(thread_id), *some),
         )
         entries += [entry for (entry,) in rows.fetchall()]
     return entries
@@ -143,11 +143,11 @@ def read_entries(db: Database, thread_id: str, numbers: Sequence[int]) -> list[b
 def threads(
     db: Database, status: Status | None, prefix: str, after: str, limit: int
 ) -> list[ThreadInfo]:
-    lowest = max(_encode(prefix), _encode(after) + b"\0")
+    lowest = max(encode_id(prefix), encode_id(after) + b"\0")
     rows = db.execute(
         f"SELECT {_INFO} FROM enfold_threads t WHERE id >= ? AND id < ? AND seq > 0 "
         "AND status = coalesce(?, status) ORDER BY id LIMIT ?",
-        (lowest, _encode(prefix) + b"\xff", status, min(max(limit, 0), 2**62)),
+        (lowest, encode_id(prefix) + b"\xff", status, min(max(limit, 0), 2**62)),
     )
     return [_info(row) for row in rows.fetchall()]
 
@@ -166,7 +166,7 @@ def delete(db: Database, lease: Lease) -> None:
 
 def _forget_before_base(db: Database, lease: Lease) -> tuple[int, int]:
     """Check the lease by a write, which keeps others out, and return the key and the base."""
-    mine = _encode(lease.thread_id), lease.token
+    mine = encode_id(lease.thread_id), lease.token
     moved = db.execute("UPDATE enfold_threads SET first = base WHERE id = ? AND token = ?", mine)
     if not moved.rowcount:
         raise stale(lease)
@@ -180,12 +180,15 @@ def _is_held(token: str, holder: str, time_left: int) -> bool:
 
 def _info(row: Sequence[Any]) -> ThreadInfo:
     thread_id, status, entries, updated, *lease = row
-    name = thread_id.decode("utf-8", "surrogatepass")
-    return ThreadInfo(name, status, entries, updated / 1000, _is_held(*lease))
+    return ThreadInfo(decode_id(thread_id), status, entries, updated / 1000, _is_held(*lease))
 
 
-def _encode(thread_id: str) -> bytes:
+def encode_id(thread_id: str) -> bytes:
     return thread_id.encode("utf-8", "surrogatepass")
+
+
+def decode_id(thread_id: bytes) -> str:
+    return thread_id.decode("utf-8", "surrogatepass")
 
 
 def _damaged(db: Database, thread_id: str) -> StoreFormatError:

@@ -23,11 +23,11 @@ import anyio.lowlevel
 
 from ..errors import StoreError, StoreTimeoutError
 from . import _tables
-from ._database import Database
+from ._database import Database, Undo
 
 logger = logging.getLogger("enfold.stores")
 
-Kind = Literal["read", "write", "erase"]
+Kind = Literal["read", "write", "erase", "tidy"]
 
 # Seconds after which a group is cut short. Beside a loop that never rests, a worker waits for the
 # GIL at every statement, and would keep other processes locked out and leases unrenewed.
@@ -223,7 +223,7 @@ class Workers:
         except Exception as error:
             db.close()
             if len(jobs) == 1:
-                jobs[0].error = db.explain(error)
+                jobs[0].error = error.refusal if isinstance(error, Undo) else db.explain(error)
                 return
             # One job, such as an entry too large for the disk, must not fail the others.
             half = len(jobs) // 2
@@ -237,6 +237,9 @@ class Workers:
             self._stalled_until = -math.inf
         for job in jobs:
             job.committed = job.error is None
+        if any(job.kind == "tidy" for job in jobs):
+            with contextlib.suppress(Exception):  # a failing database is reported by other jobs
+                db.tidy()
         if erasures := [job for job in jobs if job.kind == "erase" and job.committed]:
             try:
                 db.scrub()

@@ -1,0 +1,86 @@
+"""Telling `on_error`, or the log, of a message that nobody waits for and that did not finish."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import math
+from collections.abc import Callable
+from contextvars import Context
+
+import anyio
+import anyio.abc
+from msgspec import Struct
+
+from .._api.run import CALLER
+from .._journal.mail import body_of, notes_of
+from .._support.notifier import Notifier
+from ..messages import Message
+from ..stores._mail import MailRow
+from ._envelopes import HANDLING, Work
+from ._errors import MessageStuckError, TurnCancelledError
+
+log = logging.getLogger("enfold.actors")
+
+REPORT_GRACE = 5.0  # seconds for `on_error` to hear of what shutdown cancelled
+
+
+class Failure(Struct, frozen=True):
+    """A message sent by `tell` that did not finish. `id` is that of its receipt."""
+
+    thread_id: str
+    error: Exception
+    messages: list[Message]
+    restarts: int = 0
+    id: str = ""
+
+
+class Reports:
+    def __init__(
+        self,
+        on_error: Callable[[Failure], object] | None,
+        tasks: anyio.abc.TaskGroup,
+        context: Context,
+        host_id: str,
+        changed: Notifier,
+    ) -> None:
+        self.pending = 0
+        self._on_error, self._tasks, self._context = on_error, tasks, context
+        self._host_id, self._changed = host_id, changed
+        self._scopes: set[anyio.CancelScope] = set()
+        self._deadline = math.inf
+
+    def report(self, row: MailRow, error: Exception) -> None:
+        body = body_of(row)
+        failure = Failure(row.thread_id, error, body.messages, notes_of(row).restarts, row.id)
+        self.pending += 1
+        # A task copies the context of its starter, which would be some sender or turn.
+        self._context.copy().run(self._tasks.start_soon, self._tell, failure, body.caller)
+
+    def hurry(self) -> None:
+        self._deadline = anyio.current_time() + REPORT_GRACE
+        for scope in self._scopes:
+            scope.deadline = self._deadline
+
+    async def _tell(self, failure: Failure, caller: str | None) -> None:
+        HANDLING.set(Work(self._host_id, failure.thread_id))
+        CALLER.set(caller)  # `on_error` may send the message again
+        error, is_handled = failure.error, False
+        # Shields the callback, which may be saving the message, from the end of the block.
+        self._scopes.add(scope := anyio.CancelScope(deadline=self._deadline, shield=True))
+        try:
+            with scope:
+                if self._on_error is not None:
+                    if inspect.isawaitable(call := self._on_error(failure)):
+                        await call
+                    is_handled = True
+        except Exception:
+            log.exception("on_error failed for thread %r.", failure.thread_id)
+        finally:
+            self._scopes.remove(scope)
+            if not is_handled and isinstance(error, TurnCancelledError | MessageStuckError):
+                log.warning("%s", error)
+            elif not is_handled:
+                log.error("A message to thread %r failed.", failure.thread_id, exc_info=error)
+            self.pending -= 1
+            self._changed.notify()

@@ -1,0 +1,226 @@
+"""The statements that read and write mail in the SQL stores. `_tables` says how they are run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec import structs
+
+from ._base import Lease, stale
+from ._database import Database, Undo
+from ._mail import (
+    CLAIMED_AT_ONCE,
+    KEYED,
+    EventBatch,
+    Listing,
+    MailChanges,
+    MailRow,
+    Refusal,
+    refusal_of,
+    withdrawn,
+)
+from ._tables import ROWS_AT_ONCE, decode_id, encode_id
+
+BODY, OUTCOME = 0, 1  # numbers in enfold_contents; batches of events follow
+
+_CONTENT = "(SELECT data FROM enfold_contents WHERE mail = m.id AND number = %d)"
+_ROW = (
+    f"SELECT id, thread, agent, {_CONTENT % BODY}, timer * due, on_busy, passes, keeper, digest, "
+    "keep, state, turn, stop, notes, %s FROM enfold_mail m"
+)
+_OPEN_ROW, _ANY_ROW = _ROW % "NULL", _ROW % (_CONTENT % OUTCOME)
+_DUE = "expires = 0 AND (timer = 0 OR due <= {now})"
+_CLAIM = f"{_OPEN_ROW} WHERE thread = ? AND agent = ? AND {_DUE}"
+_LISTINGS = {
+    "due": _DUE,
+    "timers": "expires = 0 AND timer = 1 AND due > {now}",
+    "parked": "expires > 0 AND state = 'parked'",
+}
+
+
+def post(db: Database, mail: MailRow, size: int) -> MailRow | Refusal:
+    thread = encode_id(mail.thread_id)
+    db.lock(thread)
+    if mail.id.startswith(KEYED) and (found := get(db, [mail.id])):
+        return found[0]
+    refusal, last_place = _room(db, mail, size, passing_only=False)
+    # Mail that waits behind a pause must not keep out the answer that ends the pause.
+    paused = "SELECT 1 FROM enfold_threads WHERE id = ? AND status = 'paused'"
+    if refusal and mail.passes_pause and db.execute(paused, (thread,)).fetchone():
+        refusal, _ = _room(db, mail, size, passing_only=True)
+    if refusal is None:
+        _insert(db, mail, last_place)
+    return refusal or mail
+
+
+def _room(
+    db: Database, mail: MailRow, size: int, *, passing_only: bool
+) -> tuple[Refusal | None, int]:
+    """Why there is no room, if there is none, and the place that the message must follow."""
+    due = round(mail.due * 1000)
+    waiting, running, last_place = db.execute(
+        "SELECT count(CASE WHEN state = 'waiting' AND passes >= ? THEN 1 END), "
+        "count(CASE WHEN state = 'running' THEN 1 END), "
+        "max(CASE WHEN timer = 0 OR due = ? THEN place END) FROM enfold_mail "
+        "WHERE thread = ? AND expires = 0 AND (timer = ? OR state = 'running')",
+        (int(passing_only), due, encode_id(mail.thread_id), int(bool(due))),
+    ).fetchone()
+    return refusal_of(mail, size, waiting, running), last_place or 0
+
+
+def _insert(db: Database, mail: MailRow, last_place: int) -> None:
+    """A place is a time in microseconds, and follows the last one even if the clock goes back."""
+    due = round(mail.due * 1000) or None
+    db.execute(
+        "INSERT INTO enfold_mail (id, thread, agent, place, due, timer, on_busy, passes, urgent, "
+        "keeper, digest, keep) VALUES (?, ?, ?, {greatest}(coalesce(?, {now}) * 1000, ?), "
+        "coalesce(?, {now}), ?, ?, ?, ?, ?, ?, ?)",
+        (
+            *(mail.id, encode_id(mail.thread_id), mail.agent, due, last_place + 1, due),
+            *(int(bool(due)), mail.on_busy, int(mail.passes_pause), int(mail.is_urgent)),
+            *(mail.keeper, mail.digest, round(mail.keep * 1000)),
+        ),
+    )
+    _put(db, mail.id, BODY, mail.body)
+
+
+def get(db: Database, ids: Sequence[str]) -> list[MailRow]:
+    rows: list[Any] = []
+    for some, marks in in_groups(ids):
+        rows += db.execute(f"{_ANY_ROW} WHERE id IN ({marks})", some).fetchall()
+    return [*map(_row, rows)]
+
+
+def find(
+    db: Database, what: Listing, agent: str | None, thread_id: str | None, limit: int
+) -> list[MailRow]:
+    where, values = _LISTINGS[what], list[object]()
+    for column, value in ("agent", agent), ("thread", thread_id and encode_id(thread_id)):
+        if value is not None:
+            where, values = f"{where} AND {column} = ?", [*values, value]
+    rows = db.execute(f"{_ANY_ROW} WHERE {where} ORDER BY place, id LIMIT ?", (*values, limit))
+    return [*map(_row, rows.fetchall())]
+
+
+def stop(db: Database, ids: Sequence[str], why: str, outcome: bytes, force: bool) -> list[MailRow]:
+    ended = []
+    for mail in sorted(get(db, ids), key=lambda mail: mail.id):
+        if _end(db, structs.replace(mail, state="ended", outcome=outcome), only_waiting=not force):
+            ended.append(mail)
+        else:
+            db.execute(
+                "UPDATE enfold_mail SET stop = ?, urgent = 1 "
+                "WHERE id = ? AND expires = 0 AND turn = id",
+                (why, mail.id),
+            )
+    return ended
+
+
+def revive(db: Database, mail: MailRow) -> None:
+    changed = db.execute(
+        "UPDATE enfold_mail SET agent = ?, keeper = ?, state = ?, notes = ?, keep = ?, "
+        "expires = 0 WHERE id = ? AND state IN ('parked', ?)",
+        (mail.agent, mail.keeper, mail.state, mail.notes, round(mail.keep * 1000), mail.id,
+         mail.state),
+    )  # fmt: skip
+    if changed.rowcount:
+        db.execute(f"{db.erase_contents} WHERE mail = ? AND number <= ?", (mail.id, OUTCOME))
+        _put(db, mail.id, BODY, mail.body)
+
+
+def claimed(db: Database, thread_id: str, agent: str) -> list[MailRow]:
+    values = encode_id(thread_id), agent
+    rows = db.execute(f"{_CLAIM} ORDER BY place LIMIT {CLAIMED_AT_ONCE}", values).fetchall()
+    if len(rows) == CLAIMED_AT_ONCE:
+        first = {row[0] for row in rows}
+        others = f"{_CLAIM} AND (urgent = 1 OR state = 'running') ORDER BY place"
+        rows += [row for row in db.execute(others, values).fetchall() if row[0] not in first]
+    return [*map(_row, rows)]
+
+
+def check_lease(db: Database, lease: Lease) -> None:
+    """Check it by a write, which keeps others out until the commit."""
+    held = "UPDATE enfold_threads SET token = token WHERE id = ? AND token = ?"
+    if not db.execute(held, (encode_id(lease.thread_id), lease.token)).rowcount:
+        raise stale(lease)
+
+
+def change(db: Database, changes: MailChanges) -> None:
+    for mail in changes.save:
+        if not mail.is_open:
+            _end(db, mail, only_waiting=False)
+            continue
+        saved = db.execute(
+            "UPDATE enfold_mail SET state = ?, turn = ?, keeper = ?, notes = ? "
+            "WHERE id = ? AND expires = 0",
+            (mail.state, mail.turn, mail.keeper, mail.notes, mail.id),
+        )
+        if not saved.rowcount and mail.state == "running":
+            raise Undo(withdrawn(mail))
+    for id in changes.drop:
+        if db.execute("DELETE FROM enfold_mail WHERE id = ? AND state = 'waiting'", (id,)).rowcount:
+            db.execute(f"{db.erase_contents} WHERE mail = ?", (id,))
+    for mail in changes.add:
+        _insert(db, mail, 0)
+    if changes.events is not None:
+        _put_events(db, changes.events)
+
+
+def _end(db: Database, mail: MailRow, *, only_waiting: bool) -> bool:
+    ended = db.execute(
+        "UPDATE enfold_mail SET state = ?, turn = ?, notes = ?, expires = {now} + ? "
+        "WHERE id = ? AND state IN ('waiting', ?)",
+        (mail.state, mail.turn, mail.notes, round(mail.keep * 1000), mail.id,
+         "waiting" if only_waiting else "running"),
+    )  # fmt: skip
+    if ended.rowcount:
+        if mail.state != "parked":
+            db.execute(f"{db.erase_contents} WHERE mail = ? AND number = ?", (mail.id, BODY))
+        _put(db, mail.id, OUTCOME, mail.outcome)
+    return bool(ended.rowcount)
+
+
+def write_events(db: Database, batches: Sequence[EventBatch]) -> None:
+    for batch in sorted(batches):
+        held = "UPDATE enfold_threads SET token = token WHERE id = ? AND token = ?"
+        if db.execute(held, (encode_id(batch.thread_id), batch.token)).rowcount:
+            _put_events(db, batch)
+
+
+def _put_events(db: Database, batch: EventBatch) -> None:
+    newest = "SELECT max(number) FROM enfold_contents WHERE mail = ?"
+    number = max(db.execute(newest, (batch.turn,)).fetchone()[0] or 0, OUTCOME) + 1
+    if batch.replaces:
+        db.execute(f"{db.erase_contents} WHERE mail = ? AND number > ?", (batch.turn, OUTCOME))
+    _put(db, batch.turn, number, batch.data)
+
+
+def erase(db: Database, thread_id: str, only_outcomes: bool) -> None:
+    thread = encode_id(thread_id)
+    db.lock(thread)
+    which = "thread = ? AND state = 'ended'" if only_outcomes else "thread = ?"
+    ids = f"SELECT id FROM enfold_mail WHERE {which}"
+    db.execute(f"{db.erase_contents} WHERE mail IN ({ids})", (thread,))
+    if not only_outcomes:
+        db.execute("DELETE FROM enfold_mail WHERE thread = ?", (thread,))
+
+
+def _put(db: Database, id: str, number: int, data: bytes) -> None:
+    db.execute("INSERT INTO enfold_contents VALUES (?, ?, ?)", (id, number, data))
+
+
+def in_groups(ids: Sequence[str]) -> Iterator[tuple[Sequence[str], str]]:
+    """Some of the ids at a time, with their placeholders."""
+    for start in range(0, len(ids), ROWS_AT_ONCE):
+        some = ids[start : start + ROWS_AT_ONCE]
+        yield some, ", ".join("?" * len(some))
+
+
+def _row(row: Sequence[Any]) -> MailRow:
+    id, thread, agent, body, due, on_busy, passes, keeper, digest, keep, *progress, outcome = row
+    state, turn, stop, notes = progress
+    return MailRow(
+        id, decode_id(thread), agent, body or b"", due / 1000, on_busy, bool(passes), keeper,
+        digest, keep / 1000, state, turn, stop, notes, outcome or b"",
+    )  # fmt: skip
