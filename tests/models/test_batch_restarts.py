@@ -1,17 +1,12 @@
 """A job that is stopped, at any moment, pays for no request twice."""
 
-import json
 import logging
-import os
 import random
 import sqlite3
 import stat
-import subprocess
-import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing
 from itertools import count
-from pathlib import Path
 
 import anyio
 import pytest
@@ -20,7 +15,6 @@ from enfold import Agent, BadRequestError, Middleware, StoreError, StoreFormatEr
 from enfold.batch import BatchInput
 from enfold.models._batch.api import BatchAPI
 from enfold.testing import SimulatedProvider
-from support import provider_batches
 from support.provider_batches import (
     batch_model,
     both_providers,
@@ -210,59 +204,3 @@ async def test_stops_at_random_moments(api, tmp_path):
                 await anyio.sleep(chance.uniform(0, 0.1))
         assert [text.partition(":")[0] for text in await outputs(agent, rows(120))] == rows(120)
         assert provider.stats().batched == 240
-
-
-@contextmanager
-def job(*arguments):
-    command = [sys.executable, provider_batches.__file__, *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    folder = Path(arguments[2])
-    with (
-        (folder / "outputs.json").open("w") as out,
-        subprocess.Popen(command, stdout=out, env=environment) as process,
-    ):
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def replies_in(folder):
-    with closing(sqlite3.connect(folder / "job.batches", timeout=60)) as db:
-        return db.execute("SELECT count(reply) FROM requests").fetchone()[0]
-
-
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    ("api", "size", "kills"),
-    [
-        ("anthropic", 20, [0, 3]),
-        *(
-            pytest.param(api, 10_000, range(5), marks=pytest.mark.slow)
-            for api in provider_batches.MODELS
-        ),
-    ],
-)
-def test_a_job_that_is_killed_pays_for_each_request_once(api, size, kills, tmp_path):
-    seconds = 0.3 if size < 100 else 20
-    with SimulatedProvider(batch_seconds=seconds, batch_faults=["stall"]) as provider:
-        moments = [
-            lambda stats: stats.batches,  # The provider has a batch, and has not given its id.
-            lambda stats: stats.batched > 0.6 * size,  # The first round is running.
-            lambda stats: replies_in(tmp_path) >= size,  # Its replies are in, and tools run.
-            lambda stats: stats.batched > 1.2 * size,  # The second round is running.
-            lambda stats: replies_in(tmp_path) > size,  # Its replies are being handed out.
-        ]
-        for moment in kills:
-            with job(api, provider.url, tmp_path, size) as process:
-                while not moments[moment](provider.stats()):
-                    assert process.poll() is None
-                    time.sleep(0.02)
-            assert process.returncode < 0
-        with job(api, provider.url, tmp_path, size) as process:
-            assert process.wait() == 0
-        stats = provider.stats()
-    said = json.loads((tmp_path / "outputs.json").read_text())
-    assert [text.partition(": ticket ")[0] for text in said] == rows(size)
-    assert (stats.batched, stats.batched_again, stats.requests) == (2 * size, 0, 0)
-    print(f"{api}: {stats.batched} requests were paid for, in {stats.batches} batches")

@@ -30,8 +30,8 @@ from support.provider_batches import (
     MODELS,
     batch_model,
     both_providers,
+    draw_ticket,
     on_trio,
-    open_ticket,
     outputs,
     rows,
     run_all,
@@ -265,7 +265,7 @@ async def test_it_costs_half_wherever_cost_is_counted(prices, tmp_path):
 @on_trio
 async def test_tools_without_stored_threads_are_refused_before_anything_is_paid(tmp_path):
     async with SimulatedProvider() as provider:
-        agent = Agent(batch_model("chat", provider.url, tmp_path), tools=[open_ticket])
+        agent = Agent(batch_model("chat", provider.url, tmp_path), tools=[draw_ticket])
         with pytest.raises(StoreError, match="Give the agent a store"):
             await agent.run("hi", thread_id="in memory")
         assert provider.stats().batches == 0

@@ -1,11 +1,6 @@
-"""Models on the simulated batch APIs, and a two-round agent whose tool never says the same twice.
+"""Models on the simulated batch APIs, and an agent whose tool never says the same twice."""
 
-As a script, it runs that agent: provider_batches.py API URL FOLDER ROWS
-"""
-
-import json
 import os
-import sys
 from pathlib import Path
 
 import anyio
@@ -35,14 +30,14 @@ def batch_model(api, url, folder, gather=0.03, poll_interval=0.02, **options):
     return BatchModel(model, record, gather=gather, poll_interval=poll_interval)
 
 
-@tool
-async def open_ticket(subject: str) -> str:
-    """Open a ticket."""
+@tool(idempotent=True)
+async def draw_ticket(subject: str) -> str:
+    """Get a ticket with a random number."""
     return f"{subject}: ticket {os.urandom(6).hex()}"
 
 
 def ticket_agent(model, folder, **settings):
-    return Agent(model, tools=[open_ticket], store=SQLiteStore(Path(folder) / "t.db"), **settings)
+    return Agent(model, tools=[draw_ticket], store=SQLiteStore(Path(folder) / "t.db"), **settings)
 
 
 def rows(count):
@@ -70,9 +65,3 @@ async def stop_when(condition, agent, inputs):
     """Begin a batch, and leave it once the condition holds."""
     async with agent.batch(inputs):
         await until(condition)
-
-
-if __name__ == "__main__":
-    api, url, folder, count = sys.argv[1:]
-    agent = ticket_agent(batch_model(api, url, folder, 0.2, 0.1), folder)
-    print(json.dumps(anyio.run(outputs, agent, rows(int(count)))))

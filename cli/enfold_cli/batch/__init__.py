@@ -17,6 +17,7 @@ from ._dry_run import dry_run
 from ._job import complete, open_job
 from ._options import add_arguments
 from ._progress import Progress
+from ._provider_batch import cancel_batches, reporting_batches, with_provider_batch
 from ._runner import Runner
 
 __all__ = ["add_arguments", "main"]
@@ -26,14 +27,18 @@ FAILED, UNFINISHED = 1, 3
 
 def main(args: argparse.Namespace) -> int:
     complete(args)
-    agent = build_agent(args)
-    options = batch_options(args, agent)
     try:
+        agent = with_provider_batch(build_agent(args), args)
+        if args.cancel_batches:
+            cancel_batches(agent, args)
+            return 0
+        options = batch_options(args, agent)
         with open_job(args, agent) as job:
             if args.dry_run:
                 dry_run(job, options.get("price"), args.settings)
                 return 0
-            return _run(args, job, options)
+            with reporting_batches(agent, args):
+                return _run(args, job, options)
     except TableError as error:
         raise UsageError(str(error)) from None
 

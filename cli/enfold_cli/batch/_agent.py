@@ -68,7 +68,7 @@ def _middleware(args: argparse.Namespace, model: Model) -> list[Middleware]:
 
 def batch_options(args: argparse.Namespace, agent: Agent[Any]) -> EngineOptions:
     options = EngineOptions(
-        concurrency=args.concurrency,
+        concurrency=args.concurrency or (10_000 if agent.model.batched else 16),
         timeout=args.timeout,
         max_failure_rate=None if args.keep_going else 0.5,
         max_cost=args.max_cost,

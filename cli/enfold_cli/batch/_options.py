@@ -13,6 +13,7 @@ from .._arguments import json_of, number_of
 from .._loading import TARGET_HELP
 from .._loops import add_loop_option
 from ._agent import MODEL_RETRIES
+from ._provider_batch import add_provider_batch_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-row-size", type=count, default=1_000_000, metavar="N", help="default: 1,000,000")
 
     add = parser.add_argument_group("limits").add_argument
-    add("--concurrency", type=count, default=16, metavar="N", help="rows in flight (default: 16)")
+    add(
+        "--concurrency",
+        type=count,
+        metavar="N",
+        help="rows in flight (default: 16, or 10,000 with --provider-batch)",
+    )
     add("--requests-per-minute", "--rpm", type=amount, metavar="N", help="for the whole job")
     add("--tokens-per-minute", "--tpm", type=amount, metavar="N", help="for the whole job")
     add("--max-cost", type=amount, metavar="DOLLARS", help="start no row once this is spent")
@@ -69,6 +75,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--keep-going", action="store_true", help="do not stop when most rows fail")
     add("--store", help="keep the rows' threads in this SQLite file or postgresql:// DSN")
     add("--no-threads", action="store_true", help="give rows no thread, so they cannot pause")
+
+    add_provider_batch_arguments(parser)
 
     add = parser.add_argument_group("scaling out, with enfold[dask]").add_argument
     add("--workers", type=count, metavar="N", help="processes to run the rows in")

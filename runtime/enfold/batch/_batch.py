@@ -120,7 +120,8 @@ class Batch(Generic[OutputT]):
                 "max_cost needs prices. Pass price=lambda model, usage: cost_of(usage, model), "
                 "with cost_of from enfold_middleware; or use token_budget."
             )
-        self._cap = SpendingCap(max_cost, token_budget) if max_cost or token_budget else None
+        is_capped = max_cost or token_budget
+        self._cap = SpendingCap(max_cost, token_budget, agent.model.batched) if is_capped else None
         self._executor: _Executor
         if workers is None and scheduler is None:
             if build is not None:

@@ -13,13 +13,15 @@ class SpendingCap:
     Each item in flight is assumed to cost as much as the most expensive so far, and no more are in
     flight than have succeeded. So a batch exceeds its cap by at most one item, unless items become
     more expensive toward the end.
+
+    With a `batched` model each step up takes hours, so each success allows 30 items in flight.
     """
 
-    def __init__(self, max_cost: float | None, token_budget: int | None) -> None:
+    def __init__(self, max_cost: float | None, token_budget: int | None, batched: bool) -> None:
         self.cost, self.tokens = 0.0, 0  # spent so far
         self._max_cost, self._token_budget = max_cost, token_budget
         self._most_cost, self._most_tokens = 0.0, 0
-        self._succeeded = 0
+        self._succeeded, self._growth = 0, 30 if batched else 1
         self._unpriced = False
 
     def note(self, item: BatchItem[Any]) -> None:
@@ -44,7 +46,7 @@ class SpendingCap:
                 f"Stopped at the cap of {budget:,} tokens. To go on, raise token_budget."
             )
         return not in_flight or (
-            in_flight < self._succeeded
+            in_flight < self._growth * self._succeeded
             and (max_cost is None or self.cost + items * self._most_cost <= max_cost)
             and (budget is None or self.tokens + items * self._most_tokens <= budget)
         )

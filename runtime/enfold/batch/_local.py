@@ -19,7 +19,7 @@ from .._run.spec import RunSpec
 from .._support.concurrency import task_group
 from ..messages import NO_USAGE
 from ._items import BatchError, BatchInput, BatchItem, Finish, Price, error_of
-from ._job_threads import JobThreads
+from ._provider_batches import JobThreads
 from ._retry import take_back_reply
 
 _KEY = "batch_key"  # in a thread's state: the key of the last input that had one

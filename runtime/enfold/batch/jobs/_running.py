@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Any, Unpack
 
 import anyio
@@ -11,8 +11,10 @@ import anyio
 from ..._api.requests import OutputT
 from ..._support.concurrency import run_to_end, task_group
 from ..._support.notifier import Notifier
+from ...errors import StoreError
 from .._batch import Batch, EngineOptions
 from .._items import BatchItem
+from .._provider_batches import batch_model_of
 from ._job import Job
 
 _UNWRITTEN = 4096  # No row starts while more results than this wait for the disk.
@@ -63,6 +65,15 @@ class JobBatch(Batch[OutputT]):
                 log.add(position, line)
             if not self._write_failed:  # Or else more lines would follow a torn one.
                 await self._flush()
+        await self._forget_replies()
+
+    async def _forget_replies(self) -> None:
+        """Once every row has a result, a `BatchModel` must ask anew for one that is run again."""
+        job, model = self.job, batch_model_of(self.job.agent)
+        if model is not None and job.output is not None and job.totals.rows == job.rows.count:
+            await self._in_thread(lambda: job.log.write(b"", sync=True))
+            with suppress(StoreError):  # Another job is using the record, and may need them.
+                await model.forget()
 
     async def _write(self) -> None:
         while True:

@@ -1,4 +1,4 @@
-"""Threads for the inputs of a `BatchModel`'s job, so that a restart resumes each of them."""
+"""What a batch does for a `BatchModel`: it gives inputs threads, so that a restart resumes them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,15 @@ from .._api.model import WrappedModel
 from .._api.tool import Tool
 from .._launch.runner import Runnable, new_messages
 from ._items import BatchInput
+
+
+def batch_model_of(agent: Runnable) -> models.BatchModel | None:
+    model = agent.model
+    while isinstance(model, WrappedModel) and model.batched:
+        if isinstance(model, models.BatchModel):
+            return model
+        model = model.model
+    return None
 
 
 class JobThreads:
@@ -36,12 +45,8 @@ class JobThreads:
 
     @classmethod
     def of(cls, agent: Runnable) -> JobThreads | None:
-        model = agent.model
-        while isinstance(model, WrappedModel) and model.batched:
-            if isinstance(model, models.BatchModel):
-                return cls(agent, model) if agent.store.durable else None
-            model = model.model
-        return None
+        model = batch_model_of(agent)
+        return cls(agent, model) if model is not None and agent.store.durable else None
 
     async def with_thread(self, given: BatchInput) -> BatchInput:
         if given.key is not None:
