@@ -113,3 +113,27 @@ async def test_openais_models_get_the_history_as_it_is(server):
     history = [UserMessage("A"), UserMessage("B"), SystemMessage("C"), AssistantMessage("D")]
     await model_for("openai-chat", server.url, "gpt-5.2").ask(history, system_prompt="S")
     assert roles(server.sent) == "suusa"
+
+
+@pytest.mark.parametrize(
+    ("name", "order"), [("google/gemma-2-9b-it", "u"), ("gemma2:9b", "u"), ("gemma-3-27b", "su")]
+)
+async def test_a_template_without_a_system_role_gets_the_prompt_from_the_user(server, name, order):
+    server.answer(reply("openai-chat", "Fine."))
+    await model_for("openai-chat", server.url, name).ask("Hi", system_prompt="Be brief.")
+    assert roles(server.sent) == order
+    assert server.sent["messages"][0]["content"].startswith("Be brief.")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reasoning"),
+    [("qwen2.5-7b", "", None), ("deepseek-v4-pro", "", ""), ("claude-sonnet-5", None, None)],
+)
+async def test_the_fields_of_a_reply_that_a_server_insists_on(server, name, content, reasoning):
+    server.answer(reply("openai-chat", "Fine."))
+    call = AssistantMessage("", [ToolCall("a", "look")])
+    history = [UserMessage("Hi"), call, ToolMessage("No.", "a"), AssistantMessage("No.")]
+    await model_for("openai-chat", server.url, name).ask([*history, UserMessage("Why?")])
+    replies = [message for message in server.sent["messages"] if message["role"] == "assistant"]
+    assert replies[0]["content"] == content
+    assert [message.get("reasoning_content") for message in replies] == [reasoning] * 2

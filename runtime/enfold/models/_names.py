@@ -57,12 +57,11 @@ def _named(model: str) -> Model:
     if name and provider in addresses():
         from ._openai.model import OpenAIChat, OpenAIResponses
 
-        responses = OpenAIResponses(name, provider=provider)
-        if provider != prefix or (
-            responses.traits.needs_responses and _serves_both(responses.base_url)
-        ):
-            return responses
-        return OpenAIChat(name, provider=provider)
+        if provider == prefix:
+            chat = OpenAIChat(name, provider=provider)
+            if not (chat.traits.needs_responses and _serves_both(chat.base_url)):
+                return chat
+        return OpenAIResponses(name, provider=provider)
     known = ", ".join(sorted([*addresses(), "anthropic", "bedrock", "openai-responses"]))
     raise ValueError(
         f'Unknown model {model!r}. Write "local", or "PROVIDER:NAME" as in "openai:gpt-5.5", with '

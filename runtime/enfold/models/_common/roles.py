@@ -17,7 +17,12 @@ def in_order(
     system_prompt: str | None, messages: list[Message], traits: Traits
 ) -> tuple[str | None, list[Message]]:
     """The system prompt and the messages, within the model's rules."""
-    if traits.alternating_roles:
+    if traits.system_role and traits.alternating_roles and _is_in_order(messages):
+        return system_prompt, messages
+    if not traits.system_role:
+        opening = [UserMessage(system_prompt)] if system_prompt else []
+        system_prompt, messages = None, _alternating([*opening, *messages])
+    elif traits.alternating_roles:
         leading = next((n for n, m in enumerate(messages) if m.role != "system"), len(messages))
         texts = [system_prompt, *(message.text for message in messages[:leading])]
         system_prompt = "\n\n".join(filter(None, texts))
@@ -29,6 +34,13 @@ def in_order(
         if last is None or isinstance(last, AssistantMessage):
             messages = [*messages, UserMessage(GO_ON)]
     return system_prompt, messages
+
+
+def _is_in_order(messages: list[Message]) -> bool:
+    """Nearly every history is, and finding that out takes a fraction of the time of ordering it."""
+    roles = "".join([m.role[0] if m.content or _says_something(m) else "-" for m in messages])
+    breaches = ("s", "-", "uu", "aa", "tu")
+    return roles[:1] == "u" and roles[-1] != "a" and not any(one in roles for one in breaches)
 
 
 def _says_something(message: Message) -> bool:

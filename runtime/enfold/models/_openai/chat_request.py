@@ -177,7 +177,7 @@ def _part(part: Part, dialect: Dialect) -> Json:
 
 
 def _reply(message: AssistantMessage, dialect: Dialect, prefix: int) -> _Reply:
-    reply = _Reply(message.content or None)
+    reply = _Reply(message.content or (None if dialect.traits.null_content else ""))
     if message.tool_calls:
         # Broken arguments go back as {}, because many servers parse the calls in the history.
         reply.tool_calls = [
@@ -190,9 +190,9 @@ def _reply(message: AssistantMessage, dialect: Dialect, prefix: int) -> _Reply:
         data = private_data(message, dialect.issuer)
         if data is not None and data["prefix"] == prefix:
             _restore(reply, message, data)
+    if reply.reasoning_content is None:
+        reply.reasoning_content = dialect.traits.stand_in_reasoning
     if reply.tool_calls:
-        if reply.reasoning_content is None:
-            reply.reasoning_content = dialect.traits.stand_in_reasoning
         first, signature = reply.tool_calls[0], dialect.traits.stand_in_signature
         if signature and not (reply.extra_content or first.extra_content):
             first.extra_content = {"google": {"thought_signature": signature}}

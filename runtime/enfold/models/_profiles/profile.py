@@ -48,9 +48,11 @@ class Traits(msgspec.Struct, frozen=True, kw_only=True):
     call_id_length: int = 32
 
     # The history
+    system_role: bool = True
     alternating_roles: bool = True
     reply_after_results: bool = True
     ends_with_user: bool = True
+    null_content: bool = True
     text_beside_calls: bool = True
     result_status: bool = False
     images_in_results: bool = False

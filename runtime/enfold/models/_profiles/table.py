@@ -213,10 +213,18 @@ PROFILES: list[Profile] = [
     ),
 
     # DeepSeek, Qwen, Kimi, GLM and other open models
+    Profile(
+        model=_OPEN_MODEL, null_content=False,
+        source="lmstudio-ai/lmstudio-bug-tracker#261, mistralai/mistral-common#324",
+    ),
+    Profile(
+        model=r"gemma-?[12]?[-:]\d+b|^o1-mini", system_role=False,
+        source="The templates of Gemma 1 and 2; recorded for o1-mini",
+    ),
     *(
         Profile(
             provider=provider, model=model, stand_in_reasoning="", reply_after_results=False,
-            source="DeepSeek's guide to thinking mode",
+            source="DeepSeek's guide to thinking mode, and MoonshotAI/kimi-cli#2141",
         )
         for provider, model in [("deepseek", ""), (COMPATIBLE, "^deepseek-")]
     ),
