@@ -72,6 +72,7 @@ async def test_a_model_that_goes_in_circles_is_stopped(chat, capsys):
 @pytest.mark.real_model
 @pytest.mark.timeout(900)
 def test_the_script_runs_on_the_embedded_model(example, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("ENFOLD_SECRET_KEY", "secret")
     monkeypatch.setattr("sys.stdin", io.StringIO("Refund the order A-1002.\ny\n"))
     example("support_agent.py", "--database", tmp_path / "support.db")
     assert re.match(r"> \w", capsys.readouterr().out)
