@@ -1,4 +1,4 @@
-"""`enfold batch` from Parquet to Parquet: its memory, its rate against `agent.batch`, and a new row.
+"""`enfold batch` from Parquet to Parquet: memory, rate against `agent.batch`, and one new row.
 
 Rates are rows for each second of CPU time, which other work on the machine changes least. The
 command's time covers all that it does, from its imports to the finished table.
@@ -68,7 +68,9 @@ def command(folder):
 
     files = f"{folder}/in.parquet", "-o", f"{folder}/out.parquet"
     with redirect_stderr(io.StringIO()) as said:
-        code = main(["batch", f"{HERE}:agent", *files, "--prompt", "{text}", "--concurrency", "100"])
+        code = main(
+            ["batch", f"{HERE}:agent", *files, "--prompt", "{text}", "--concurrency", "100"]
+        )
     assert code == 0, said.getvalue()
 
 

@@ -96,6 +96,9 @@ def test_a_template_fills_in_fields_once_and_as_they_are(read):
     prompt = "{First Name} of {city}"
     table = "Title\nfirst_name;CITY;input\n{city};;\n"
     assert read("in.csv", table, prompt=prompt) == [(0, "{city} of ")]
+    assert read("in.jsonl", '{"first name": NaN, "city": Infinity}', prompt=prompt) == [
+        (0, " of inf")
+    ]
     line = '{"first name": ["A", 1], "city": null}'
     assert read("in.jsonl", line, prompt=prompt) == [(0, '["A", 1] of ')]
 
@@ -141,11 +144,12 @@ def test_quotes_in_a_tsv_are_ordinary(read, texts):
 
 
 def test_a_tsv_that_reads_in_two_ways_needs_the_format(read):
-    content = 'n\tinput\n1\t"say ""hi"""\n'
+    assert read("in.tsv", 'n\tinput\n1\t"say ""hi"""\n') == [(0, 'say "hi"')]
+    content = 'n\tinput\n1\t"Yes, please"\n'
     with pytest.raises(TableError, match=r"line 2: .*--format csv.*--format tsv"):
         read("in.tsv", content)
-    assert read("in.tsv", format="csv") == [(0, 'say "hi"')]
-    assert read("in.tsv", format="tsv") == [(0, '"say ""hi"""')]
+    assert read("in.tsv", format="csv") == [(0, "Yes, please")]
+    assert read("in.tsv", format="tsv") == [(0, '"Yes, please"')]
 
 
 def test_only_a_named_id_column_must_be_unique(read):

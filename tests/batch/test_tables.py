@@ -117,6 +117,16 @@ async def test_with_an_output_only_new_rows_run(agent, calls, tmp_path):
         await agent.replace(system_prompt="Be brief").batch(table, output=output).table()
 
 
+async def test_results_of_another_model_are_kept_with_a_warning(agent, tmp_path):
+    given, output = pl.DataFrame({"input": ["a", "b"]}), tmp_path / "out.jsonl"
+    await agent.batch(given, output=output, limit=1).table()
+    other = FunctionModel(lambda request: "other")
+    other.name = "other"
+    with pytest.warns(UserWarning, match="1 result.* of another model"):
+        table = await agent.replace(model=other).batch(given, output=output).table()
+    assert table["model"].to_list() == [agent.model.id, other.id]
+
+
 async def test_any_inputs_can_be_resumed(agent, calls, tmp_path):
     output = tmp_path / "out.jsonl"
     inputs = ["a", {"role": "user", "content": "b"}, BatchInput("c", context={"n": 1}, tag="mine")]

@@ -240,14 +240,17 @@ def test_a_column_attaches_its_file_from_the_inputs_folder_only(
     (tmp_path / "data/a.pdf").write_bytes(b"%PDF-1.7")
     (tmp_path / "data/link.txt").symlink_to(outside)
     batch.input = tmp_path / "data/in.csv"
-    batch.input.write_text(f"doc\na.pdf\nabsent.pdf\n{outside}\nlink.txt\n")
+    batch.input.write_text(f"doc\na.pdf\nabsent.pdf\n{outside}\nlink.txt\n.env\n")
+    (tmp_path / ".env").write_text("KEY=1")
     batch("--prompt", "Read {doc:file} now.", code=1)
     [request] = requests
     pdf = File(b"%PDF-1.7", "application/pdf", "a.pdf")
     assert request.messages[0].content == ("Read ", pdf, " now.")
-    errors = [batch.results()[n]["error"] for n in (1, 2, 3)]
+    errors = [batch.results()[n]["error"] for n in (1, 2, 3, 4)]
     assert "line 3: there is no file" in errors[0]
     assert all("outside the input's folder" in error for error in errors[1:])
+    batch("--prompt", "Read {doc:file} now.", "--file-root", outside.parent, code=1)
+    assert batch.outputs()[2] == "seen"
 
 
 def test_a_dry_run_calls_nothing_and_changes_nothing(batch, tmp_path, capsys):

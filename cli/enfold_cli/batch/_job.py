@@ -89,7 +89,8 @@ def open_job(args: argparse.Namespace, agent: Agent[Any]) -> Iterator[Job]:
         if files.documents:
             rows = Rows(Template(args.prompt or "", attach="file"), "file", trust_paths=True)
         else:
-            rows = Rows(None if args.prompt is None else Template(args.prompt), args.id_column)
+            template = None if args.prompt is None else Template(args.prompt)
+            rows = Rows(template, args.id_column, file_root=args.file_root)
         stack.callback(rows.close)
         rows.read(files, keep_columns=file is not None and file.is_table)
         if not rows.count:

@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading the input").add_argument
     add("--format", choices=FORMATS, help="default: by the file's name, or jsonl")
     add("--id-column", metavar="NAME", help="a column of unique ids")
+    add("--file-root", metavar="DIR", help="of the files that {column:file} attaches")
     add("--sheet", metavar="NAME", help="of a workbook (default: the one that has the columns)")
     add("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 (default: utf-8)")
     add("--max-row-size", type=count, default=1_000_000, metavar="N", help="default: 1,000,000")

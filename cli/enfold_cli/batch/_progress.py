@@ -97,8 +97,8 @@ class Progress:
             )
 
     def _tell_makers(self) -> None:
-        makers, now = self._totals.makers, self._job.maker
-        if makers.keys() <= {(now.model, bytes(now.settings))}:
+        makers = self._totals.makers
+        if not self._job.maker.others_in(self._totals):
             return
         mixed = len(makers) > 1
         tell(

@@ -50,12 +50,14 @@ class BatchOptions(EngineOptions, total=False):
     """The options of `agent.batch`. These are for rows, and `Batch` describes the others.
 
     `prompt` makes each input from a row's fields, and `id_column` names the field of its id.
+    The files that it attaches are in `file_root`.
     `context` serves rows that have none. `output` is a file for the results, with which only new
     rows run, and failed ones if `retry_failed`. Only the first `limit` rows run.
     """
 
     prompt: str | None
     id_column: str | None
+    file_root: str | os.PathLike[str] | None
     context: Any
     output: str | os.PathLike[str] | None
     retry_failed: bool

@@ -39,16 +39,17 @@ class Attachment:
     def locate(self, folder: Path, roots: Sequence[Path] | None) -> str:
         """Find the file from `folder`, and return a digest of its content.
 
-        A table may come from anyone, so a path in it has to lead to a file below one of `roots`.
+        A table may come from anyone, so a path in it has to lead to a file below one of `roots`,
+        and not to a hidden one such as `.env`.
         """
         given = self._content
         if isinstance(given, str) and not given.startswith(("http://", "https://", "data:")):
             path = folder / given if (folder / given).exists() else Path(given)
             self.name, self._content = path.name, path.resolve()
-            if roots is not None and not any(map(self._content.is_relative_to, roots)):
+            if roots is not None and not any(_is_in_view(self._content, one) for one in roots):
                 raise ValueError(
-                    f"the file {given[:200]!r} is outside the input's folder and the current one. "
-                    "Move it there, or run this from a folder above it."
+                    f"the file {given[:200]!r} is hidden, or is outside the input's folder and the "
+                    "current one. Name its folder with --file-root, or file_root in Python."
                 )
         content = self._read()
         return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()
@@ -74,3 +75,9 @@ class Attachment:
             return from_base64(base64.b64encode(content).decode(), next(kinds, None), self.name)
         except ValueError:  # Its name tells no type. If it is not text either, the run refuses it.
             return File(content, "text/plain", self.name)
+
+
+def _is_in_view(path: Path, root: Path) -> bool:
+    if not path.is_relative_to(root):
+        return False
+    return not any(part.startswith(".") for part in path.relative_to(root).parts)

@@ -31,6 +31,7 @@ class TableBatch(JobBatch[OutputT]):
         *,
         prompt: str | None = None,
         id_column: str | None = None,
+        file_root: str | os.PathLike[str] | None = None,
         context: Any = None,
         output: str | os.PathLike[str] | None = None,
         retry_failed: bool = False,
@@ -47,7 +48,12 @@ class TableBatch(JobBatch[OutputT]):
         asked |= {"agent's output type": schema and schema.schema}
         job = Job(
             agent,
-            Rows(None if prompt is None else Template(prompt), id_column, in_memory=True),
+            Rows(
+                None if prompt is None else Template(prompt),
+                id_column,
+                in_memory=True,
+                file_root=file_root,
+            ),
             None if output is None else Output(output),
             asked=asked,
             context=context,
@@ -69,6 +75,7 @@ class TableBatch(JobBatch[OutputT]):
         source = self._frame or Records([*given])
         try:
             await self._in_thread(self._open, source)
+            self._warn_of_other_makers()
             await super().__aenter__()
         except BaseException:
             self.job.close()
@@ -80,6 +87,14 @@ class TableBatch(JobBatch[OutputT]):
         output = self.job.output
         self.job.rows.read(source, keep_columns=output is not None and output.is_table)
         self.job.open()
+
+    def _warn_of_other_makers(self) -> None:
+        if others := self.job.maker.others_in(self.job.totals):
+            warnings.warn(
+                f"The output has {others:,} result(s) of another model or other settings, which "
+                "are kept. See its `model` and `settings`, or choose another output.",
+                stacklevel=3,
+            )
 
     async def __aexit__(self, kind: type[BaseException] | None, *exc_info: Any) -> None:
         try:

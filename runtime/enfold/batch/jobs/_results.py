@@ -107,6 +107,10 @@ class Maker:
         result.model = result.model or self.model
         result.settings = self.settings if result.model == self.model else self._asked
 
+    def others_in(self, totals: Totals) -> int:
+        """How many rows were done by another model, or with other settings."""
+        return totals.makers.total() - totals.makers[self.model, bytes(self.settings)]
+
 
 def _recorded(settings: Mapping[str, Any]) -> Raw:
     """A long setting may hold a secret or a whole tool, so only its digest is recorded."""

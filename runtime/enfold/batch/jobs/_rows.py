@@ -76,8 +76,8 @@ class Spool(Generic[T]):
 class Rows:
     """A copy of the input, so that all of it is checked before any of it is paid for.
 
-    `table` has the input's own columns, if they are kept. `trust_paths` lets a row attach a file
-    from anywhere.
+    `table` has the input's own columns, if they are kept. `file_root` is the folder of the files
+    that rows attach, and `trust_paths` lets them be anywhere.
     """
 
     def __init__(
@@ -86,6 +86,7 @@ class Rows:
         id_column: str | None = None,
         *,
         in_memory: bool = False,
+        file_root: str | os.PathLike[str] | None = None,
         trust_paths: bool = False,
     ) -> None:
         self.template = template
@@ -96,6 +97,7 @@ class Rows:
         self.table = Spool[Page](in_memory)
         self._id_column = id_column and field_name(id_column)
         self._fields = template.fields if template else ["input"]
+        self._file_root = None if file_root is None else Path(file_root).expanduser()
         self._trust_paths = trust_paths
 
     def close(self) -> None:
@@ -160,7 +162,7 @@ class Rows:
         self, parts: list[Any], page: Page, row: int, problems: dict[int, str]
     ) -> str | None:
         """The key of a row with files, which stands for what is in them."""
-        folder = page.folder or Path()
+        folder = self._file_root or page.folder or Path()
         roots = None if self._trust_paths else [folder.resolve(), Path.cwd()]
         try:
             content = [
@@ -198,10 +200,15 @@ def _plain_inputs(page: Page, given: Sequence[Any]) -> list[Any]:
     for n, (thread, context) in enumerate(
         zip(threads or nothing, contexts or nothing, strict=True)
     ):
-        thread, context = _name(thread), None if context is MISSING or context == "" else context
+        thread, context = _name(thread), context if _is_given(context) else None
         if thread is not None or context is not None:
             inputs[n] = BatchInput(inputs[n], None if thread is None else str(thread), context)
     return inputs
+
+
+def _is_given(context: Any) -> bool:
+    """An empty cell is no context, but an empty list or object is one."""
+    return isinstance(context, list | dict) or not is_empty(context)
 
 
 def _name(value: Any) -> str | int | None:

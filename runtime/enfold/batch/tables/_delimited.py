@@ -126,7 +126,8 @@ class _OpenQuote(BadFile):
 def _has_quoted_cells(lines: Iterator[str], first: int, limit: int) -> bool:
     """Whether a TSV file was written by CSV's rules, as Excel and pandas write it.
 
-    It was if only those rules give each row the header's width, or if the header is in quotes.
+    It was if the header is in quotes. Otherwise every row must keep to those rules, and some must
+    need them: for a tab or a line break in a cell, or for a quote that is doubled.
     """
     taken: list[str] = []
 
@@ -157,7 +158,9 @@ def _has_quoted_cells(lines: Iterator[str], first: int, limit: int) -> bool:
                     if not written.lstrip().startswith('"'):
                         if '"' in written:
                             return False  # Those rules would have put this cell in quotes.
-                    elif '"' in cell or "," in cell or not cell:
+                    elif '"' in cell or not cell:
+                        needs_quotes = needs_quotes or line
+                    elif "," in cell:  # Excel puts quotes around it, but so might its author.
                         doubt = doubt or line
     except _OpenQuote:
         return False

@@ -14,7 +14,7 @@ from ._page import BadFile, Record, Wanted
 
 _CHUNK = 2**16
 _SPACE = re.compile(r"[\s\ufeff]*")
-_lenient = json.JSONDecoder(parse_constant=lambda _: None)  # Python writes NaN, which is no JSON.
+_lenient = json.JSONDecoder()  # Unlike msgspec, it reads the NaN and Infinity that Python writes.
 
 
 def line_records(lines: Iterator[str]) -> Iterator[Record]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date, time, timedelta
@@ -155,6 +156,8 @@ def as_text(value: Any) -> str:
         return value
     if value is None or value is MISSING or (isinstance(value, float) and value != value):
         return ""
+    if isinstance(value, float) and math.isinf(value):
+        return str(value)
     if isinstance(value, Formatted):
         return value.text
     if isinstance(value, date | time | timedelta | Decimal | UUID):

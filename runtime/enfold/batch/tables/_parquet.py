@@ -9,6 +9,7 @@ from typing import IO, TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..._values.input import encodable
 from ._page import MISSING, PAGE_ROWS, PAGE_SIZE, BadFile, Formatted, Page, as_text, distinct
 
 if TYPE_CHECKING:
@@ -141,8 +142,8 @@ def _array(column: Sequence[Any], kind: Any = None) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Formatted):  # With zeros in front, it is a code and not an amount.
-        return value.text if re.match(r"0\d", value.text) else value.number
+    if isinstance(value, Formatted):  # One such as 007 or 555-0100 is a code, and no amount.
+        return value.text if re.search(r"^0\d|\d[- ]\d", value.text) else value.number
     return None if value is MISSING else value
 
 
@@ -152,4 +153,5 @@ def _fitted(column: Sequence[Any], kind: Any) -> Any:
     except _MISFIT:
         if kind != pa.string():
             return _array([*column], kind)
-        return pa.array([None if _plain(one) is None else as_text(one) for one in column], kind)
+        texts = (None if _plain(one) is None else encodable(as_text(one)) for one in column)
+        return pa.array([*texts], kind)

@@ -10,6 +10,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import xlsxwriter
 
+from ..._values.input import encodable
 from ._page import Formatted, as_text
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class _Writer:
             sheet.write_number(row, column, value)
         elif kind := _time_format(value):
             sheet.write_datetime(row, column, value, self._format(kind))
-        elif text := as_text(value):
+        elif text := encodable(as_text(value)):
             if len(text) > _PART and len(text.encode("utf-16-le")) > 2 * _CELL:
                 text = self._move(row, name, text)
             _write_text(sheet, row, column, text)
