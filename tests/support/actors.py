@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import anyio
 
-from enfold import Agent
+from enfold import Agent, Reply, TextDelta, Withdrawn
 from enfold.testing import FunctionModel
 
 
@@ -51,3 +51,25 @@ def outcome(group, call):
 
     group.start_soon(watch)
     return box
+
+
+async def until(condition):
+    """Wait for something that another replica, or the store's thread, brings about."""
+    with anyio.fail_after(30):
+        while not condition():
+            await anyio.sleep(0.005)
+
+
+def text_of(events):
+    """The replies as a reader shows them, who takes back what is withdrawn."""
+    replies, partial = [], ""
+    for event in events:
+        if isinstance(event, TextDelta):
+            partial += event.text
+        elif isinstance(event, Withdrawn):
+            partial = ""
+        elif isinstance(event, Reply):
+            assert partial == event.message.text
+            replies.append(partial)
+            partial = ""
+    return replies

@@ -76,7 +76,7 @@ def effects(log, thread_id):
 
 @contextlib.contextmanager
 def child(role, *arguments):
-    command = [sys.executable, "-m", "support.durable", role.__name__, *map(str, arguments)]
+    command = [sys.executable, "-m", role.__module__, role.__name__, *map(str, arguments)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=Path(__file__).parents[1], **pipes) as process:
         try:

@@ -77,10 +77,13 @@ async def retry(host: Hosting, id: str, given: RunSpec) -> MailRow:
     context = (
         given.context if given.context is not None else await replica.context_for(mail_of(row))
     )
+    saved = await read_saved(replica.agent.store, row.thread_id) or Saved()
+    if row.state == "parked" and notes.run and notes.run != saved.at.run:
+        # The thread has gone on, so the message gets a new turn at its end.
+        body.messages, notes = [one.replace(id=None) for one in body.messages], Notes()
     spec = replica.stored_spec(row, body)
     spec = spec.replace(context=context, middleware=given.middleware, scoped=given.scoped)
     plan = PreparedRun(replica.agent.runner, spec).plan
-    saved = await read_saved(replica.agent.store, row.thread_id) or Saved()
     spec = await unseal(replica.agent, spec, body, saved)
     body.middleware, body.signature = replica.needs(plan), replica.host.signature
     body.context = context is not None

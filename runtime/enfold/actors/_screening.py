@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 
-from .._api.driver import compose
 from .._api.middleware import Hook, replaced
-from .._api.requests import AgentRequest
 from .._api.run import CURRENT
 from .._journal.format import Saved
 from .._journal.mail import Body
@@ -33,7 +31,7 @@ from ..errors import ResumeError
 from ..messages import File, Message
 from ._aside import aside, has_redactors, show_thread
 
-_BEFORE_FIRST_COMMIT = ("wrap_agent", "before_agent", "before_model")
+_BEFORE_FIRST_COMMIT = ("before_agent", "before_model")
 
 
 class _Abort(BaseException):
@@ -143,35 +141,17 @@ async def _transformed(run: RunView, hook: Hook, messages: list[Message]) -> lis
 
 
 async def _past_later_guards(run: _WatchedRun, messages: list[Message]) -> list[Message]:
-    """A guard with no `transform_input` may clean the input in any hook before the first commit."""
+    """A guard with no `transform_input` may clean the input in a node hook before the first commit."""
     early = {id(hook.owner) for hook in run.hooks["transform_input"]}
-    wrapping, *nodes = (
-        [hook for hook in run.hooks[kind] if hook.owner.guard and id(hook.owner) not in early]
-        for kind in _BEFORE_FIRST_COMMIT
-    )
-    if not (wrapping or any(nodes)):
+    hooks = [hook for kind in _BEFORE_FIRST_COMMIT for hook in run.hooks[kind]]
+    if not (guards := [one for one in hooks if one.owner.guard and id(one.owner) not in early]):
         return messages
     await run.read_thread()
-    conversation, cleaned = run.turn.conversation, messages
-
-    async def stand_in_for_loop(request: AgentRequest) -> NoReturn:
-        nonlocal cleaned
-        conversation.replace_history(request.messages)
-        for hooks in nodes:
-            await run_node_hooks(run, {str(n): hook for n, hook in enumerate(hooks)})
-        # What a guard has added or dropped here, it adds or drops again in the turn.
-        kept = conversation.messages[: len(request.messages)]
-        cleaned = [*kept] or [one.replace(content="") for one in messages]
-        raise _Abort
-
-    try:
-        await compose(wrapping, stand_in_for_loop)(AgentRequest(run, [*messages]))
-    except (_Abort, BaseExceptionGroup) as raised:
-        if not isinstance(error := unwrap(raised), _Abort):
-            reraise(error)
-    else:  # A guard answered by itself, so it would have kept the input out of the thread.
-        return [one.replace(content="") for one in messages] if cleaned is messages else cleaned
-    return cleaned
+    run.turn.conversation.replace_history(messages)
+    await run_node_hooks(run, {str(number): hook for number, hook in enumerate(guards)})
+    # What a guard has added here, it adds again in the turn.
+    kept = run.turn.conversation.messages[: len(messages)]
+    return [*kept] or [one.replace(content="") for one in messages]
 
 
 async def unseal(agent: Runnable, spec: RunSpec, body: Body, saved: Saved) -> RunSpec:
