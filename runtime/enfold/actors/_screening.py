@@ -141,7 +141,7 @@ async def _transformed(run: RunView, hook: Hook, messages: list[Message]) -> lis
 
 
 async def _past_later_guards(run: _WatchedRun, messages: list[Message]) -> list[Message]:
-    """A guard with no `transform_input` may clean the input in a node hook before the first commit."""
+    """A guard with no `transform_input` may clean the input in an early node hook."""
     early = {id(hook.owner) for hook in run.hooks["transform_input"]}
     hooks = [hook for kind in _BEFORE_FIRST_COMMIT for hook in run.hooks[kind]]
     if not (guards := [one for one in hooks if one.owner.guard and id(one.owner) not in early]):
