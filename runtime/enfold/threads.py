@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -20,6 +21,7 @@ from .messages import Message, Usage
 from .stores import Status, Store, ThreadInfo
 from .stores._mail import Listing
 from .stores._mailboxes import mailboxes_of
+from .stores._metadata import as_json
 
 __all__ = ["Thread", "Threads"]
 
@@ -36,10 +38,11 @@ class Thread(Struct, frozen=True):
     usage: Usage
     updated_at: float
     agent: str | None = None
+    metadata: dict[str, Any] = {}
 
 
 class Threads:
-    """The threads of one store. Reading never waits; changing a thread waits for its turn."""
+    """The threads of one store. Reading never waits; pruning and deleting wait their turn."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -68,12 +71,28 @@ class Threads:
             saved.usage,
             info.updated_at,
             saved.agent,
+            info.metadata,
         )
+
+    async def update(self, thread_id: str, *, metadata: Mapping[str, Any]) -> dict[str, Any]:
+        """Set keys of the thread's metadata, remove those given as None, and return all of it.
+
+        This waits for no turn. The thread's first message may still be in its mailbox.
+        """
+        check_thread_id(thread_id)
+        changes = as_json(metadata)
+        async with self.store:
+            # Mail is looked at first: once it has gone, the thread that it made is there.
+            expected = await self._has_mail(thread_id)
+            result = await self.store.update_metadata(thread_id, changes, expected=expected)
+        if result is None:
+            raise not_found(thread_id)
+        return result
 
     async def originals(self, thread_id: str) -> list[Message]:
         """Every message that is kept, in the order written: also those trimmed or summarized."""
-        timeline = await self._timeline(thread_id)
-        return timeline.originals() if timeline else []
+        found = await read_entries(self.store, thread_id, everything=True)
+        return Timeline((data for data, _ in found[1]), thread_id).originals() if found else []
 
     async def fork(
         self, thread_id: str, new_id: str, *, turn: int | None = None, before: str | None = None
@@ -90,13 +109,16 @@ class Threads:
             raise ValueError("A fork starts at one point. Give turn or before, not both.")
         if before is not None and not isinstance(before, str):
             raise TypeError(f"before is a message's id, not {type(before).__name__}: use its .id.")
-        if (timeline := await self._timeline(thread_id)) is None:
+        if (found := await read_entries(self.store, thread_id, everything=True)) is None:
             raise not_found(thread_id)
+        info, timeline = found[0], Timeline((data for data, _ in found[1]), thread_id)
         base = timeline.fork_after(turn) if before is None else timeline.fork_before(before)
         status: Status = "unfinished" if base.at and base.at.phase != "done" else "done"
         async with hold(self.store, new_id) as journal:
             if journal.lease.seq:
                 raise ThreadError(f"Thread {new_id!r} exists. Choose another id, or delete it.")
+            if info.metadata:
+                await self.store.update_metadata(new_id, info.metadata)
             await journal.write(base, status, release=True)
 
     async def prune(self, thread_id: str) -> None:
@@ -110,16 +132,13 @@ class Threads:
     async def delete(self, thread_id: str) -> bool:
         """Erase the thread, even a damaged one, with its mail. Return whether there was any."""
         async with hold(self.store, thread_id, read=False) as journal:
-            existed = journal.lease.seq > 0 or bool(
-                await self.timers(thread_id, limit=1) or await self.mail(thread_id, limit=1)
-            )
+            existed = journal.lease.seq > 0 or await self._has_mail(thread_id)
             await self.store.delete(journal.lease)
             mailboxes_of(self.store).erase(thread_id, only_outcomes=False)
         return existed
 
-    async def _timeline(self, thread_id: str) -> Timeline | None:
-        found = await read_entries(self.store, thread_id, everything=True)
-        return found and Timeline((data for data, _ in found[1]), thread_id)
+    async def _has_mail(self, thread_id: str) -> bool:
+        return bool(await self.timers(thread_id, limit=1) or await self.mail(thread_id, limit=1))
 
     async def mail(
         self, thread_id: str | None = None, *, agent: str | None = None, limit: int = 100
@@ -144,8 +163,35 @@ class Threads:
         return [*map(mail_of, rows)]
 
     async def list(
-        self, *, status: Status | None = None, prefix: str = "", after: str = "", limit: int = 100
+        self,
+        *,
+        status: Status | None = None,
+        prefix: str = "",
+        order: Literal["id", "recent"] = "id",
+        after: str = "",
+        limit: int = 100,
     ) -> list[ThreadInfo]:
-        """One page, in the order of the ids. For the next, pass the last id as `after`."""
+        """One page, in the order of the ids, or with the thread that ran last at the top.
+
+        For the next page, pass the last one's `id` as `after`; in the order "recent", its `cursor`.
+        """
+        if order not in ("id", "recent"):
+            raise ValueError(f'order is "id" or "recent", not {order!r}.')
         async with self.store:
-            return await self.store.threads(status=status, prefix=prefix, after=after, limit=limit)
+            if order == "id":
+                return await self.store.threads(
+                    status=status, prefix=prefix, after=after, limit=limit
+                )
+            before = await self._place(after, prefix) if after else None
+            return await self.store.recent_threads(
+                status=status, prefix=prefix, before=before, limit=limit
+            )
+
+    async def _place(self, after: str, prefix: str) -> tuple[float, str]:
+        """What a cursor says, or else where the thread with that id stands now."""
+        if cursor := re.fullmatch(r"(\d{1,11}\.\d+)@(.+)", after):
+            return float(cursor[1]), cursor[2]
+        first = await self.store.threads(prefix=after, limit=1) if after.startswith(prefix) else []
+        if not first or first[0].id != after:
+            raise ValueError('In the order "recent", after is the cursor of a listed thread.')
+        return first[0].updated_at, after

@@ -7,14 +7,15 @@ the newest one. A thread's first entry is a base.
 
 from __future__ import annotations
 
+import heapq
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
 
 from msgspec import Struct, field
 
-from ..errors import StaleWriterError
+from ..errors import StaleWriterError, StoreError
 
 Status = Literal["done", "paused", "unfinished", "cancelled"]
 
@@ -27,6 +28,15 @@ class ThreadInfo(Struct, frozen=True):
     entries: int
     updated_at: float
     leased: bool = False
+    metadata: dict[str, Any] = {}
+
+    @property
+    def cursor(self) -> str:
+        """Its place in the order "recent", to pass as `after`. It holds if the thread moves."""
+        return f"{float(self.updated_at)!r}@{self.id}"
+
+    def __hash__(self) -> int:
+        return hash((self.id, self.updated_at))
 
 
 class Lease(Struct):
@@ -125,6 +135,39 @@ class Store(ABC):
         self, *, status: Status | None = None, prefix: str = "", after: str = "", limit: int = 100
     ) -> list[ThreadInfo]:
         """Threads that have entries, ordered by the code points of their ids, past `after`."""
+
+    async def recent_threads(
+        self,
+        *,
+        status: Status | None = None,
+        prefix: str = "",
+        before: tuple[float, str] | None = None,
+        limit: int = 100,
+    ) -> list[ThreadInfo]:
+        """Threads by `(updated_at, id)`, from the highest below `before` downwards.
+
+        Override it to spare listing them all.
+        """
+        best: list[ThreadInfo] = []
+        after = ""
+        while page := await self.threads(status=status, prefix=prefix, after=after, limit=1000):
+            best += [one for one in page if before is None or (one.updated_at, one.id) < before]
+            best = heapq.nlargest(limit, best, key=lambda one: (one.updated_at, one.id))
+            after = page[-1].id
+        return best
+
+    async def update_metadata(
+        self, thread_id: str, changes: Mapping[str, Any], *, expected: bool = False
+    ) -> dict[str, Any] | None:
+        """Set these keys at once, remove those given as None, and return all. Takes no lease.
+
+        Return None if the thread has neither entries nor a holder, unless it is `expected` to get
+        some. The metadata is in each `ThreadInfo`, until `delete` erases it.
+        """
+        raise StoreError(
+            f"{type(self).__name__} keeps no metadata. Give it the method update_metadata, or use "
+            "one of enfold's stores."
+        )
 
     @abstractmethod
     async def prune(self, lease: Lease) -> None:

@@ -52,7 +52,10 @@ class Database(ABC):
 
     @abstractmethod
     def execute(self, statement: str, values: Sequence[object] = ()) -> Cursor:
-        """`?` stands for a value, and `{now}` for the database's clock in milliseconds."""
+        """`?` stands for a value, and `{now}` for the database's clock in milliseconds.
+
+        `{folder}` is a thread's id up to its first slash, or empty if it has none.
+        """
 
     @abstractmethod
     def lock(self, name: bytes) -> None:

@@ -6,10 +6,11 @@ import heapq
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import ThreadEvictedError, ThreadFullError
+from . import _metadata
 from ._base import Lease, Status, Store, ThreadInfo, stale
 from ._evicted import EvictedIds
 
@@ -79,6 +80,7 @@ class MemoryStore(Store):
         self._lock = threading.Lock()
         self._threads: dict[str, _Thread] = {}
         self._holders: dict[str, str] = {}
+        self._metadata: dict[str, bytes] = {}
         # Without a share, a full store would evict a failed thread before its caller could retry,
         # and pauses that nobody answers would in time leave no room for conversations.
         self._failed, self._answered, self._paused = _Queue(0.01), _Queue(0.25), _Queue(0)
@@ -191,6 +193,36 @@ class MemoryStore(Store):
             )
             return [self._info(thread_id) for thread_id in heapq.nsmallest(limit, ids)]
 
+    async def recent_threads(
+        self,
+        *,
+        status: Status | None = None,
+        prefix: str = "",
+        before: tuple[float, str] | None = None,
+        limit: int = 100,
+    ) -> list[ThreadInfo]:
+        with self._lock:
+            places = (
+                (thread.updated_at, thread_id)
+                for thread_id, thread in reversed(self._threads.items())
+                if thread_id.startswith(prefix) and status in (None, thread.status)
+            )
+            older = (place for place in places if before is None or place < before)
+            return [self._info(thread_id) for _, thread_id in heapq.nlargest(limit, older)]
+
+    async def update_metadata(
+        self, thread_id: str, changes: Mapping[str, Any], *, expected: bool = False
+    ) -> dict[str, Any] | None:
+        with self._lock:
+            if not (expected or thread_id in self._threads or thread_id in self._holders):
+                return None
+            data = _metadata.merged(self._metadata.get(thread_id, b""), changes)
+            self._metadata[thread_id] = data
+            if len(self._metadata) > len(self._threads) + len(self._holders) + self.max_threads:
+                # Some of the threads that were expected never came.
+                del self._metadata[next(id for id in self._metadata if id not in self._threads)]
+            return _metadata.decoded(data)
+
     async def prune(self, lease: Lease) -> None:
         with self._lock:
             if thread := self._held(lease):
@@ -204,6 +236,7 @@ class MemoryStore(Store):
         with self._lock:
             self._held(lease)
             self._threads.pop(lease.thread_id, None)
+            self._metadata.pop(lease.thread_id, None)
             self._evicted.discard(lease.thread_id)
             del self._holders[lease.thread_id]
             lease.held, lease.epoch, lease.seq = False, "", 0
@@ -233,6 +266,7 @@ class MemoryStore(Store):
             thread_id = next(iter(queue.threads))
             queue.remove(thread_id)
             del self._threads[thread_id]
+            self._metadata.pop(thread_id, None)
             self._evicted.add(thread_id)
             if queue is paused:
                 dropped.append(thread_id)
@@ -251,4 +285,7 @@ class MemoryStore(Store):
     def _info(self, thread_id: str) -> ThreadInfo:
         thread = self._threads[thread_id]
         leased = thread_id in self._holders
-        return ThreadInfo(thread_id, thread.status, len(thread.entries), thread.updated_at, leased)
+        metadata = _metadata.decoded(self._metadata.get(thread_id, b""))
+        return ThreadInfo(
+            thread_id, thread.status, len(thread.entries), thread.updated_at, leased, metadata
+        )

@@ -74,6 +74,9 @@ MIGRATIONS = {
     1: [THREADS, ENTRIES],
     2: [
         "ALTER TABLE enfold_threads ADD COLUMN writer TEXT NOT NULL DEFAULT ''",
+        "CREATE INDEX enfold_threads_recent ON enfold_threads (updated, id) WHERE seq > 0",
+        "CREATE INDEX enfold_threads_folder ON enfold_threads ({folder}, updated, id) "
+        "WHERE seq > 0",
         MAIL,
         "CREATE INDEX enfold_mail_thread ON enfold_mail (thread, expires, place)",
         "CREATE INDEX enfold_mail_due ON enfold_mail (agent, due) WHERE expires = 0",

@@ -19,6 +19,7 @@ from ._sql import SQLStore
 if TYPE_CHECKING:
     from ._psycopg import Connection
 
+_FOLDER = "substr(id, 1, position('/' IN id))"
 _NOW = "(extract(epoch FROM statement_timestamp()) * 1000)::bigint"
 _SETUP_LOCK = int.from_bytes(b"enfold")
 
@@ -89,7 +90,9 @@ def _describe(settings: dict[str, Any]) -> str:
 @functools.lru_cache(maxsize=256)
 def _in_dialect(statement: str) -> bytes:
     key = "BIGINT GENERATED ALWAYS AS IDENTITY"
-    statement = statement.format(now=_NOW, key=key, bytes="BYTEA", greatest="greatest")
+    statement = statement.format(
+        now=_NOW, folder=_FOLDER, key=key, bytes="BYTEA", greatest="greatest"
+    )
     return statement.replace("?", "%s").encode()
 
 

@@ -7,12 +7,12 @@ import os
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar, TypeVarTuple, cast
 
 from ..errors import StoreTimeoutError
-from . import _mail_tables, _tables
+from . import _listing_tables, _mail_tables, _tables
 from ._base import Lease, Status, ThreadInfo
 from ._database import Database
 from ._holders import live_tokens
@@ -101,7 +101,7 @@ class SQLStore(HasMailboxes):
     async def read(
         self, thread_id: str, *, everything: bool = False
     ) -> tuple[ThreadInfo, list[bytes]] | None:
-        return await self.query(lambda db: _tables.read(db, thread_id, everything))
+        return await self.query(lambda db: _read(db, thread_id, everything))
 
     async def read_entries(self, thread_id: str, numbers: Sequence[int]) -> list[bytes]:
         return await self.query(lambda db: _tables.read_entries(db, thread_id, numbers))
@@ -109,7 +109,28 @@ class SQLStore(HasMailboxes):
     async def threads(
         self, *, status: Status | None = None, prefix: str = "", after: str = "", limit: int = 100
     ) -> list[ThreadInfo]:
-        return await self.query(lambda db: _tables.threads(db, status, prefix, after, limit))
+        return await self.query(
+            lambda db: _listing_tables.threads(db, status, prefix, after, limit)
+        )
+
+    async def recent_threads(
+        self,
+        *,
+        status: Status | None = None,
+        prefix: str = "",
+        before: tuple[float, str] | None = None,
+        limit: int = 100,
+    ) -> list[ThreadInfo]:
+        return await self.query(
+            lambda db: _listing_tables.recent(db, status, prefix, before, limit)
+        )
+
+    async def update_metadata(
+        self, thread_id: str, changes: Mapping[str, Any], *, expected: bool = False
+    ) -> dict[str, Any] | None:
+        return await self.transact(
+            lambda db: _listing_tables.update_metadata(db, thread_id, changes, expected)
+        )
 
     async def prune(self, lease: Lease) -> None:
         await self.write_under_lease("erase", _prune, lease)
@@ -244,6 +265,11 @@ class SQLStore(HasMailboxes):
                 await done.wait_to_end()
 
 
+def _read(db: Database, thread_id: str, everything: bool) -> tuple[ThreadInfo, list[bytes]] | None:
+    found = _tables.read(db, thread_id, everything)
+    return found and (_listing_tables.with_metadata(db, [found[0]])[0], found[1])
+
+
 def _prune(db: Database, lease: Lease) -> None:
     _tables.prune(db, lease)
     _mail_tables.erase(db, lease.thread_id, only_outcomes=True)
@@ -252,6 +278,7 @@ def _prune(db: Database, lease: Lease) -> None:
 def _delete(db: Database, lease: Lease) -> None:
     _tables.delete(db, lease)
     _mail_tables.erase(db, lease.thread_id, only_outcomes=False)
+    _listing_tables.erase_metadata(db, lease.thread_id)
 
 
 def _outcome(job: Job) -> Any:

@@ -18,6 +18,7 @@ from ._sql import SQLStore
 
 _APPLICATION_ID = int.from_bytes(b"enfo")
 _COMPACT_UP_TO = 256 * 2**20  # bytes: copying a larger file would keep writers waiting too long
+_FOLDER = "substr(id, 1, instr(id, x'2f'))"
 _NOW = "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)"
 
 
@@ -63,7 +64,7 @@ class SQLiteStore(SQLStore):
 
 @functools.lru_cache(maxsize=256)
 def _in_dialect(statement: str) -> str:
-    return statement.format(now=_NOW, key="INTEGER", bytes="BLOB", greatest="max")
+    return statement.format(now=_NOW, folder=_FOLDER, key="INTEGER", bytes="BLOB", greatest="max")
 
 
 def _code(error: Exception) -> int:

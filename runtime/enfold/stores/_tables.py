@@ -16,7 +16,7 @@ from ._base import Lease, Status, ThreadInfo, stale
 from ._database import Database
 from ._migrations import writer
 
-_INFO = "id, status, t.seq - first + 1, updated, token, holder, expires - {now}"
+INFO = "id, status, t.seq - first + 1, updated, token, holder, expires - {now}"
 _FREE = "token = '', holder = '', expires = 0"
 _APPEND = (
     "UPDATE enfold_threads SET seq = seq + 1, base = coalesce(?, base), status = ?, "
@@ -114,7 +114,7 @@ def renew(db: Database, held: Sequence[tuple[str, str]], ttl: int) -> None:
 def read(db: Database, thread_id: str, everything: bool) -> tuple[ThreadInfo, list[bytes]] | None:
     start = "first" if everything else "base"
     rows = db.execute(  # one statement, so that it sees one moment
-        f"SELECT {_INFO}, t.seq - {start} + 1, entry FROM enfold_threads t "
+        f"SELECT {INFO}, t.seq - {start} + 1, entry FROM enfold_threads t "
         f"LEFT JOIN enfold_entries e ON thread = key AND e.seq >= {start} "
         "WHERE id = ? AND t.seq > 0 ORDER BY e.seq",
         (encode_id(thread_id),),
@@ -124,7 +124,7 @@ def read(db: Database, thread_id: str, everything: bool) -> tuple[ThreadInfo, li
     *info, expected, first_entry = rows[0]
     if first_entry is None or len(rows) != expected:
         raise _damaged(db, thread_id)
-    return _info(info), [row[-1] for row in rows]
+    return info_of(info), [row[-1] for row in rows]
 
 
 def read_entries(db: Database, thread_id: str, numbers: Sequence[int]) -> list[bytes]:
@@ -138,18 +138,6 @@ def read_entries(db: Database, thread_id: str, numbers: Sequence[int]) -> list[b
         )
         entries += [entry for (entry,) in rows.fetchall()]
     return entries
-
-
-def threads(
-    db: Database, status: Status | None, prefix: str, after: str, limit: int
-) -> list[ThreadInfo]:
-    lowest = max(encode_id(prefix), encode_id(after) + b"\0")
-    rows = db.execute(
-        f"SELECT {_INFO} FROM enfold_threads t WHERE id >= ? AND id < ? AND seq > 0 "
-        "AND status = coalesce(?, status) ORDER BY id LIMIT ?",
-        (lowest, encode_id(prefix) + b"\xff", status, min(max(limit, 0), 2**62)),
-    )
-    return [_info(row) for row in rows.fetchall()]
 
 
 def prune(db: Database, lease: Lease) -> None:
@@ -178,7 +166,7 @@ def _is_held(token: str, holder: str, time_left: int) -> bool:
     return bool(token) and time_left > 0 and not _holders.is_dead(holder, token)
 
 
-def _info(row: Sequence[Any]) -> ThreadInfo:
+def info_of(row: Sequence[Any]) -> ThreadInfo:
     thread_id, status, entries, updated, *lease = row
     return ThreadInfo(decode_id(thread_id), status, entries, updated / 1000, _is_held(*lease))
 
