@@ -190,7 +190,7 @@ def _reply(message: AssistantMessage, dialect: Dialect, prefix: int) -> _Reply:
         data = private_data(message, dialect.issuer)
         if data is not None and data["prefix"] == prefix:
             _restore(reply, message, data)
-    if reply.reasoning_content is None:
+    if not reply.reasoning_content and dialect.traits.stand_in_reasoning is not None:
         reply.reasoning_content = dialect.traits.stand_in_reasoning
     if reply.tool_calls:
         first, signature = reply.tool_calls[0], dialect.traits.stand_in_signature

@@ -251,7 +251,7 @@ PROFILES: list[Profile] = [
     ),
     Profile(
         host=r"(moonshot\.(ai|cn)|kimi\.com)$", forced_tool_choice="never", stand_in_reasoning=" ",
-        reply_after_results=False, source="Moonshot's guide to migrating from OpenAI",
+        reply_after_results=False, source="Moonshot's migration guide, and its users' reports",
     ),
     Profile(
         host=r"(^|\.)(z\.ai|bigmodel\.cn)$", forced_tool_choice="never",
@@ -279,7 +279,7 @@ PROFILES: list[Profile] = [
     Profile(provider="groq", cache_reads_are_limited=False, source="Groq's guide to rate limits"),
     Profile(
         host=r"scaleway\.(ai|com)$", errors={"insufficient.quota": RateLimitError},
-        source="Scaleway's guide to errors",
+        source="Its users' reports",
     ),
 ]
 # fmt: on
