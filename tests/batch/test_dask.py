@@ -1,10 +1,14 @@
 """Batches on a real Dask cluster on loopback."""
 
+import itertools
+import json
 import logging
 import os
 import signal
+import sys
 import threading
 import time
+import types
 
 import anyio
 import httpx2
@@ -15,7 +19,7 @@ from enfold import Agent, AuthError, middleware_scope
 from enfold.batch import BatchError, BatchInput, IncompleteError, WorkerLostError
 from enfold.serve import add_routes
 from enfold.stores import open_store
-from enfold.testing import SimulatedProvider
+from enfold.testing import FunctionModel, SimulatedProvider
 from enfold_middleware import RateLimit
 from support import batch_agents
 from support.agents import on_asyncio
@@ -26,13 +30,15 @@ distributed = pytest.importorskip("distributed")
 pytestmark = [pytest.mark.anyio, pytest.mark.xdist_group("dask")]
 
 
-def local_cluster(workers):
+def local_cluster(workers, processes=True, **scheduler):
     return distributed.LocalCluster(
         n_workers=workers,
         threads_per_worker=1,
+        processes=processes,
+        protocol="tcp",
         host="127.0.0.1",
         dashboard_address=None,
-        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0", **scheduler},
         silence_logs=logging.CRITICAL,
     )
 
@@ -59,9 +65,9 @@ def shares(client):
     return sum(client.run(count).values())
 
 
-async def no_share_is_left(client):
-    with anyio.fail_after(30):
-        while shares(client):
+async def until(condition):
+    with anyio.fail_after(40):
+        while not condition():
             await anyio.sleep(0.05)
 
 
@@ -81,7 +87,7 @@ async def test_leaving_ends_the_workers_runs(client):
     async with agent.batch(["hang"] * 5 + ["a"], scheduler=client.scheduler.address) as items:
         assert (await anext(items)).index == 5
         assert shares(client)
-    await no_share_is_left(client)
+    await until(lambda: not shares(client))
 
 
 @on_asyncio
@@ -115,9 +121,9 @@ async def test_an_agent_that_cannot_be_pickled_is_built_on_the_worker(collect):
 @on_asyncio
 async def test_a_worker_gives_up_its_share_when_the_client_goes_silent(client):
     def set_lease(seconds):
-        from enfold.batch import _worker
+        from enfold.batch import _share
 
-        _worker.LEASE = seconds
+        _share.LEASE = seconds
 
     async with agent.batch(["a", "hang"], scheduler=client, workers=2) as items:
         await anext(items)
@@ -143,6 +149,7 @@ async def test_a_killed_worker_loses_and_duplicates_no_row(client):
     assert sorted(indexes) == [*range(400)]
     assert len(pids) >= 2
     assert os.getpid() not in pids
+    await anyio.to_thread.run_sync(client.wait_for_workers, 2, 60)
 
 
 @pytest.mark.slow
@@ -159,10 +166,11 @@ async def test_a_shared_store_keeps_a_side_effect_from_repeating(collect, tmp_pa
 
 @pytest.mark.slow
 @on_asyncio
-async def test_an_input_that_kills_every_worker_fails_alone(collect):
-    crashed, after = await collect(["crash", "a"], window=1)
+async def test_an_input_that_kills_every_worker_fails_alone():
+    async with agent.batch(["a", "crash", "b"], workers=1, ordered=True) as items:
+        before, crashed, after = [item async for item in items]
     assert isinstance(crashed.error, WorkerLostError)
-    assert after.result.output == "A"
+    assert (before.result.output, after.result.output) == ("A", "B")
 
 
 @pytest.mark.slow
@@ -192,3 +200,177 @@ async def test_workers_know_who_called_the_route(collect):
     async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app)) as http:
         response = await http.post("http://localhost/invoke", json={"input": "caller"})
     assert response.json()["output"] == ["ada", "ada"]
+
+
+@on_asyncio
+async def test_a_worker_that_joins_gets_work_within_the_same_limits():
+    """The first worker has all of the concurrency and of the quota, and must give up half."""
+    joined = anyio.Event()
+
+    async def inputs():
+        for _ in range(3000):
+            if joined.is_set():
+                return
+            yield "span"
+
+    spans = []
+    limited = Agent(FunctionModel(batch_agents.span), middleware=[batch_agents.Share(10)])
+    with local_cluster(1, processes=False) as cluster:
+        batch = limited.batch(
+            inputs(), scheduler=cluster.scheduler_address, concurrency=8, window=40
+        )
+        async with batch as items:
+            async for item in items:
+                spans.append(json.loads(item.result.output))
+                if len(spans) == 20:
+                    await anyio.to_thread.run_sync(cluster.scale, 2)
+                if len({span["thread"] for span in spans}) == 2:
+                    joined.set()
+    assert joined.is_set()
+    assert {span["share"] for span in spans} == {10, 5}
+    for span in spans:
+        beside = [one for one in spans if one["start"] <= span["start"] < one["end"]]
+        assert len(beside) <= 8
+        assert sum({one["thread"]: one["share"] for one in beside}.values()) <= 10
+
+
+@pytest.mark.slow
+@on_asyncio
+async def test_an_adaptive_cluster_grows_from_nothing():
+    pids = set()
+    with local_cluster(0) as cluster:
+        cluster.adapt(minimum=0, maximum=2)
+        async with agent.batch(["pid"] * 5000, scheduler=cluster.scheduler_address) as items:
+            async for item in items:
+                pids.add(item.result.output)
+                if len(pids) == 2:
+                    break
+    assert len(pids) == 2
+
+
+@pytest.mark.slow
+@on_asyncio
+async def test_an_idle_timeout_outlasts_neither_a_long_run_nor_a_wait_for_inputs():
+    async def inputs():
+        yield "hang"
+        await first_is_over.wait()
+        await anyio.sleep(22)
+        yield "a"
+
+    first_is_over = anyio.Event()
+    with local_cluster(1, idle_timeout="15s") as cluster:
+        async with agent.batch(inputs(), scheduler=cluster.scheduler_address, timeout=22) as items:
+            assert isinstance((await anext(items)).error, TimeoutError)
+            first_is_over.set()
+            assert (await anext(items)).result.output == "A"
+        # With the batch gone, the timeout does apply.
+        await until(lambda: cluster.scheduler.status.name != "running")
+
+
+@on_asyncio
+async def test_rows_are_tasks_that_are_released_and_take_bounded_input(client):
+    def tasks(dask_scheduler):
+        return dask_scheduler.n_tasks, len(dask_scheduler.tasks)
+
+    def endless():
+        for taken[0] in itertools.count():
+            yield "a"
+
+    taken, (before, _) = [0], client.run_on_scheduler(tasks)
+    async with agent.batch(endless(), scheduler=client) as items:
+        async for item in items:
+            if item.index > 500:
+                break
+        await anyio.sleep(0.5)
+    assert taken[0] < 11_000
+    assert 2 <= client.run_on_scheduler(tasks)[0] - before < taken[0] / 2
+    await until(lambda: client.run_on_scheduler(tasks)[1] == 0)
+
+
+@on_asyncio
+async def test_one_agent_is_opened_on_each_of_the_workers_asked_for(client, tmp_path):
+    opened = agent.with_middleware(batch_agents.Opened(tmp_path / "opened"))
+    async with opened.batch(["pid"] * 60, scheduler=client, workers=1) as items:
+        pids = {item.result.output async for item in items}
+    assert (tmp_path / "opened").read_text().split() == [*pids]
+    assert len(pids) == 1
+
+
+NOTEBOOK = """
+from __future__ import annotations
+import dataclasses, enum, typing, msgspec, pydantic
+from enfold import Agent, ToolCall
+from enfold.testing import FunctionModel
+
+class Mood(enum.Enum):
+    GLAD = "glad"
+
+@dataclasses.dataclass
+class Plain:
+    mood: Mood
+
+class Model(pydantic.BaseModel):
+    mood: Mood
+
+class Typed(typing.TypedDict):
+    mood: Mood
+
+class Base(msgspec.Struct, rename="upper", frozen=True):
+    size: int = 1
+
+class Tree(Base, kw_only=True):
+    mood: Mood = msgspec.field(name="mood")
+    children: list[Tree] = []
+
+    def __post_init__(self):
+        if self.size > LIMIT:
+            raise ValueError("too large")
+
+@dataclasses.dataclass
+class Outer:
+    mood: Mood
+    tree: Tree | None = None
+
+LIMIT = 5
+
+async def check(tree: Tree) -> str:
+    return f"{tree.children[0].mood.name} {tree.size}"
+
+def reply(request):
+    if request.messages[-1].role != "user":
+        return request.run.context
+    tree = {"mood": "glad", "SIZE": int(request.messages[-1].text), "CHILDREN": [{"mood": "glad"}]}
+    return ToolCall("1", "check", {"tree": tree})
+
+def agent_for(kind):
+    return Agent(FunctionModel(reply), tools=[check], output_type=kind)
+"""
+
+
+@on_asyncio
+@pytest.mark.parametrize("name", ["Plain", "Model", "Typed", "Tree", "Outer"])
+async def test_types_from_a_notebook_go_to_the_workers_and_come_back(collect, monkeypatch, name):
+    notebook = types.ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    exec(NOTEBOOK, vars(notebook))
+    typed, answer = notebook.agent_for(getattr(notebook, name)), '{"mood": "glad"}'
+    local = await typed.run("2", context=answer)
+    inputs = [BatchInput(size, context=answer) for size in "29"]
+    fits, too_large = await collect(inputs, typed, ordered=True)
+    assert fits.result.output == local.output
+    assert type(fits.result.output) is type(local.output)
+    assert fits.result.messages[2].text == "GLAD 2"
+    assert "too large" in too_large.result.messages[2].text
+
+
+@pytest.mark.slow
+@on_asyncio
+async def test_rows_that_were_answered_are_not_run_again_with_their_chunk(tmp_path, monkeypatch):
+    monkeypatch.setenv("BATCH_CALLS", str(calls := tmp_path / "calls"))
+    async with agent.batch(["pid", "hang"] * 2, workers=1, timeout=6) as items:
+        pid = int((await anext(items)).result.output)
+        await anext(items)
+        await anyio.sleep(1)
+        os.kill(pid, signal.SIGKILL)
+        assert [type(item.error) async for item in items] == [TimeoutError] * 2
+    assert sorted(calls.read_text().split()) == ["hang"] * 4 + ["pid"] * 2

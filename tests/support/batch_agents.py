@@ -4,9 +4,11 @@
 Any other input is answered in capitals.
 """
 
+import json
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 
 import anyio
@@ -84,6 +86,36 @@ class Quota(Middleware):
 
     async def wrap_model_call(self, request):
         yield AssistantMessage(str(self.size))
+
+
+class Share(Middleware):
+    """Tells each run the size of its worker's share."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def divided(self, parts):
+        return Share(self.size // parts)
+
+    async def before_agent(self, state, run):
+        run.locals["share"] = self.size
+
+
+async def span(request):
+    """Where and when the run took place."""
+    start = time.monotonic()
+    await anyio.sleep(0.05)
+    where = {"thread": threading.get_ident(), "share": request.run.locals["share"]}
+    return json.dumps({"start": start, "end": time.monotonic(), **where})
+
+
+class Opened(Middleware):
+    def __init__(self, path):
+        self.path = path
+
+    async def lifespan(self):
+        log(self.path, os.getpid())
+        yield
 
 
 def locked():

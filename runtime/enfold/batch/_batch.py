@@ -136,7 +136,7 @@ class Batch(Generic[OutputT]):
         else:
             with needs_extra("dask"):
                 from ._cluster import ClusterExecutor
-                from ._worker import WorkerSetup
+                from ._share import WorkerSetup
 
             setup = WorkerSetup(build or agent, timeout, price)
             self._executor = ClusterExecutor(setup, self._finish, concurrency, workers, scheduler)

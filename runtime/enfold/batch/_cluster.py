@@ -1,8 +1,7 @@
-"""Running a batch's items on Dask workers.
+"""Running a batch's items on Dask, as tasks of a few rows each.
 
-Inputs and items are traded with each worker a few times a second, rather than sent as tasks of
-many inputs each. So a slow run holds back no other, and a lost worker costs only what it held.
-The client alone knows which worker holds which input, so that each gives exactly one item.
+Dask places the tasks, and runs again those of a lost worker. So a row's item may arrive twice, and
+only the first is used.
 """
 
 from __future__ import annotations
@@ -10,12 +9,15 @@ from __future__ import annotations
 import os
 import pickle
 from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from itertools import count
+from math import ceil
 from typing import Any
 
 import anyio
-import cloudpickle  # type: ignore[import-untyped,unused-ignore]
+from distributed import KilledWorker
 from msgspec import Struct, structs
 
 from .._api.run import CALLER, current_run
@@ -23,42 +25,31 @@ from .._api.scope import SCOPED
 from .._launch.runner import inherited_from
 from .._support.asyncio_backend import native_task
 from .._support.concurrency import reraise, run_to_end, task_group
-from . import _worker
 from ._dask import connect
 from ._items import BatchError, BatchInput, BatchItem, Finish, WorkerLostError, failed
+from ._pickling import Codec
+from ._share import Rows, WorkerSetup
+from ._team import Team
 
-PATIENCE = 60.0  # seconds that a batch waits while it has no worker
-_LOSSES = 3  # an input that this many workers died with may be what kills them
-_MOST_AHEAD = 5000  # inputs that wait on one worker
+PATIENCE = 60.0  # A batch waits this many seconds while it has rows and no worker.
+_TICK = 0.02
+_CHUNK_SECONDS = 0.4  # Dask's own cost of a few milliseconds for each task is then small.
+_CHUNK_ROWS, _CHUNK_BYTES = 1000, 2**20
+_MOST_AHEAD = 5000  # At most this many rows wait in tasks, for each worker.
+_STILL_HERE = 2.0
 
 
-class _Input(Struct):
+class _Row(Struct):
     index: int
     given: BatchInput
     data: bytes
-    losses: int = 0
-
-
-class _Lane:
-    """One worker, and the inputs that it holds."""
-
-    def __init__(self, address: str, concurrency: int) -> None:
-        self.address = address
-        self.concurrency = concurrency
-        self.held: dict[int, _Input] = {}
-        self.pace = 0.0  # items for each exchange, lately
-        self.scope = anyio.CancelScope()
-
-    @property
-    def capacity(self) -> int:
-        """Enough that the worker does not run dry between exchanges."""
-        return self.concurrency + min(int(3 * self.pace), _MOST_AHEAD)
+    is_suspect: bool = False  # Workers have died with its chunk, so it now runs in a task alone.
 
 
 class ClusterExecutor:
     def __init__(
         self,
-        setup: _worker.WorkerSetup,
+        setup: WorkerSetup,
         finish: Finish,
         concurrency: int,
         workers: int | None,
@@ -69,11 +60,15 @@ class ClusterExecutor:
         self._concurrency = concurrency
         self._workers = workers and min(workers, concurrency)
         self._scheduler = scheduler
-        self._name = os.urandom(8).hex()
-        self._waiting: deque[_Input] = deque()
-        self._lanes: dict[str, _Lane] = {}
-        self._vacant: list[int] = []  # the concurrency of each part that has no worker
-        self._false_starts = 0  # workers lost in a row before they took any input
+        self._name = f"enfold-{os.urandom(8).hex()}"
+        self._numbers = count()
+        self._unanswered: dict[int, _Row] = {}
+        self._waiting: deque[_Row] = deque()
+        self._suspects: deque[_Row] = deque()
+        self._tasks: dict[Future[Rows], list[_Row]] = {}
+        self._finished = 0
+        self._progress: deque[tuple[float, int]] = deque(maxlen=100)  # times and counts
+        self._chunk_size = 1
         self.capacity = concurrency
 
     @asynccontextmanager
@@ -81,159 +76,159 @@ class ClusterExecutor:
         backend = "trio" if native_task() is None else "asyncio"
         around = (*SCOPED.get(), *inherited_from(current_run()))
         setup = structs.replace(self._setup, scoped=around, caller=CALLER.get(), backend=backend)
-        _pickled(setup)  # fail before any process starts
+        pickled, self._codec = _pickled(setup)  # This fails before any process starts.
         async with connect(self._scheduler, self._workers) as self._dask:
-            parts = self._parts = await self._count_workers()
-            self._pickled_setup = _pickled(structs.replace(setup, parts=parts))
-            self._vacant = [len(range(n, self._concurrency, parts)) for n in range(parts)]
-            self._tick = max(0.1, 0.01 * parts)  # all exchanges pass through one scheduler
+            self._team = Team(
+                self._dask,
+                self._name,
+                pickled,
+                self._codec,
+                self._concurrency,
+                self._workers or self._concurrency,
+                own_processes=self._scheduler is None,
+                deliver=self._deliver_early,
+            )
             try:
-                async with task_group() as self._tasks:
-                    self._tasks.start_soon(self._follow_workers)
+                async with task_group() as tasks:
+                    await tasks.start(self._team.follow)
+                    tasks.start_soon(self._dispatch)
                     yield
-                    self._tasks.cancel_scope.cancel()
+                    tasks.cancel_scope.cancel()
             except ExceptionGroup as errors:
-                reraise(errors.exceptions[0])  # workers that fail together fail alike
+                reraise(errors.exceptions[0])  # Workers that fail together fail alike.
             finally:
-                await run_to_end(self._close)  # no run may outlive the block
+                for task in self._tasks:
+                    if not task.cancel() and task.exception() is None:
+                        self._deliver(task.result())
+                await run_to_end(self._team.close)  # No run may outlive the block.
 
     def start(self, index: int, given: BatchInput) -> None:
         key = given.key
         if key is None and given.thread_id is not None:
-            key = f"{self._name}:{index}"  # so that a second worker resumes the turn
+            key = f"{self._name}:{index}"  # With a key, a second worker resumes the turn.
         try:
-            data = cloudpickle.dumps(structs.replace(given, key=key, tag=None))
+            data = self._codec.dumps(structs.replace(given, key=key, tag=None))
         except Exception as error:
             problem = f"This input, or its context or state, cannot be pickled: {error}"
             self._finish(failed(index, given, BatchError(problem)))
         else:
-            self._waiting.append(_Input(index, given, data))
+            row = self._unanswered[index] = _Row(index, given, data)
+            self._waiting.append(row)
 
-    async def _count_workers(self) -> int:
-        wanted = self._workers or 1
-        deadline = anyio.current_time() + PATIENCE
-        while (count := len(await self._dask.workers())) < wanted:
-            if anyio.current_time() > deadline:
-                raise BatchError(
-                    f"After {PATIENCE:g} seconds the Dask cluster has {count} worker(s), and the "
-                    f"batch needs {wanted}. Start more with `dask worker`."
-                )
-            await anyio.sleep(0.2)
-        return self._workers or min(count, self._concurrency)
-
-    async def _follow_workers(self) -> None:
-        """Drop the workers that the scheduler has lost, and give their parts to new ones."""
-        deadline = anyio.current_time() + PATIENCE
+    async def _dispatch(self) -> None:
+        last_task = last_worker = anyio.current_time()
         while True:
-            alive = await self._dask.workers()
-            for address in self._lanes.keys() - alive:
-                self._lanes[address].scope.cancel()
-            for address in alive:
-                if self._vacant and address not in self._lanes:
-                    lane = self._lanes[address] = _Lane(address, self._vacant.pop())
-                    self._tasks.start_soon(self._serve, lane)
-            if self._lanes:
-                deadline = anyio.current_time() + PATIENCE
-            elif anyio.current_time() > deadline:
-                raise BatchError(f"The Dask cluster has had no worker for {PATIENCE:g} seconds.")
-            await anyio.sleep(0.5)
-
-    async def _serve(self, lane: _Lane) -> None:
-        stage: _worker.Stage = "opening"
-        with lane.scope, suppress(OSError):  # either way, the worker is lost
-            own = self._scheduler is None
-            try:
-                await self._dask.call(
-                    lane.address,
-                    _worker.begin,
-                    self._name,
-                    self._pickled_setup,
-                    lane.concurrency,
-                    own,
-                )
-            except ImportError as error:
+            for task in [task for task in self._tasks if task.done()]:
+                self._settle(task, self._tasks.pop(task))
+            self._pace(now := anyio.current_time())
+            self._submit_waiting()
+            if self._suspects and not any(rows[0].is_suspect for rows in self._tasks.values()):
+                self._submit([self._suspects.popleft()])
+            if self._tasks:
+                last_task = now
+            elif now - last_task > _STILL_HERE:
+                # While the inputs or the consumer are slow, a scheduler must not think it is idle.
+                self._dask.submit((f"wait-{self._name}", next(self._numbers)), None, int)
+                last_task = now
+            if self._team.size or not self._tasks:
+                last_worker = now
+            elif now - last_worker > PATIENCE:
                 raise BatchError(
-                    f"The worker {lane.address} lacks {error.name}. Install enfold[dask] there."
-                ) from error
-            while stage != "closed":
-                await anyio.sleep(self._tick)
-                stage = await self._exchange(lane, self._take(lane) if stage == "open" else [])
-                if stage == "open":
-                    self._false_starts = 0
-        self._false_starts += stage == "opening"
-        if self._false_starts >= _LOSSES * self._parts:
-            raise BatchError("Workers keep dying while they open the agent. See their logs.")
-        self._lose(lane)
-
-    def _lose(self, lane: _Lane) -> None:
-        del self._lanes[lane.address]
-        self._vacant.append(lane.concurrency)
-        for lost in reversed(lane.held.values()):
-            lost.losses += 1
-            if lost.losses < _LOSSES:
-                self._waiting.appendleft(lost)
-            else:
-                problem = (
-                    f"{_LOSSES} workers died while they held this input. If it, or one beside it, "
-                    "crashes them or fills their memory, a concurrency of 1 shows which."
+                    f"The Dask cluster has had no worker for {PATIENCE:g} seconds. Start some "
+                    "with `dask worker`."
                 )
-                self._finish(failed(lost.index, lost.given, WorkerLostError(problem)))
+            await anyio.sleep(_TICK)
 
-    def _take(self, lane: _Lane) -> list[tuple[int, bytes]]:
-        taken = []
-        while self._waiting and len(lane.held) < lane.capacity:
-            one = self._waiting.popleft()
-            lane.held[one.index] = one
-            taken.append((one.index, one.data))
-        return taken
+    def _pace(self, now: float) -> None:
+        """Size the chunks, and the backlog of tasks, by the rate of the last few seconds."""
+        self._progress.append((now, self._finished))
+        then, before = self._progress[0]
+        rate, workers = (self._finished - before) / max(now - then, 0.5), self._team.size or 1
+        # Before there is a rate, a chunk is half of a worker's concurrency.
+        size = max(rate * _CHUNK_SECONDS, self._concurrency / 2) / workers
+        self._chunk_size = min(ceil(size), _CHUNK_ROWS)
+        # An adaptive cluster grows only if its tasks would take over five seconds.
+        ahead = int(rate * (2 if self._scheduler is None else 10))
+        self.capacity = self._concurrency + min(ahead, 4 * self._finished, _MOST_AHEAD * workers)
 
-    async def _exchange(
-        self, lane: _Lane, inputs: list[tuple[int, bytes]], *, stop: bool = False
-    ) -> _worker.Stage:
-        report: _worker.Report = await self._dask.call(
-            lane.address, _worker.exchange, self._name, inputs, stop
+    def _submit_waiting(self) -> None:
+        """Wait for whole chunks while the workers have enough to do. Else spread what there is."""
+        size, workers = self._chunk_size, self._team.size or 1
+        in_tasks = len(self._unanswered) - len(self._waiting) - len(self._suspects)
+        is_urgent = in_tasks < self._concurrency + size * workers
+        if not self._tasks:
+            size = min(size, ceil(len(self._waiting) / workers))
+        while self._waiting and (is_urgent or len(self._waiting) >= size):
+            rows, used = list[_Row](), 0
+            while self._waiting and len(rows) < size and used < _CHUNK_BYTES:
+                rows.append(self._waiting.popleft())
+                used += len(rows[-1].data)
+            self._submit(rows)
+
+    def _submit(self, rows: list[_Row]) -> None:
+        key, given = (self._name, next(self._numbers)), [(row.index, row.data) for row in rows]
+        # Dask would search a list for other tasks, and it passes bytes on as they are.
+        task = self._dask.submit(
+            key, self._team.preferred, _task(), self._name, pickle.dumps(given)
         )
-        stage, items, failure = report
-        lane.pace = (lane.pace + len(items)) / 2
-        wanted = sum(other.capacity for other in self._lanes.values())
-        self.capacity = max(self._concurrency, wanted)
+        self._tasks[task] = rows
+
+    def _settle(self, task: Future[Rows], rows: list[_Row]) -> None:
+        was_killed = False
+        try:
+            self._deliver(task.result())
+        except KilledWorker:
+            was_killed = True
+        except Exception as error:
+            raise BatchError(f"A Dask task failed. {type(error).__name__}: {error}") from error
+        self._team.answered.difference_update(row.index for row in rows)
+        for row in (row for row in rows if row.index in self._unanswered):
+            if was_killed and row.is_suspect:
+                del self._unanswered[row.index]
+                problem = (
+                    "Workers kept dying while they ran this input. It, or one beside it, may "
+                    "crash them or fill their memory."
+                )
+                self._finish(failed(row.index, row.given, WorkerLostError(problem)))
+            else:
+                row.is_suspect |= was_killed
+                (self._suspects if row.is_suspect else self._waiting).append(row)
+
+    def _deliver_early(self, items: Rows) -> None:
+        self._team.answered.update(index for index, _ in items if index in self._unanswered)
+        self._deliver(items)
+
+    def _deliver(self, items: Rows) -> None:
         for index, data in items:
-            self._finish(_unpacked(lane.held.pop(index), data))
-        if failure is not None:
-            error = pickle.loads(failure)
-            raise BatchError(
-                f"The agent failed on the worker {lane.address}. {type(error).__name__}: {error}"
-            ) from error
-        return stage
+            if (row := self._unanswered.pop(index, None)) is not None:
+                self._finished += 1
+                self._finish(self._unpacked(row, data))
 
-    async def _close(self) -> None:
-        """Have each worker cancel its runs, and collect the items that it has finished."""
-
-        async def close(lane: _Lane) -> None:
-            with suppress(Exception):  # a worker out of reach gives up its share by itself
-                while await self._exchange(lane, [], stop=True) != "closed":  # noqa: ASYNC110
-                    await anyio.sleep(0.05)
-
-        with anyio.move_on_after(_worker.LEASE):
-            async with task_group() as tasks:
-                for lane in self._lanes.values():
-                    tasks.start_soon(close, lane)
+    def _unpacked(self, row: _Row, data: bytes) -> BatchItem[Any]:
+        index, given = row.index, row.given
+        try:
+            result, error, usage, cost = self._codec.loads(data)
+        except Exception as problem:
+            return failed(index, given, BatchError(f"The item cannot be unpickled: {problem}"))
+        return BatchItem(index, given.input, result, error, usage, cost, given.thread_id, given.tag)
 
 
-def _pickled(setup: _worker.WorkerSetup) -> bytes:
+def _task() -> Callable[[str, bytes], Rows]:
+    """A nested function is pickled whole, so the scheduler can read it without having enfold."""
+
+    def run_rows(name, rows):  # type: ignore[no-untyped-def]
+        from ._worker import run_chunk
+
+        return run_chunk(name, rows)
+
+    return run_rows
+
+
+def _pickled(setup: WorkerSetup) -> tuple[bytes, Codec]:
     try:
-        return bytes(cloudpickle.dumps(setup))
+        return Codec.dump_setup(setup)
     except Exception as error:
         raise BatchError(
             f"The agent cannot be pickled for the workers: {error}. Pass build=, a function that "
             "makes the agent, and each worker calls that."
         ) from error
-
-
-def _unpacked(one: _Input, data: bytes) -> BatchItem[Any]:
-    given = one.given
-    try:
-        result, error, usage, cost = pickle.loads(data)
-    except Exception as problem:
-        return failed(one.index, given, BatchError(f"The item cannot be unpickled: {problem}"))
-    return BatchItem(one.index, given.input, result, error, usage, cost, given.thread_id, given.tag)

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import math
 from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
@@ -17,7 +18,7 @@ from ._items import BatchError
 
 
 class Dask:
-    """The two things that a batch asks of a cluster."""
+    """What a batch asks of a cluster."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -34,8 +35,34 @@ class Dask:
         call = self._client.run(function, *args, workers=[worker], asynchronous=True)
         return (await self._wait(call))[worker]
 
+    def submit(
+        self,
+        key: tuple[str, int],
+        workers: list[str] | None,
+        function: Callable[..., Any],
+        *args: Any,
+    ) -> Future[Any]:
+        """Make a task, by preference for these workers. Cancelling the future withdraws it."""
+
+        async def result() -> Any:
+            place = {"workers": workers, "allow_other_workers": True} if workers else {}
+            # Earlier tasks go first, so that items come roughly in order.
+            task = self._client.submit(function, *args, key=key, priority=-key[1], **place)
+            gathering = asyncio.ensure_future(self._client.gather(task, asynchronous=True))
+            gathering.add_done_callback(lambda done: done.cancelled() or done.exception())
+            try:
+                # The shield protects the client's other users: Dask joins gathers into one request.
+                return await asyncio.shield(gathering)
+            finally:
+                task.release()
+
+        return self._start(result())
+
+    def _start(self, call: Coroutine[Any, Any, Any]) -> Future[Any]:
+        return asyncio.run_coroutine_threadsafe(call, self._client.loop.asyncio_loop)
+
     async def _wait(self, call: Coroutine[Any, Any, Any]) -> Any:
-        future = asyncio.run_coroutine_threadsafe(call, self._client.loop.asyncio_loop)
+        future = self._start(call)
         try:
             return await anyio.to_thread.run_sync(
                 future.result, abandon_on_cancel=True, limiter=self._threads
@@ -67,7 +94,8 @@ def _open(stack: ExitStack, scheduler: Any, workers: int | None) -> Any:
             threads_per_worker=1,
             host="127.0.0.1",
             dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            # A chunk is split after its second lost worker, in case one of its rows is the cause.
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "allowed_failures": 1},
             silence_logs=logging.CRITICAL,
         )
         scheduler = stack.enter_context(cluster)
