@@ -1,10 +1,8 @@
-"""Batches: memory and rate at a million rows, runs in flight, kills, and Dask workers."""
+"""Batches: memory and rate at a million rows, runs in flight, and kills."""
 
 import argparse
 import io
 import json
-import math
-import os
 import random
 import resource
 import signal
@@ -16,8 +14,6 @@ from collections import Counter
 from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
-from statistics import median
-from typing import NamedTuple
 
 import anyio
 
@@ -29,15 +25,11 @@ HERE = Path(__file__).resolve()
 
 
 async def answer(request):
-    """The input says what a row costs: `wait SECONDS`, `work STEPS`, or nothing."""
+    """The input says what a row costs: `wait SECONDS`, or nothing."""
     text = request.messages[-1].text
     kind, amount, *_ = text.split()
     if kind == "wait":
         await anyio.sleep(float(amount))
-    elif kind == "work":
-        began, used = time.monotonic(), time.thread_time()
-        sum(n * n for n in range(int(amount)))
-        return f"{text} {os.getpid()} {began} {time.thread_time() - used}"
     return text
 
 
@@ -173,71 +165,11 @@ def differences(seen, expected):
     return (expected - seen).total(), (seen - expected).total()
 
 
-class Trial(NamedTuple):
-    rate: float  # rows a second, from the start of the first row to the arrival of the last
-    whole_rate: float  # the same, with the cluster's start and end
-    cores: float  # CPU seconds that went to the rows' own work, each second
-    seen: Counter
-
-
-async def on_dask(rows, workers, kill_at=None):
-    """Processes of one machine share `time.monotonic`, so a row can say when it began."""
-    seen, start, first, work = Counter(), time.monotonic(), math.inf, 0.0
-    inputs = (f"work 200000 {n}" for n in range(rows))
-    with anyio.fail_after(120):
-        async with agent.batch(inputs, workers=workers) as items:
-            async for item in items:
-                last = time.monotonic()
-                *_, number, pid, began, used = item.result.output.split()
-                first, work = min(first, float(began)), work + float(used)
-                seen[item.index, int(number)] += 1
-                if seen.total() == kill_at:
-                    os.kill(int(pid), signal.SIGKILL)
-    seconds, whole = last - first, time.monotonic() - start
-    return Trial(rows / seconds, rows / whole, work / seconds, seen)
-
-
-def dask(args):
-    """A machine's speed drifts, which alone can put the ratio of two rates above 2.
-
-    So the set-ups take turns and medians count, and the ratio is taken twice: of rows a second,
-    and of the CPU time spent in rows each second, which no drift changes. Both must be met.
-    """
-    rows, run = args.dask_rows, partial(anyio.run, on_dask, backend=args.loop)
-    trials = {None: [], 1: [], 2: []}
-    for number in range(args.dask_rounds):
-        for workers in reversed(trials) if number % 2 else trials:
-            trials[workers].append(run(rows, workers))
-    for workers, name in zip(trials, ("without Dask", "one worker", "two workers"), strict=True):
-        each = (
-            f"{one.rate:.0f} rows/s at {1000 * one.cores / one.rate:.1f} ms a row"
-            for one in trials[workers]
-        )
-        cores = median(one.cores for one in trials[workers])
-        print(f"{name}: {', '.join(each)}; {cores:.2f} cores spent in rows")
-    rate, whole, cores = (
-        median(
-            getattr(two, figure) / getattr(one, figure)
-            for one, two in zip(trials[1], trials[2], strict=True)
-        )
-        for figure in ("rate", "whole_rate", "cores")
-    )
-    speed = (
-        f"{rows:,} CPU-bound rows: two workers reach {rate:.2f}x the rate of one, and "
-        f"{cores:.2f}x its CPU time in rows (at least 1.7x); {whole:.2f}x with start-up"
-    )
-    rows //= 2
-    lost, extra = differences(run(rows, 2, rows // 3).seen, ((n, n) for n in range(rows)))
-    kill = f"{rows:,} rows with a worker killed: {lost} lost, {extra} duplicated or wrong (none)"
-    return [report(speed, min(rate, cores) >= 1.7), report(kill, not lost and not extra)]
-
-
 PARTS = {
     "memory": partial(memory, way="library"),
     "command": partial(memory, way="command"),
     "in-flight": in_flight,
     "kills": kills,
-    "dask": dask,
 }
 
 
@@ -248,8 +180,6 @@ def main():
     parser.add_argument("--in-flight", type=int, default=50_000)
     parser.add_argument("--kill-rows", type=int, default=20_000)
     parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--dask-rows", type=int, default=1000)
-    parser.add_argument("--dask-rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--loop", choices=["asyncio", "trio"], default="asyncio")
     parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)

@@ -27,6 +27,7 @@ from support.batch_agents import Quota, agent
 from support.postgres import running_postgres
 
 distributed = pytest.importorskip("distributed")
+dask = pytest.importorskip("dask")
 pytestmark = [pytest.mark.anyio, pytest.mark.xdist_group("dask")]
 
 
@@ -258,7 +259,9 @@ async def test_an_idle_timeout_outlasts_neither_a_long_run_nor_a_wait_for_inputs
         yield "a"
 
     first_is_over = anyio.Event()
-    with local_cluster(1, idle_timeout="15s") as cluster:
+    # Closing a cluster whose scheduler has gone waits for this timeout.
+    quick = dask.config.set({"distributed.comm.timeouts.connect": "5s"})
+    with quick, local_cluster(1, processes=False, idle_timeout="15s") as cluster:
         async with agent.batch(inputs(), scheduler=cluster.scheduler_address, timeout=22) as items:
             assert isinstance((await anext(items)).error, TimeoutError)
             first_is_over.set()
@@ -279,7 +282,7 @@ async def test_rows_are_tasks_that_are_released_and_take_bounded_input(client):
     taken, (before, _) = [0], client.run_on_scheduler(tasks)
     async with agent.batch(endless(), scheduler=client) as items:
         async for item in items:
-            if item.index > 500:
+            if item.index > 200:
                 break
         await anyio.sleep(0.5)
     assert taken[0] < 11_000

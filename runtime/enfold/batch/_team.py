@@ -123,14 +123,26 @@ class Team:
 
     async def close(self) -> None:
         """Have each worker cancel its runs, and collect the items that it has finished."""
+        closing = {address: anyio.CancelScope() for address in self._members}
 
         async def close(member: _Member) -> None:
-            with suppress(Exception):  # A worker out of reach closes its agent by itself.
+            # A worker out of reach closes its agent by itself.
+            with closing[member.address], suppress(Exception):
                 while member.report.stage != "closed":
                     await self._check_in(member, Terms(self._parts, stop=True))
                     await anyio.sleep(0.02)
 
+        async def skip_lost_workers() -> None:
+            with suppress(BatchError):
+                while True:
+                    await anyio.sleep(0.5)
+                    for address in closing.keys() - await self._dask.workers():
+                        closing[address].cancel()
+
         with anyio.move_on_after(LEASE):
-            async with task_group() as tasks:
-                for member in self._members.values():
-                    tasks.start_soon(close, member)
+            async with task_group() as watching:
+                watching.start_soon(skip_lost_workers)
+                async with task_group() as tasks:
+                    for member in self._members.values():
+                        tasks.start_soon(close, member)
+                watching.cancel_scope.cancel()
