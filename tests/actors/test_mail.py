@@ -19,7 +19,7 @@ from enfold.actors import (
 from enfold.errors import StoreError, ThreadEvictedError
 from enfold.stores import MemoryStore, SQLiteStore, _memory_outcomes
 from enfold.testing import FunctionModel, ScriptedModel
-from enfold_middleware import ToolRetry
+from enfold_middleware import PII, ToolRetry
 from support.actors import Desk, said, until
 from support.stores import run_sql
 
@@ -276,3 +276,47 @@ async def test_a_thread_that_cannot_be_opened_is_the_outcome_of_its_mail():
             await actors.tell("a", "again")
         await until(lambda: len(failures) == 3)
     assert {type(one.error) for one in failures} == {ThreadEvictedError}
+
+
+async def test_a_damaged_message_fails_alone(tmp_path):
+    desk, failures = Desk(store=SQLiteStore(tmp_path / "db")), []
+    async with Actors(desk.agent, on_error=failures.append) as actors:
+        await actors.tell("t", "damaged", delay=0.3)
+        run_sql(tmp_path / "db", "UPDATE enfold_contents SET data = x'7b'")
+        await until(lambda: failures)
+        assert (await actors.ask("t", "hi")).output == "re: hi"
+    assert "is damaged" in str(failures[0].error)
+
+
+async def test_an_answer_passes_a_sender_that_waits_for_room_behind_the_pause():
+    desk = Desk(middleware=[before_model(lambda state, run: run.interrupt() and None)])
+    async with Actors(desk.agent, mailbox_size=1, on_error=ignore) as actors:
+        [question] = (await actors.ask("t", "pause")).interrupts
+        async with anyio.create_task_group() as group:
+            for text in "abc":
+                group.start_soon(actors.tell, "t", text)
+            await anyio.wait_all_tasks_blocked()
+            assert (await actors.resume("t", {question.id: True})).output == "re: pause"
+
+
+async def test_the_error_of_a_turn_whose_sender_has_left_is_reported():
+    desk, failures = Desk(), []
+    async with Actors(desk.agent, on_error=failures.append) as actors:
+        async with actors.stream("t", "fail", detach=True):
+            pass
+        await until(lambda: failures)
+        with pytest.raises(OSError, match="down"):
+            async with actors.stream("t", "fail"):
+                await actors.drain()
+    assert [type(one.error) for one in failures] == [OSError]
+
+
+async def test_a_tool_may_send_many_messages_that_a_guard_changes():
+    async def send():
+        for n in range(600):
+            await actors.tell("peer", f"{n} to ada@example.com", delay=100)
+
+    agent = Agent(ScriptedModel([ToolCall("1", "send"), "ok"]), tools=[send])
+    async with Actors(agent.with_middleware(PII("email")), mailbox_size=600) as actors:
+        await actors.ask("t", "go")
+        assert len(await actors.timers(limit=1000)) == 600

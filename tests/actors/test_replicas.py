@@ -330,3 +330,19 @@ async def test_told_mail_waits_out_a_restart_of_the_database(postgres):
         await anyio.sleep(0.2)
         await anyio.to_thread.run_sync(postgres.start)
         assert len((await actors.result(last.id)).messages) == 4
+
+
+async def test_a_stuck_timer_or_ask_does_not_close_the_thread(tmp_path):
+    store, talker, failures = SQLiteStore(tmp_path / "db"), Talker("b"), []
+    async with Actors(talker.agent(store), shutdown_timeout=0) as actors:
+        timer = await actors.tell("t", "follow up", delay=0.3, context="ada")
+        async with actors.stream("u", "go", context="ada", detach=True) as events:
+            await talker.arrive("b")
+    await anyio.sleep(0.3)
+    async with Actors(Talker().agent(store), on_error=failures.append) as actors:
+        for thread_id in "tu":
+            assert (await actors.ask(thread_id, "new", context="ada")).output == "cd"
+        with pytest.raises(TurnCancelledError, match="sender is gone"):
+            await actors.result(events.turn)
+        assert [one.id for one in await actors.agent.threads.mail()] == [timer.id]
+    assert {one.id for one in failures} == {timer.id, events.turn}

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
+from ..errors import StoreFormatError
 from ..messages import NO_USAGE, Message, StopReason, Usage
 from ..stores._mail import MailRow
 
@@ -87,7 +88,12 @@ _decode_notes = msgspec.json.Decoder(Notes).decode
 
 
 def body_of(row: MailRow) -> Body:
-    return decode_body(row.body) if row.body else Body()
+    try:
+        return decode_body(row.body) if row.body else Body()
+    except msgspec.DecodeError as error:
+        raise StoreFormatError(
+            f"Message {row.id} to thread {row.thread_id!r} is damaged: {error}. Send it again."
+        ) from None
 
 
 def notes_of(row: MailRow) -> Notes:

@@ -168,7 +168,7 @@ class Actors(Generic[OutputT]):
         """
         draft = self._message(thread_id, input, **options)
         draft.due, sender = _due(delay, at), self._open().sender
-        async with sender.in_order(thread_id):
+        async with sender.in_order(draft):
             row = await sender.post(await sender.envelope(draft))
         return Receipt(row.id, thread_id, row.due or None)
 

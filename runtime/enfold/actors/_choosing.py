@@ -22,29 +22,54 @@ class Blocked(Struct):
     """The thread has mail, and none of it can run here now."""
 
     is_left_to_others: bool = False
-    stuck: MailRow | None = None
-    error: MessageStuckError | None = None
+    error: MessageStuckError | None = None  # of the message that holds up the others
 
 
-async def choose(replica: Replica, rows: list[MailRow], saved: Saved) -> Choice | Blocked:
+class Abandoned(Struct):
+    """Messages that cannot run, whose sender died waiting, and that a new sender waits behind."""
+
+    rows: list[MailRow]
+
+
+async def choose(
+    replica: Replica, rows: list[MailRow], saved: Saved
+) -> Choice | Blocked | Abandoned:
     running = sorted((one for one in rows if one.state == "running"), key=lambda m: m.turn != m.id)
-    is_paused = not running and bool(saved.interrupts())
-    if is_paused and saved.at.phase != "done":
+    if not running and saved.at.phase != "done" and saved.interrupts():
         return await _past_pause(replica, await _all(replica, rows), saved)
     lead = running[0] if running else rows[0]
     choice = await _prepare(replica, lead, saved)
-    if isinstance(choice, Choice):
-        if running:
-            spec = choice.spec.replace(messages=(), state=None, answers=None)
-            return Choice(lead, spec, running[1:])
-    elif running and choice.stuck is not None:
-        # A resume may bring the context or the middleware that the recorded turn lacks.
-        for row in await _all(replica, rows):
-            if _is_resume(row) and isinstance(
-                resume := await _prepare(replica, row, saved), Choice
-            ):
-                return Choice(row, resume.spec, running)
+    if isinstance(choice, Blocked):
+        if choice.error is None:
+            return choice
+        return await _past_stuck(replica, await _all(replica, rows), running, saved, choice)
+    if running:
+        return Choice(lead, choice.spec.replace(messages=(), state=None, answers=None), running[1:])
     return choice
+
+
+async def _past_stuck(
+    replica: Replica, rows: list[MailRow], running: list[MailRow], saved: Saved, blocked: Blocked
+) -> Choice | Blocked | Abandoned:
+    waiting = [row for row in rows if row.state == "waiting"]
+    for row in filter(_is_resume, waiting if running else ()):
+        # A resume may bring the context or the middleware that the recorded turn lacks.
+        if isinstance(choice := await _prepare(replica, row, saved), Choice):
+            return Choice(row, choice.spec, running)
+    while not running and waiting and waiting[0].due:  # A timer has no place in the order to keep.
+        choice = await _prepare(replica, waiting.pop(0), saved)
+        if isinstance(choice, Choice) or choice.error is None:
+            return choice
+    if not running:
+        if not waiting:
+            return Blocked()
+        choice = await _prepare(replica, waiting[0], saved)
+        if isinstance(choice, Choice) or choice.error is None:
+            return choice
+        blocked = choice
+    stuck = running or waiting[:1]
+    is_awaited = any(row.id in replica.waiters and row.id in replica.envelopes for row in waiting)
+    return Abandoned(stuck) if is_awaited and body_of(stuck[0]).asked else blocked
 
 
 async def _past_pause(replica: Replica, rows: list[MailRow], saved: Saved) -> Choice | Blocked:
@@ -55,7 +80,7 @@ async def _past_pause(replica: Replica, rows: list[MailRow], saved: Saved) -> Ch
         lead = next(one for one in rows if not _is_resume(one)) if discards else row
         if isinstance(choice := await _prepare(replica, lead, saved), Choice):
             return Choice(lead, choice.spec.replace(discard_pause=discards), [])
-        blocked = choice
+        blocked = Blocked(choice.is_left_to_others, None if row.due else choice.error)
     return blocked
 
 
@@ -68,7 +93,10 @@ async def _prepare(replica: Replica, row: MailRow, saved: Saved) -> Choice | Blo
     try:
         return Choice(row, await replica.spec_of(row, saved), [])
     except MessageStuckError as error:
-        return Blocked(stuck=row, error=error) if keeper is None else Blocked(True)
+        if keeper is not None:
+            return Blocked(is_left_to_others=True)
+        replica.reports.report_stuck(row, error)
+        return Blocked(error=error)
 
 
 async def _all(replica: Replica, claimed: list[MailRow]) -> list[MailRow]:

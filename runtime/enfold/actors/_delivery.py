@@ -16,13 +16,12 @@ from ..errors import (
     StateError,
     StoreError,
     StoreFormatError,
-    ThreadEvictedError,
     ThreadFullError,
     ThreadPausedError,
 )
 from ..messages import ToolMessage
 from ..stores._mail import CLAIMED_AT_ONCE, MailChanges, MailRow, MailWithdrawnError
-from ._choosing import Blocked, Choice, choose
+from ._choosing import Abandoned, Blocked, Choice, choose
 from ._claim import Claim, HeldElsewhereError
 from ._envelopes import Work
 from ._errors import MessageParkedError, cancelled
@@ -75,7 +74,7 @@ class Delivery(Work):
             pass
         except (MailWithdrawnError, StaleWriterError):
             self.has_more = True
-        except (StoreError, ThreadEvictedError) as error:
+        except Exception as error:  # Whatever is wrong with one thread must not stop the others.
             if isinstance(error, StoreError) and self._may_pass(error):
                 self.store_error = error
             else:
@@ -93,7 +92,7 @@ class Delivery(Work):
         return self._replica.mailboxes.durable and not is_lasting
 
     async def _fail_unclaimed(self, error: Exception) -> None:
-        """The thread cannot be opened or written, so that is the outcome of its next message."""
+        """The thread cannot be read or written, so that is the outcome of its next message."""
         mailboxes = self._replica.mailboxes
         try:
             rows = await mailboxes.find("due", self._replica.agent.name, self.thread_id, 2)
@@ -112,6 +111,9 @@ class Delivery(Work):
         choice = await choose(self._replica, claim.mail, claim.saved)
         if isinstance(choice, Blocked):
             self.blocked, self.has_more = choice, False
+        elif isinstance(choice, Abandoned):
+            error = cancelled(self.thread_id, "its sender is gone, and a new message has come")
+            await self._fail(claim, choice.rows, error, stop=True)
         elif (envelope := self._replica.envelopes.get(choice.lead.id)) and envelope.stopped:
             rows = [choice.lead, *choice.joined]
             await self._fail(claim, rows, cancelled(self.thread_id, envelope.stopped), stop=True)

@@ -37,6 +37,7 @@ class Poller:
     def __init__(self, supervisor: Supervisor) -> None:
         self.runnable: set[str] = set()  # as last counted, the threads whose mail may run here
         self._supervisor, self._replica = supervisor, supervisor.replica
+        self.counted_at = -math.inf
         self._counts = 0
         self._wants_count = self._is_counting = False
         self._polled = Notifier()
@@ -146,7 +147,7 @@ class Poller:
             open = [ready for ready in news.ready if not supervisor.cannot_run(ready)]
             self._replica.backlog = sum(ready.size for ready in open)
             self.runnable = {ready.thread_id for ready in open if not ready.is_kept}
-            self._counts += 1
+            self._counts, self.counted_at = self._counts + 1, anyio.current_time()
         elif query.threads and len(news.ready) == query.threads and supervisor.has_room:
             self._search_at = -math.inf  # There is more than one search lists.
 

@@ -30,7 +30,7 @@ from .._support.notifier import Notifier
 from ..stores._mail import HOST_ID_LENGTH, Host, MailRow, Query
 from ..stores._mailboxes import mailboxes_of
 from ._envelopes import HANDLING, Envelope, Waiter, Work
-from ._errors import MessageStuckError, cancelled
+from ._errors import MessageStuckError, TurnCancelledError, cancelled
 from ._event_log import EventLog
 from ._outcomes import stored_error
 from ._reports import Failure, Reports
@@ -106,8 +106,9 @@ class Replica:
         self.backlog = max(self.backlog - (not row.due), 0)
         if (waiter := self.waiters.pop(row.id, None)) is not None:
             waiter.finish(result, error)
-        if error is not None and reports and not body_of(row).asked:
-            self.reports.report(row, error)
+        if error is not None and reports:
+            is_heard = waiter is not None or isinstance(error, TurnCancelledError)
+            self.reports.report(row, error, only_if_told=is_heard)
         if (room := self._room.get(row.thread_id)) is not None:
             room.notify()
         self.changed.notify()

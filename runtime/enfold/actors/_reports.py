@@ -13,8 +13,9 @@ import anyio.abc
 from msgspec import Struct
 
 from .._api.run import CALLER
-from .._journal.mail import body_of, notes_of
+from .._journal.mail import Body, body_of, notes_of
 from .._support.notifier import Notifier
+from ..errors import StoreFormatError
 from ..messages import Message
 from ..stores._mail import MailRow
 from ._envelopes import HANDLING, Work
@@ -23,10 +24,11 @@ from ._errors import MessageStuckError, TurnCancelledError
 log = logging.getLogger("enfold.actors")
 
 REPORT_GRACE = 5.0  # seconds for `on_error` to hear of what shutdown cancelled
+_STUCK_REMEMBERED = 100_000
 
 
 class Failure(Struct, frozen=True):
-    """A message sent by `tell` that did not finish. `id` is that of its receipt."""
+    """A message that did not finish, and that nobody waits for. `id` is that of its receipt."""
 
     thread_id: str
     error: Exception
@@ -49,9 +51,22 @@ class Reports:
         self._host_id, self._changed = host_id, changed
         self._scopes: set[anyio.CancelScope] = set()
         self._deadline = math.inf
+        self._stuck: set[str] = set()  # the ids that have been reported as such
 
-    def report(self, row: MailRow, error: Exception) -> None:
-        body = body_of(row)
+    def report_stuck(self, row: MailRow, error: MessageStuckError) -> None:
+        if row.id not in self._stuck:
+            if len(self._stuck) >= _STUCK_REMEMBERED:
+                self._stuck.clear()
+            self._stuck.add(row.id)
+            self.report(row, error, only_if_told=False)
+
+    def report(self, row: MailRow, error: Exception, *, only_if_told: bool) -> None:
+        try:
+            body = body_of(row)
+        except StoreFormatError:
+            body = Body()
+        if only_if_told and body.asked:
+            return
         failure = Failure(row.thread_id, error, body.messages, notes_of(row).restarts, row.id)
         self.pending += 1
         # A task copies the context of its starter, which would be some sender or turn.

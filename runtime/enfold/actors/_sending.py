@@ -59,12 +59,15 @@ class Sender:
         self._lines: dict[str, tuple[anyio.Lock, list[None]]] = {}
 
     @asynccontextmanager
-    async def in_order(self, thread_id: str) -> AsyncIterator[None]:
+    async def in_order(self, draft: Draft) -> AsyncIterator[None]:
         """The senders to one thread take turns, so that none overtakes while another waits."""
+        thread_id = cast(str, draft.spec.thread_id)
         check_thread_id(thread_id)
         await checkpoint()
         self._check_open()
-        if not self._may_wait():
+        # Those in line may be waiting for room behind the very pause that this message ends.
+        ends_pause = draft.spec.discard_pause or not draft.spec.messages
+        if ends_pause or draft.due or not self._may_wait():
             yield
             return
         lock, users = self._lines.get(thread_id) or self._lines.setdefault(
@@ -133,12 +136,14 @@ class Sender:
     async def _identify(self, row: MailRow, draft: Draft, *, is_guarded: bool) -> None:
         run = current_run()
         row.keep = ASKED_FOR if draft.asked and not draft.detach else A_DAY
+        # Trying every phone number must not find the one that a guard has removed.
+        length = 4 if is_guarded else 32
         if draft.key is not None:
             row.id, row.keep = _keyed_id(row, draft.key), A_DAY
-            # Trying every phone number must not find the one that a guard has removed.
-            row.digest = _digest(draft.key, draft.spec)[: 4 if is_guarded else 32]
-        elif isinstance(run, ToolRun) and run.thread_id is not None:
-            row.id, row.keep = await self._id_in_tool(run, row, _digest("", draft.spec)), A_DAY
+            row.digest = _digest(draft.key, draft.spec)[:length]
+        elif isinstance(run, ToolRun):
+            digest = _digest("", draft.spec)[:length]
+            row.id, row.keep = await self._id_in_tool(run, row, digest), A_DAY
         else:  # Ids that rise with the time keep the writes to an index close together.
             row.id = f"m{time.time_ns() >> 20:x}{os.urandom(10).hex()}"
 
@@ -148,7 +153,7 @@ class Sender:
         while True:
             sent[run.attempts, row.thread_id, digest] += 1
             count = sent[run.attempts, row.thread_id, digest]
-            id = _keyed_id(row, f"\0{run.idempotency_key}/{digest[:4]}/{count}")
+            id = _keyed_id(row, f"\0{run.idempotency_key}/{digest}/{count}")
             earlier = await self._replica.mailboxes.get([id])
             if not (earlier and earlier[0].outcome and decode_outcome(earlier[0].outcome).error):
                 return id
@@ -186,7 +191,8 @@ class Sender:
         replica, settings = self._replica, self._replica.settings
         while True:
             self._check_open()
-            if not row.due and replica.backlog >= settings.max_pending:
+            is_stale = anyio.current_time() >= self._poller.counted_at + RETRY_FULL_AFTER
+            if not row.due and replica.backlog >= settings.max_pending and is_stale:
                 await self._poller.count_backlog()
                 self._check_open()
             if row.due or replica.backlog < settings.max_pending:

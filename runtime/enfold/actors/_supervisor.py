@@ -175,14 +175,9 @@ class Supervisor:
                     self._advance(actor)
 
     def _set_aside(self, actor: Actor, blocked: Blocked) -> None:
-        before = self._aside.get(actor.thread_id)
         until = time.monotonic() + RECHECK_AFTER
         self._aside[actor.thread_id] = _SetAside(actor.version, until, blocked)
-        if blocked.stuck is None or blocked.error is None:
-            return
-        if not (before and before.why.stuck and before.why.stuck.id == blocked.stuck.id):
-            self.replica.reports.report(blocked.stuck, blocked.error)
-        if not blocked.stuck.due:
+        if blocked.error is not None:
             self.give_up_asks(actor.thread_id, ThreadBusyError(str(blocked.error)))
 
     def _note_store_error(self, actor: Actor, error: StoreError) -> float:

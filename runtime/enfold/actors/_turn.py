@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import anyio
-import msgspec
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .._api.requests import RunResult
@@ -30,6 +29,7 @@ from ._errors import MessageStuckError
 from ._event_log import EventLog
 from ._outcomes import stored_result
 from ._replica import Replica
+from ._reports import log as logger
 
 INTERRUPTED = "a newer message interrupted it"
 
@@ -182,11 +182,14 @@ class ActorTurn(Inbox):
         # No guard sees what a tool reports as its progress, so under guards it is not stored.
         keeps_progress = not run.turn.plan.guarded
         batch.events = [_storable(event, keeps_progress) for event in batch.events]
-        data: Any = batch
-        if has_redactors(run.turn.plan):
-            data = await stored_answer(msgspec.json.decode(encode(batch)), run)
+        try:
+            stored = encode([run.caller, batch])
+            if has_redactors(run.turn.plan):
+                stored = encode([run.caller, await stored_answer(plain(batch), run)])
+        except Exception as error:  # The reader gets the turn from the journal when it has ended.
+            logger.warning("Events of thread %r cannot be stored: %r", run.thread_id, type(error))
+            return None
         lease, replaces = self._claim.lease, batch.summary is not None
-        stored = encode([run.caller, data])
         return EventBatch(lease.thread_id, lease.token, self.lead.id, stored, replaces)
 
     def rewrite_events(self) -> None:

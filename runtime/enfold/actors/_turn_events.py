@@ -10,6 +10,7 @@ from typing import Any, Generic, Self
 from .._api.requests import OutputT, RunResult
 from .._run.streamer import Streamer
 from .._run.view import RunView
+from .._support.concurrency import reraise
 from ..events import Event, Paused, Withdrawn
 from ._aside import aside, replay, show_thread
 from ._envelopes import Waiter
@@ -30,7 +31,8 @@ class TurnEvents(Generic[OutputT]):
     _is_over = False
 
     def __init__(self, opener: Opener, place: Place | None = None) -> None:
-        self._open, self._place = opener, place or Place("")
+        """Without a `place`, these are the events of the sender, who must hear of an error."""
+        self._open, self._place, self._is_senders = opener, place or Place(""), place is None
         self._missed: deque[Event] = deque()
         self._after_missed = "", 0  # the attempt and the number that those lead up to
 
@@ -62,10 +64,14 @@ class TurnEvents(Generic[OutputT]):
 
     async def __aexit__(self, *exc_info: Any) -> None:
         assert self._block is not None
+        unread = None
         if self._waiter is not None:
             self._waiter.readers -= 1
+            unread = self._waiter.error if self._is_senders and not self._is_over else None
         self._is_over = True
         await self._block.__aexit__(*exc_info)
+        if unread is not None and exc_info[0] is None:
+            reraise(unread)
 
     def __aiter__(self) -> Self:
         if self._block is None:

@@ -38,7 +38,7 @@ async def asking(
         own: Envelope | None = None  # unless its key shows the message to be an earlier sender's
         waiter = None
         try:
-            async with sender.in_order(thread_id):
+            async with sender.in_order(draft):
                 envelope = await sender.envelope(draft)
                 is_awaited = envelope.row.id in replica.waiters
                 waiter = stack.enter_context(replica.waiting(envelope.row.id, thread_id))
