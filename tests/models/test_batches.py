@@ -22,6 +22,7 @@ from enfold import (
 from enfold.models import BatchModel, OpenAIChat
 from enfold.models._batch import sender
 from enfold.models._batch.anthropic import AnthropicBatches
+from enfold.models._batch.api import BatchAPI
 from enfold.models._batch.openai import OpenAIBatches
 from enfold.testing import ScriptedModel, SimulatedProvider, _anthropic_batches, _openai_batches
 from enfold_middleware import Budget, Hedge, ModelRetry, RateLimit, Timeout, UsageTracker, cost_of
@@ -145,6 +146,52 @@ async def test_a_fault_in_sending_is_overcome_without_paying_twice(api, fault, t
         model = batch_model(api, provider.url, tmp_path)
         assert await outputs(Agent(model), rows(6)) == rows(6)
         assert provider.stats().batched == 6
+
+
+@both_providers
+async def test_a_failed_poll_or_a_torn_download_is_tried_again(api, tmp_path, monkeypatch, caplog):
+    get, lines, faults = BatchAPI.get, BatchAPI._lines, ["download", "poll"]
+
+    async def failing(self, id):
+        if "poll" in faults:
+            raise TransportError(faults.pop())
+        return await get(self, id)
+
+    async def tearing(response):
+        first, *rest = await lines(response)
+        return [first, rest[0][:30]] if faults and faults.pop() else [first, *rest]
+
+    monkeypatch.setattr(BatchAPI, "get", failing)
+    monkeypatch.setattr(BatchAPI, "_lines", staticmethod(tearing))
+    async with SimulatedProvider() as provider:
+        assert await outputs(Agent(batch_model(api, provider.url, tmp_path)), rows(3)) == rows(3)
+        assert provider.stats().batched == 3
+    assert caplog.text.count("will try again") == 2
+
+
+@on_trio
+async def test_a_full_pool_of_threads_does_not_hold_up_a_batch(tmp_path):
+    async with SimulatedProvider() as provider:
+        model, pool = (
+            batch_model("chat", provider.url, tmp_path),
+            anyio.to_thread.current_default_thread_limiter(),
+        )
+        pool.total_tokens = 1
+        with anyio.fail_after(30):
+            reply = await anyio.to_thread.run_sync(anyio.from_thread.run, model.ask, "hi")
+    assert reply.text == "hi"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@on_trio
+async def test_one_request_more_than_openai_takes_makes_a_second_batch(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "enfold")
+    async with SimulatedProvider() as provider:
+        agent = Agent(batch_model("chat", provider.url, tmp_path, gather=20, poll_interval=0.5))
+        assert await outputs(agent, rows(50_001), concurrency=50_001) == rows(50_001)
+        assert provider.stats().batches == 2
+    assert "with 50000 request" in caplog.text
 
 
 @both_providers

@@ -14,6 +14,7 @@ from .. import models
 from .._api.model import WrappedModel
 from .._api.tool import Tool
 from .._launch.runner import Runnable, new_messages
+from .._values.schema import encode_other
 from ._items import BatchInput
 
 
@@ -59,7 +60,7 @@ class JobThreads:
             digest = _digest([self._job, self._agent, parts])
         except TypeError as error:
             raise TypeError(
-                f"This input could not be recognized after a restart, as {error}. Give it a "
+                f"This input could not be recognized after a restart: {error}. Give it a "
                 "thread_id and a key of its own."
             ) from None
         self._seen[digest] += 1
@@ -72,8 +73,4 @@ def _digest(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json")
-    raise TypeError(f"a {type(value).__name__} has no JSON form")
+    return dict(value) if isinstance(value, Mapping) else encode_other(value)

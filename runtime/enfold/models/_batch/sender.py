@@ -15,6 +15,7 @@ import os
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 
 import anyio
@@ -52,6 +53,8 @@ class Sender:
         self._places: dict[Call, tuple[_Batch, int]] = {}
         self._is_open = False
         self._news = Notifier()
+        # Sync tools may fill the shared pool of threads, and even wait there for a batch.
+        self._in_thread = partial(run_sync, limiter=anyio.CapacityLimiter(1))
 
     def add(self, call: Call) -> None:
         self._new.append(call)
@@ -93,12 +96,12 @@ class Sender:
     async def _look_up(self) -> None:
         """Give each new call a recorded reply, or a place in a batch that was sent, or neither."""
         if not self._is_open:
-            await run_sync(self._record.hold)
-            submissions = await run_sync(self._record.submissions)
+            await self._in_thread(self._record.hold)
+            submissions = await self._in_thread(self._record.submissions)
             self._batches = {one.name: _Batch(one) for one in submissions}
             self._is_open = True
         calls, self._new = self._new, []
-        found = await run_sync(self._record.find, {call.key for call in calls})
+        found = await self._in_thread(self._record.find, {call.key for call in calls})
         free = {key: self._free(entries) for key, entries in found.items()}
         answered = []
         for call in (call for call in calls if call.is_waiting):
@@ -112,7 +115,7 @@ class Sender:
                 self._attach(call, self._batches[entry.batch], entry.number)
         if answered:
             wanted = [(entry, call.session) for call, entry in answered]
-            replies = await run_sync(self._record.take, wanted)
+            replies = await self._in_thread(self._record.take, wanted)
             for (call, _), reply in zip(answered, replies, strict=True):
                 call.finish(reply)
 
@@ -152,13 +155,13 @@ class Sender:
 
     async def _begin(self, batch: _Batch, calls: list[Call]) -> None:
         requests = [(call.key, call.prefix) for call in calls]
-        await run_sync(self._record.add, batch.submission, requests)
+        await self._in_thread(self._record.add, batch.submission, requests)
         self._batches[batch.submission.name] = batch
         for number, call in enumerate(calls):
             self._attach(call, batch, number)
 
     async def _identify(self, batch: _Batch, remote: RemoteBatch) -> None:
-        await run_sync(self._record.set_id, batch.submission.name, remote.id)
+        await self._in_thread(self._record.set_id, batch.submission.name, remote.id)
         batch.submission.id = remote.id
 
     async def _take_back(self, batch: _Batch, error: ModelError) -> None:
@@ -167,7 +170,7 @@ class Sender:
 
     async def _end(self, batch: _Batch, replies: Mapping[int, bytes]) -> dict[int, Call]:
         sessions = {number: call.session for number, call in batch.calls.items()}
-        await run_sync(self._record.settle, batch.submission.name, replies, sessions)
+        await self._in_thread(self._record.settle, batch.submission.name, replies, sessions)
         del self._batches[batch.submission.name]
         for call in batch.calls.values():
             del self._places[call]
