@@ -253,17 +253,19 @@ class Agent(Generic[OutputT, ContextT]):
         thread_id: str,
         answers: Mapping[str, Any] | None = None,
         *,
+        by: str | None = None,
         context: ContextT | Mapping[str, Any] | None = None,
         middleware: Iterable[Middleware] = (),
     ) -> RunResult[OutputT]:
         """Go on after a pause, with answers by interrupt id; or after a crash, error or cancel.
 
+        `by` records who answers. To repeat an answer gives its result, and runs nothing twice.
         The context and per-call middleware were not stored, so pass them again: a run that had
         controls is not resumed without them. On a finished thread this returns the last result.
         """
         __tracebackhide__ = True
         spec = describe(
-            thread_id=thread_id, answers=answers, context=context, middleware=middleware
+            thread_id=thread_id, answers=answers, context=context, middleware=middleware, by=by
         )
         return await self.runner.run(spec)
 
@@ -287,12 +289,13 @@ class Agent(Generic[OutputT, ContextT]):
         thread_id: str,
         answers: Mapping[str, Any] | None = None,
         *,
+        by: str | None = None,
         context: ContextT | Mapping[str, Any] | None = None,
         middleware: Iterable[Middleware] = (),
     ) -> EventStream[OutputT]:
         """`resume`, as events."""
         spec = describe(
-            thread_id=thread_id, answers=answers, context=context, middleware=middleware
+            thread_id=thread_id, answers=answers, context=context, middleware=middleware, by=by
         )
         return self.runner.stream(spec)
 

@@ -14,13 +14,16 @@ class Interrupt(Struct, frozen=True, omit_defaults=True):
     """A question that a paused run is waiting on. Answer it by `id` in `agent.resume`.
 
     `schema` is the JSON Schema that the answer must fit. `error` says why the last answer was
-    turned down, if it fitted the schema and still could not be used.
+    turned down, if it fitted the schema and still could not be used. `created_at` is when it was
+    first asked, and `expires_at` when it takes no answer any more, in seconds since the epoch.
     """
 
     id: str
     payload: Any
     schema: dict[str, Any] | None = None
     error: str | None = None
+    created_at: float | None = None  # None for one that enfold 0.1 stored
+    expires_at: float | None = None
 
 
 class _Event(Struct, frozen=True, tag_field="type"):

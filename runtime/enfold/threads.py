@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from ._journal.format import UNTOUCHED, Saved
+from ._journal.format import UNTOUCHED, Answer, Saved
 from ._journal.journal import check_thread_id, hold, not_found
 from ._journal.mail import Mail, mail_of
 from ._journal.reading import read_entries
@@ -23,7 +23,7 @@ from .stores._mail import Listing
 from .stores._mailboxes import mailboxes_of
 from .stores._metadata import as_json
 
-__all__ = ["Thread", "Threads"]
+__all__ = ["Answer", "Thread", "Threads"]
 
 
 class Thread(Struct, frozen=True):
@@ -38,6 +38,7 @@ class Thread(Struct, frozen=True):
     usage: Usage
     updated_at: float
     agent: str | None = None
+    answers: list[Answer] = []  # to the questions of all its turns, the oldest first
     metadata: dict[str, Any] = {}
 
 
@@ -71,6 +72,7 @@ class Threads:
             saved.usage,
             info.updated_at,
             saved.agent,
+            [*saved.settled.values()],
             info.metadata,
         )
 

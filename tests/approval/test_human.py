@@ -135,19 +135,16 @@ async def test_a_decision_that_is_not_allowed_leaves_the_question_open(reviewed,
 
 
 async def test_two_approvals_at_once_run_the_tool_once(reviewed, sent):
-    agent, refused = reviewed(), []
+    agent, results = reviewed(), []
     (question,) = (await agent.run("go", thread_id="t")).interrupts
 
     async def approve():
-        try:
-            await agent.resume("t", {question.id: Approve()})
-        except ResumeError as error:
-            refused.append(error)
+        results.append(await agent.resume("t", {question.id: Approve()}))
 
     async with anyio.create_task_group() as group:
         group.start_soon(approve)
         group.start_soon(approve)
-    assert (sent, len(refused)) == (["ann"], 1)
+    assert (sent, [one.status for one in results]) == (["ann"], ["done", "done"])
 
 
 async def test_a_condition_and_a_description_may_be_async(reviewed, sent):

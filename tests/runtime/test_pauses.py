@@ -141,17 +141,14 @@ async def test_two_concurrent_approvals_run_the_tool_once():
         ran.append(1)
 
     async def approve():
-        try:
-            outcomes.append((await answer(agent, paused, True)).status)
-        except ResumeError:
-            outcomes.append("refused")
+        outcomes.append((await answer(agent, paused, True)).status)
 
     agent = scripted(call("refund"), "done", tools=[refund], middleware=[approval])
     paused = await agent.run("go", thread_id="t")
     async with anyio.create_task_group() as group:
         group.start_soon(approve)
         group.start_soon(approve)
-    assert (ran, outcomes) == ([1], ["done", "refused"])
+    assert (ran, outcomes) == ([1], ["done", "done"])
 
 
 @pytest.mark.parametrize("hook", [approval, after_model(lambda state, run: run.interrupt("ok?"))])

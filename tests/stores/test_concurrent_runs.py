@@ -5,7 +5,7 @@ import contextlib
 import anyio
 import pytest
 
-from enfold.errors import ResumeError, ThreadBusyError
+from enfold.errors import ThreadBusyError
 from enfold.stores import open_store
 from support.durable import approve, child, effects, make_agent, report, talk
 from support.stores import take
@@ -78,15 +78,12 @@ async def test_two_approvals_in_one_process_run_the_tool_once(any_store, tmp_pat
     [question] = (await agent.run("refund", thread_id="t")).interrupts
 
     async def answer():
-        try:
-            outcomes.append((await agent.resume("t", {question.id: True})).status)
-        except ResumeError:
-            outcomes.append("refused")
+        outcomes.append((await agent.resume("t", {question.id: True})).status)
 
     async with anyio.create_task_group() as group:
         group.start_soon(answer)
         group.start_soon(answer)
-    assert sorted(outcomes) == ["done", "refused"]
+    assert sorted(outcomes) == ["done", "done"]
     assert len(effects(tmp_path / "effects", "t")) == 1
 
 
@@ -98,7 +95,7 @@ async def test_two_approvals_from_two_processes_run_the_tool_once(location, tmp_
         child(approve, location, log, question.id, "asyncio") as one,
         child(approve, location, log, question.id, "trio") as other,
     ):
-        assert sorted(start_together(one, other)) == ["done", "refused"]
+        assert sorted(start_together(one, other)) == ["done", "done"]
     assert len(effects(log, "t")) == 1
     assert (await agent.history("t"))[2].text == "did refund 0"
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import anyio
 
 from enfold import Agent, AssistantMessage, Run, ToolCall, tool
-from enfold.errors import ResumeError, StoreError
+from enfold.errors import StoreError
 from enfold.stores import open_store
 from enfold.testing import FunctionModel
 
@@ -160,10 +160,7 @@ def approve(location, log, interrupt_id, backend):
     agent, outcomes = make_agent(open_store(location), log), []
 
     async def answer():
-        try:
-            outcomes.append((await agent.resume("t", {interrupt_id: True})).status)
-        except ResumeError:
-            outcomes.append("refused")
+        outcomes.append((await agent.resume("t", {interrupt_id: True})).status)
 
     anyio.run(_together, agent, [answer], backend=backend)
     return outcomes[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from datetime import timedelta
 from typing import Any, Literal
 
 import anyio
@@ -49,8 +50,11 @@ class AutoApprove(HumanInTheLoop):
         timeout: float | None = 30,
         max_rejections: int = 5,
         check_names: bool = True,
+        expires_in: float | timedelta | None = None,
     ) -> None:
-        super().__init__(tools, max_rejections=max_rejections, check_names=check_names)
+        super().__init__(
+            tools, max_rejections=max_rejections, check_names=check_names, expires_in=expires_in
+        )
         check_numbers(timeout=timeout)
         self.model = resolve_model(model)
         self.models = [self.model]
@@ -61,11 +65,11 @@ class AutoApprove(HumanInTheLoop):
     async def _decide(self, request: ToolRequest, question: dict[str, Any], rule: Rule) -> Decision:
         # If the rule does not let a person approve this call, a model may not approve it either.
         if "approve" not in rule.allowed:
-            return ask(request, question, rule)
+            return ask(request, question, rule, self.expires_in)
         # On resuming, the person's answer stands: a second rating must not overrule it.
         answers: list[Decision] = []
         try:
-            return ask(request, question, rule, answers.append)
+            return ask(request, question, rule, self.expires_in, answers.append)
         except BaseException:
             # This is the pause. Nothing was awaited, so it cannot be a cancellation. If the
             # question has no answer yet, drop the pause and rate the call first.
@@ -80,7 +84,8 @@ class AutoApprove(HumanInTheLoop):
             approved[request.run.idempotency_key] = request.tool_call
             return Approve()
         found = {"risk": "unknown", "reason": "The risk could not be rated."}
-        return ask(request, question | (msgspec.structs.asdict(rating) if rating else found), rule)
+        question = question | (msgspec.structs.asdict(rating) if rating else found)
+        return ask(request, question, rule, self.expires_in)
 
     async def _rate(self, request: ToolRequest) -> Rating | None:
         run = request.run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
+from datetime import timedelta
 from hashlib import sha256
 from typing import Annotated, Any, TypedDict
 
@@ -26,7 +27,7 @@ from enfold import (
 
 from .._calling import maybe_await
 from .._changed_calls import on_change, tool_of
-from .._options import check_count
+from .._options import check_count, check_numbers
 from .._privacy import output_is_guarded
 from .._tool_names import refuse_unknown
 from ._decisions import Approve, Decision, Edit, Reject, Respond
@@ -34,6 +35,7 @@ from ._hidden import concealed, hidden_values, swapped
 from ._rules import InterruptOn, Rule, read_rules
 
 _Declined = list[list[Any]]  # the run's id, the round, and the call's fingerprint
+_EXPIRED = Reject()  # known by its identity, so that no reviewer can give it
 
 
 def _of_newest_run(old: _Declined, new: _Declined) -> _Declined:
@@ -49,7 +51,8 @@ class HumanInTheLoop(Middleware):
 
     Each name maps to True, False, a condition on the request, or a dict with any of
     `allowed_decisions`, `description` and `when`. "*" stands for every tool not named.
-    A run ends once calls have been declined in `max_rejections` of its rounds.
+    A run ends once calls have been declined in `max_rejections` of its rounds. A call that
+    nobody has decided on after `expires_in` seconds is declined.
     """
 
     state_schema = _Remembered
@@ -62,8 +65,13 @@ class HumanInTheLoop(Middleware):
         description_prefix: str = "Approval needed",
         max_rejections: int = 5,
         check_names: bool = True,
+        expires_in: float | timedelta | None = None,
     ) -> None:
         check_count("max_rejections", max_rejections, 1)
+        if isinstance(expires_in, timedelta):
+            expires_in = expires_in.total_seconds()
+        check_numbers(expires_in=expires_in)
+        self.expires_in = expires_in
         self._rules = read_rules(interrupt_on)
         self.description_prefix = description_prefix
         self.max_rejections = max_rejections
@@ -137,7 +145,13 @@ class HumanInTheLoop(Middleware):
                 yield ToolMessage(message)
             case Reject(message):
                 run.update(declined_calls=[[run.id, run.step, mark]])
-                text = f"A person declined this call, so {call.name} was not run. Do not repeat it."
+                expired = decision is _EXPIRED
+                why = (
+                    "Nobody approved this call in time"
+                    if expired
+                    else "A person declined this call"
+                )
+                text = f"{why}, so {call.name} was not run. Do not repeat it."
                 yield ToolMessage(
                     f"{text} They said: {message}" if message else text, is_error=True
                 )
@@ -173,13 +187,14 @@ class HumanInTheLoop(Middleware):
         }
 
     async def _decide(self, request: ToolRequest, question: dict[str, Any], rule: Rule) -> Decision:
-        return ask(request, question, rule)
+        return ask(request, question, rule, self.expires_in)
 
 
 def ask(
     request: ToolRequest,
     question: dict[str, Any],
     rule: Rule,
+    expires_in: float | None,
     on_answer: Callable[[Decision], object] | None = None,
 ) -> Decision:
     def validate(decision: Decision) -> None:
@@ -191,7 +206,12 @@ def ask(
     # The key ties the answer to the arguments: if a hook changes them, that is a new question.
     key = f"{_fingerprint(request.tool_call)}:{','.join(rule.allowed)}"
     decision: Decision = request.run.interrupt(
-        question, key=key, answer_type=rule.answer_type, validate=validate
+        question,
+        key=key,
+        answer_type=rule.answer_type,
+        validate=validate,
+        expires_in=expires_in,
+        default=_EXPIRED,
     )
     return decision
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 from typing_extensions import TypeVar
@@ -219,6 +220,8 @@ class Run(Generic[ContextT_co]):  # not an ABC, whose isinstance check is slow
         key: str | None = None,
         answer_type: Any = None,
         validate: Callable[[Any], object] | None = None,
+        expires_in: float | timedelta | None = None,
+        default: Any = None,
     ) -> Any:
         """Pause the run with a question; once it is resumed, return the answer.
 
@@ -226,11 +229,15 @@ class Run(Generic[ContextT_co]):  # not an ABC, whose isinstance check is slow
         apart by their order, or by `key`.
         `answer_type` is a type or a JSON Schema. If `validate` raises
         `ValueError` for an answer, the run pauses again with that as the interrupt's `error`.
+        With no answer `expires_in` seconds after it was first asked, it returns `default`.
         """
 
     @abstractmethod
     def forward(self, interrupts: Sequence[Interrupt]) -> dict[str, Any]:
-        """Pause with another run's questions, then return the answers given, by their ids."""
+        """Pause with another run's questions, then return the answers given, by their ids.
+
+        A question that has expired has no answer among them.
+        """
 
     @abstractmethod
     def connection(self, key: Hashable, make: Callable[[], C]) -> C:

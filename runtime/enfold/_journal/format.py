@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Raw, Struct, field
+from msgspec import Raw, Struct, field, structs
 
 from .._values.history import NOT_RUN, OUTCOME_UNKNOWN, derived_id, error_result
 from .._values.untagged import tag_images
@@ -70,6 +70,17 @@ class CallRecord(Struct, frozen=True, omit_defaults=True):
 UNTOUCHED = CallRecord()
 
 
+class Answer(Struct, frozen=True, omit_defaults=True):
+    """How a question of the thread's turn number `turn` was settled, when, and by whom."""
+
+    question: Interrupt
+    turn: int
+    created_at: float
+    value: Any = None
+    by: str | None = None
+    expired: bool = False
+
+
 class Kept(Struct, frozen=True, tag_field="role", tag="kept"):
     """Stands for a slice of the history as it was."""
 
@@ -91,7 +102,8 @@ class Entry(Struct, omit_defaults=True):
 
     Of the state, `set` replaces values, `extend` appends to lists and `merge` updates dicts.
     `agent` is given when it changes. Only the first entry of a fork has a `past`. `cancelled` says
-    that somebody stopped the run, and holds until the run moves on.
+    that somebody stopped the run, and holds until the run moves on. So does `timer`, the id of the
+    mail that ends a pause when a question expires. `answers` last for a run, `settled` for good.
     """
 
     format: int = 0
@@ -107,6 +119,12 @@ class Entry(Struct, omit_defaults=True):
     agent: str | None = None
     past: list[Step] = []
     cancelled: bool | None = None
+    settled: list[Answer] = []
+    timer: str = ""
+
+    @property
+    def moves_on(self) -> bool:
+        return bool(self.at is not None or self.calls or self.answers or self.cancelled)
 
 
 class Step(Struct, omit_defaults=True):
@@ -155,7 +173,7 @@ class Saved:
 
     __slots__ = (
         "_seed", "_unnamed", "agent", "answers", "at", "calls", "cancelled", "format", "messages",
-        "parts", "size", "state", "usage",
+        "parts", "settled", "size", "state", "timer", "usage",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -172,6 +190,8 @@ class Saved:
         self.size = 0  # bytes of entries from the newest base on
         self.agent: str | None = None
         self.cancelled = False
+        self.settled: dict[str, Answer] = {}  # by the id of the question, in the order given
+        self.timer = ""
         self.parts: dict[str, int] = {}  # the number of the entry that keeps each large part
         self._seed, self._unnamed = "", 0
 
@@ -215,11 +235,16 @@ class Saved:
             self.calls[position] = record
             self._ask_anew(record.waiting)
         self.answers.update(entry.answers)
+        for answer in entry.settled:
+            self.settled[answer.question.id] = answer
+        if entry.timer or (self.timer and entry.moves_on):
+            self.timer = entry.timer
         return added
 
     def _ask_anew(self, interrupts: Iterable[Interrupt]) -> None:
         for interrupt in interrupts:
             self.answers.pop(interrupt.id, None)
+            self.settled.pop(interrupt.id, None)
 
     def _resolve(self, pieces: Iterable[Piece], added: list[Message]) -> list[Message]:
         messages: list[Message] = []
@@ -262,7 +287,16 @@ class Saved:
             answers=dict(self.answers),
             agent=self.agent,
             cancelled=self.cancelled or None,
+            settled=[*self.settled.values()],
+            timer=self.timer,
         )
+
+    def forget_what_was_answered(self) -> None:
+        """Of the questions of runs that are over, keep only who settled them, and when."""
+        for id, one in self.settled.items():
+            if id not in self.answers:
+                question = structs.replace(one.question, payload=None)
+                self.settled[id] = structs.replace(one, question=question, value=None)
 
     def note_history(self, entry: Entry, messages: list[Message], *, rewritten: bool) -> None:
         """Put into `entry` what turns the saved history into `messages`."""

@@ -7,14 +7,16 @@ import threading
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import anyio
+from msgspec import structs
 
 from ..errors import StateError, StoreError, StoreTimeoutError, ThreadBusyError, ThreadNotFoundError
 from ..messages import Usage
 from ..stores import Lease, Status, Store
-from ..stores._mail import MailChanges
+from ..stores._mail import MailChanges, MailRow
 from ..stores._mailboxes import mailboxes_of
 from .format import FORMAT, CallRecord, Entry, Saved, encode
 from .parts import Unpacker, pack
@@ -66,12 +68,20 @@ class _Line:
             self.timeouts, self.timed_out = self.timeouts + 1, str(error)
 
 
+class TimerKeeper(Protocol):
+    """Open actors, which keep for a pause's timer what cannot be stored of the run that paused."""
+
+    def keep_timer(self, row: MailRow, turn: Any) -> None: ...
+    def forget_timer(self, id: str) -> None: ...
+
+
 class _Local(threading.local):
     """What one event loop knows of a store: who is waiting, and the threads that it ran last."""
 
     def __init__(self) -> None:
         self.lines: dict[str, _Line] = {}
         self.on_release: list[Callable[[str], None]] = []
+        self.timer_keepers: list[TimerKeeper] = []
         self._recent: OrderedDict[str, Journal] = OrderedDict()
         self._size = 0
 
@@ -91,6 +101,11 @@ class _Local(threading.local):
 
 
 _LOCALS: WeakKeyDictionary[Store, _Local] = WeakKeyDictionary()
+
+
+def timer_keepers(store: Store) -> list[TimerKeeper]:
+    """Those on this loop. They add and remove themselves."""
+    return _LOCALS.setdefault(store, _Local()).timer_keepers
 
 
 @contextmanager
@@ -241,6 +256,7 @@ class Journal:
     async def prune(self, status: Status) -> None:
         """Write a base that needs no earlier entry for its parts, then erase those entries."""
         self.saved.parts = {}
+        self.saved.forget_what_was_answered()
         await self.write_base(status)
         await self.store.prune(self.lease)
 
@@ -286,6 +302,10 @@ class Journal:
                 f"A message cannot be stored: {error}. Keep its text valid Unicode, and the "
                 "arguments of its tool calls plain JSON."
             ) from None
+        if (timer := self.saved.timer) and timer != entry.timer and entry.moves_on:
+            mail = structs.replace(
+                mail or MailChanges(), drop=[*(mail.drop if mail else ()), timer]
+            )
         seq = self.lease.seq
         stands_alone = entry.format and not self.store.keeps_history
         packed, parts = pack(data, seq + 1, {} if stands_alone else self.saved.parts)
@@ -303,6 +323,9 @@ class Journal:
             if self.lease.seq > seq:  # also when a cancellation came as the write finished
                 self.saved.apply(entry, len(data))
                 self.saved.parts |= parts
+                if timer and timer != self.saved.timer:
+                    for keeper in timer_keepers(self.store):
+                        keeper.forget_timer(timer)
                 if kept:
                     self._kept = {k: v for k, v in self._kept.items() if kept.get(k) is not v}
                 if entry.calls:

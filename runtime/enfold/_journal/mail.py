@@ -24,6 +24,8 @@ class Body(Struct, omit_defaults=True):
     answers: Any = None  # as the guards' redactors store them
     caller: str | None = None
     asked: bool = False  # whether its sender waits for the outcome
+    by: str | None = None  # who gave the answers
+    expires: bool = False  # whether it is the timer of a pause
 
     screened: tuple[str, ...] = ()  # the `transform_input` hooks that need not run again
     hidden: Any = None  # the values behind placeholders in the messages, stored like answers

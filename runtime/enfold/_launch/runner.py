@@ -30,6 +30,8 @@ from .event_stream import EventStream
 from .plans import Plans, tools_with
 from .sessions import Sessions, lifespans
 
+MAX_BY = 512
+
 
 def describe(
     messages: Sequence[Message] = (),
@@ -39,13 +41,16 @@ def describe(
     answers: Any = None,
     context: Any = None,
     middleware: Iterable[Middleware] = (),
+    by: str | None = None,
 ) -> RunSpec:
     """The spec of a run that starts here: in this scope, for this caller, and inside this run."""
+    if by is not None and not (isinstance(by, str) and by.isprintable() and 0 < len(by) <= MAX_BY):
+        raise ValueError(f"`by` names who answers, in 1 to {MAX_BY} printable characters.")
     parent, caller, scoped = current_run(), CALLER.get(), SCOPED.get()
     inherited = () if parent is None else inherited_from(parent)
     own = as_middleware(middleware) if middleware else ()
     return RunSpec(
-        messages, thread_id, state, discard_pause, answers, caller,
+        messages, thread_id, state, discard_pause, answers, caller, by,
         context, own, scoped, parent, inherited,
     )  # fmt: skip
 

@@ -137,16 +137,16 @@ class _PausableChild:
         return store
 
     async def _to_the_end(self, store: Store) -> RunResult[Any]:
-        spec = self._spec.replace(thread_id=self._thread_id, store=store)
+        spec = self._spec.replace(thread_id=self._thread_id, store=store, expired=())
         if await store.read(self._thread_id) is None:
             result = await _run_child(self._agent, spec, self._parent)
             if result.status != "paused":
                 return result
         refusal = None
         while True:
-            answers = await self._answers(store, refusal)
+            answers, expired = await self._answers(store, refusal)
             try:
-                resumed = spec.replace(messages=(), answers=answers)
+                resumed = spec.replace(messages=(), answers=answers, expired=expired)
                 result = await _run_child(self._agent, resumed, self._parent)
             except ResumeError as error:
                 refusal = error
@@ -154,7 +154,9 @@ class _PausableChild:
                 if result.status != "paused":
                     return result
 
-    async def _answers(self, store: Store, refusal: ResumeError | None) -> dict[str, Any]:
+    async def _answers(
+        self, store: Store, refusal: ResumeError | None
+    ) -> tuple[dict[str, Any], list[str]]:
         """The answers to the child's questions. If there are none, the parent pauses for them."""
         async with hold(store, self._thread_id) as journal:
             questions = journal.saved.interrupts()
@@ -163,6 +165,6 @@ class _PausableChild:
         if refusal is not None and not questions:
             raise refusal
         try:
-            return self._parent.forward(questions)
+            return self._parent.questions().forward(self._parent, questions)
         except Pause as pause:
             raise Pause(pause.interrupts, refusal) from None

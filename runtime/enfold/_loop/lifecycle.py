@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Sequence
 
 from .._journal.format import Entry, Position, Saved
 from .._journal.journal import not_found
-from .._run.questions import checked_answers, stored_answer
+from .._journal.reading import read_saved
+from .._run.answers import new_answers
 from .._run.turn import Turn
 from .._run.view import RunView
 from .._values.files import check_input, has_files
@@ -74,18 +75,45 @@ async def resume(run: RunView) -> Result:
     if not journal.lease.seq:
         raise not_found(journal.lease.thread_id)
     saved = journal.saved
+    if turn.spec.timer not in ("", saved.timer):
+        raise ResumeError("The pause that this timer was to end is over, so it resumed nothing.")
+    settled = await new_answers(run, saved)
+    if answers and not any(one.question.id in answers for one in settled):
+        number = max(saved.settled[id].turn for id in answers)
+        if number != turn.number or saved.cancelled:
+            return await _earlier_result(run, number)
     _check_paused_hook(turn)
-    checked = {} if answers is None else checked_answers(answers, saved.interrupts())
-    if not checked and saved.at.waiting and saved.interrupts():
+    if not settled and saved.at.waiting and saved.interrupts():
         return await past_guards(run, result_of(turn, saved.interrupts()))
     if turn.cursor.phase == "done":
         return await past_guards(run, result_of(turn))
     _check_controls(turn, saved.at)
-    if checked or saved.cancelled:
-        stored = {id: await stored_answer(answer, run) for id, answer in checked.items()}
-        cancelled = False if saved.cancelled else None
-        await journal.write(Entry(answers=stored, cancelled=cancelled), "unfinished")
+    if settled or saved.cancelled:
+        entry = Entry(answers={one.question.id: one.value for one in settled}, settled=settled)
+        entry.cancelled = False if saved.cancelled else None
+        await journal.write(entry, "unfinished")
     return await _through_hooks(run)
+
+
+async def _earlier_result(run: RunView, number: int) -> Result:
+    """For an answer that is repeated after the thread has moved on, or its run was cancelled."""
+    turn, journal = run.turn, run.turn.journal
+    assert journal is not None
+    if number == turn.number:
+        if waiting := journal.saved.interrupts():
+            return await past_guards(run, result_of(turn, waiting))
+        raise ResumeError(
+            "That answer is recorded, and the run was cancelled after it. To go on all the same, "
+            "resume with no answer."
+        )
+    saved = await read_saved(journal.store, journal.lease.thread_id, turn=number)
+    if saved is None or (saved.at.turn, saved.at.phase) != (number, "done"):
+        raise ResumeError(
+            "That answer is recorded, and the thread has moved on. Its turn was given up, or its "
+            "result is no longer kept. Read the thread's history."
+        )
+    turn.recall(saved)
+    return await past_guards(run, result_of(turn))
 
 
 def _check_paused_hook(turn: Turn) -> None:

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from msgspec import structs
+
 from .._api.middleware import Redactor
+from .._journal.format import Saved
 from .._support.pause import Pause
 from .._values.schema import SchemaCheck, plain
 from .._values.typed_json import TypedJSON, json_schema
-from ..errors import MiddlewareError, ResumeError, StateError, ThreadError
+from ..errors import MiddlewareError, StateError, ThreadError
 from ..events import Interrupt
 
 if TYPE_CHECKING:
     from .view import RunView
+
+LONGEST_WAIT = 100 * 365 * 86400
 
 
 class Questions:
@@ -38,8 +45,11 @@ class Questions:
         source: str,
         answer_type: Any,
         validate: Callable[[Any], object] | None,
+        expires_in: float | timedelta | None,
+        default: Any,
     ) -> Any:
-        answers = _answers(run)
+        saved, seconds = _saved(run), _seconds(expires_in)
+        answers = saved.answers
         try:
             payload = plain(payload)
         except (TypeError, ValueError) as error:
@@ -49,9 +59,13 @@ class Questions:
         id = self._id(run, f"{source}#{count}") if key is None else self._keyed_id(run, key)
         if not run.may_pause and id not in answers:
             # A retry has entered the hook again. It gets the answer that it got the first time.
-            id = next((earlier for asked, earlier in self._settled if asked == payload), id)
+            id = next((first for asked, first in self._settled if asked == payload), id)
         typed = answer_type is not None and not isinstance(answer_type, dict)
-        problem = None
+        problem, earlier = None, saved.settled.get(id)
+        if id in answers and earlier is not None and earlier.expired:
+            self.read.add(id)
+            self._settled.append((payload, id))
+            return default
         if id in answers:
             answer = as_given(answers[id], run)
             try:
@@ -67,20 +81,29 @@ class Questions:
         if isinstance(answer_type, dict):  # a malformed one is refused before anybody is asked
             SchemaCheck(answer_type, "answer_type")
         schema = json_schema(answer_type) if typed else answer_type
-        raise _pause(run, [Interrupt(id, payload, schema, problem)])
+        now = time.time()
+        times: tuple[float | None, float | None] = now, None if seconds is None else now + seconds
+        if earlier is not None:  # An answer that is turned down buys no time.
+            times = earlier.question.created_at, earlier.question.expires_at
+        raise _pause(run, [Interrupt(id, payload, schema, problem, *times)])
 
-    def forward(self, run: RunView, interrupts: Sequence[Interrupt]) -> dict[str, Any]:
-        answers = _answers(run)
+    def forward(
+        self, run: RunView, interrupts: Sequence[Interrupt]
+    ) -> tuple[dict[str, Any], list[str]]:
+        """The answers to another run's questions, and the ids of those that have expired."""
+        saved = _saved(run)
+        answers = saved.answers
         ids = {asked.id: self._id(run, f">{asked.id}") for asked in interrupts}
         # An answer that was passed on and is asked for again has been turned down.
         unread = answers.keys() - self.read
         given = {theirs: ours for theirs, ours in ids.items() if ours in unread}
         if interrupts and not given:
-            raise _pause(
-                run, [Interrupt(ids[i.id], i.payload, i.schema, i.error) for i in interrupts]
-            )
+            raise _pause(run, [structs.replace(one, id=ids[one.id]) for one in interrupts])
         self.read.update(given.values())
-        return {theirs: as_given(answers[ours], run) for theirs, ours in given.items()}
+        records = {theirs: saved.settled.get(ours) for theirs, ours in given.items()}
+        expired = [theirs for theirs, record in records.items() if record and record.expired]
+        answered = {theirs: ours for theirs, ours in given.items() if theirs not in expired}
+        return {theirs: as_given(answers[ours], run) for theirs, ours in answered.items()}, expired
 
     def _keyed_id(self, run: RunView, key: str) -> str:
         id = self._id(run, f":{key}")
@@ -94,13 +117,20 @@ class Questions:
         return sha256(f"{run.id}/{self.place}/{question}".encode()).hexdigest()[:16]
 
 
-def _answers(run: RunView) -> Mapping[str, Any]:
+def _saved(run: RunView) -> Saved:
     journal = run.turn.journal
     if journal is None:
         raise ThreadError(
             "This run must pause, but it has no thread to wait in. Pass thread_id= to the run."
         )
-    return journal.saved.answers
+    return journal.saved
+
+
+def _seconds(expires_in: float | timedelta | None) -> float | None:
+    seconds = expires_in.total_seconds() if isinstance(expires_in, timedelta) else expires_in
+    if seconds is not None and not 0 < seconds < LONGEST_WAIT:
+        raise ValueError(f"expires_in is {expires_in!r}. Give seconds above 0, up to 100 years.")
+    return seconds
 
 
 def redactors(run: RunView) -> list[Redactor]:
@@ -113,7 +143,7 @@ async def stored_question(asked: Interrupt, run: RunView) -> Interrupt:
     payload, error = asked.payload, asked.error
     for redactor in redactors(run):
         payload, error = [await redactor.store_question(part, run) for part in (payload, error)]
-    return Interrupt(asked.id, payload, asked.schema, error)
+    return structs.replace(asked, payload=payload, error=error)
 
 
 async def stored_answer(answer: Any, run: RunView) -> Any:
@@ -142,37 +172,3 @@ def _pause(run: RunView, interrupts: Sequence[Interrupt]) -> BaseException:
             "hook, pause before the first `yield`; to review a reply, pause in after_model."
         )
     return Pause(interrupts)
-
-
-def checked_answers(answers: Mapping[str, Any], waiting: Sequence[Interrupt]) -> dict[str, Any]:
-    """The answers as JSON data, if every one of them fits a waiting question."""
-    if not isinstance(answers, Mapping):
-        raise ResumeError("Answers go by id: pass {interrupt.id: answer}.")
-    schemas = {interrupt.id: interrupt.schema for interrupt in waiting}
-    checked = {}
-    for id, answer in answers.items():
-        if id not in schemas:
-            raise ResumeError(
-                f"The thread is not waiting on {id!r}: it has been answered, or was never asked. "
-                f"It is waiting on {', '.join(map(repr, schemas)) or 'nothing'}."
-            )
-        try:
-            checked[id] = plain(answer)
-            _check_answer(checked[id], schemas[id])
-        except (TypeError, ValueError) as error:
-            raise ResumeError(
-                f"The answer to {id!r} does not fit: {error}. Answer it again."
-            ) from None
-    return checked
-
-
-def _check_answer(answer: Any, schema: dict[str, Any] | None) -> None:
-    if not schema:
-        return
-    try:
-        check = SchemaCheck(schema, "the question")
-    except ValueError:
-        # A stored question must stay answerable. A pydantic pattern, for one, may be no Python
-        # regex, and its type checks the answer later.
-        return
-    check(answer, "answer")

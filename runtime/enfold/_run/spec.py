@@ -25,6 +25,7 @@ class PlainSpec(Struct, frozen=True, omit_defaults=True):
     discard_pause: bool = False
     answers: Mapping[str, Any] | None = None
     caller: str | None = None
+    by: str | None = None  # who gives the answers
 
 
 class RunSpec(PlainSpec, frozen=True):
@@ -37,6 +38,8 @@ class RunSpec(PlainSpec, frozen=True):
     inherited: Sequence[Middleware] = ()
     store: Store | None = None  # in place of the agent's own
     screened: Sequence[str] = ()  # the `transform_input` hooks that the messages have passed
+    timer: str = ""  # the id of the pause's timer, if that is what resumes the thread
+    expired: Sequence[str] | None = None  # of a subagent, whose parent says what has expired
 
     def plain(self) -> PlainSpec:
         return PlainSpec(*structs.astuple(self)[: len(PlainSpec.__struct_fields__)])

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._api.run import Run
-from .._journal.format import Entry, Position
+from .._journal.format import Entry, Position, Saved
 from .._journal.journal import Journal
 from .._support.asyncio_backend import watch_native_cancels
 from .._support.connections import Connections
@@ -16,9 +16,11 @@ from .._values.state import NOTHING
 from ..events import Interrupt
 from ..messages import NO_USAGE, Usage
 from ..stores import Status
+from ..stores._mail import MailChanges
 from .calls import Calls
 from .conversation import Conversation, Snapshot
 from .cursor import Cursor, read_jump
+from .expiry import timer_for
 from .inbox import Inbox
 from .plan import Plan
 from .spec import RunSpec
@@ -120,6 +122,13 @@ class Turn:
         self.cursor = Cursor.at(saved.at)
         self.calls.load(saved)
 
+    def recall(self, saved: Saved) -> None:
+        """Become an earlier run of the thread, only to be read. Its journal holds no lease."""
+        assert self.journal is not None
+        earlier = Journal(self.journal.store, self.journal.lease.thread_id, None)
+        earlier.saved, self.conversation = saved, Conversation(self.plan.state_schema)
+        self.load(earlier)
+
     def begin_next(self) -> None:
         """Become the thread's next run, in place of the one that was loaded."""
         self._id, self.number, self.usage = "", self.number + 1, NO_USAGE
@@ -147,8 +156,15 @@ class Turn:
         entry = Entry(usage=self.usage if self.usage != self.journal.saved.usage else None)
         self.conversation.describe_changes(entry)
         entry.at = self._position(status, waiting)
-        await self.journal.write(entry, status, release=release)
+        mail = None
+        if status == "paused" and (timer := timer_for(self, [*waiting] or self._open_questions())):
+            entry.timer, mail = timer.id, MailChanges(add=[timer])
+        await self.journal.write(entry, status, release=release, mail=mail)
         self.conversation.mark_saved()
+
+    def _open_questions(self) -> Sequence[Interrupt]:
+        assert self.journal is not None
+        return self.journal.saved.interrupts()
 
     def _position(self, status: Status, waiting: Sequence[Interrupt]) -> Position:
         cursor, calls = self.cursor, self.calls

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from datetime import timedelta
 from types import MappingProxyType
 from typing import Any
 
@@ -136,12 +137,15 @@ class RunView(Run):
         key: str | None = None,
         answer_type: Any = None,
         validate: Callable[[Any], object] | None = None,
+        expires_in: float | timedelta | None = None,
+        default: Any = None,
     ) -> Any:
         source = sys._getframe(1).f_code.co_qualname.rpartition("<locals>.")[2]
-        return self.questions().ask(self, payload, key, source, answer_type, validate)
+        ask = self.questions().ask
+        return ask(self, payload, key, source, answer_type, validate, expires_in, default)
 
     def forward(self, interrupts: Sequence[Interrupt]) -> dict[str, Any]:
-        return self.questions().forward(self, interrupts)
+        return self.questions().forward(self, interrupts)[0]
 
     def connection(self, key: Hashable, make: Callable[[], C]) -> C:
         return self.turn.connections.get(key, make)

@@ -51,6 +51,7 @@ class _Options(TypedDict, total=False):
 
 
 class ResumeOptions(_Options, total=False):
+    by: str | None
     detach: bool
 
 
@@ -292,10 +293,11 @@ class Actors(Generic[OutputT]):
         middleware: Iterable[Middleware] = (),
         on_busy: OnBusy | None = None,
         key: str | None = None,
+        by: str | None = None,
         detach: bool = False,
     ) -> Draft:
         rejects = _checked_policy(on_busy or self._on_busy) == "reject"
-        spec = describe((), thread_id, None, False, answers, context, middleware)
+        spec = describe((), thread_id, None, False, answers, context, middleware, by)
         policy: OnBusy = "reject" if rejects else "queue"
         return Draft(self._for_actor(spec), policy, _checked_key(key), 0.0, True, detach)
 

@@ -44,7 +44,9 @@ async def choose(
             return choice
         return await _past_stuck(replica, await _all(replica, rows), running, saved, choice)
     if running:
-        return Choice(lead, choice.spec.replace(messages=(), state=None, answers=None), running[1:])
+        return Choice(
+            lead, choice.spec.replace(messages=(), state=None, answers=None, timer=""), running[1:]
+        )
     return choice
 
 

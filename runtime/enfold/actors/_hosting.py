@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 from anyio.lowlevel import checkpoint
 
-from .._journal.journal import on_release
+from .._journal.journal import on_release, timer_keepers
 from .._launch.runner import Runnable
 from .._support.concurrency import run_to_end, task_group
 from ..errors import StoreError
@@ -128,11 +128,13 @@ async def hosting(
                 host = Hosting(Supervisor(replica, tasks))
                 await host.poller.beat()
                 tasks.start_soon(host.poller.run, name="enfold poller")
+                timer_keepers(agent.store).append(replica)
                 try:
                     with on_release(agent.store, host.supervisor.wake_if_set_aside):
                         yield host
                         await host.wind_down(shutdown_timeout)
                 finally:
+                    timer_keepers(agent.store).remove(replica)
                     replica.is_closed = True
                     replica.reports.hurry()
                     tasks.cancel_scope.cancel()

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
-from hashlib import sha256
 from typing import Any
 
 import anyio
@@ -24,8 +23,10 @@ from .._api.scope import SCOPED
 from .._journal.format import Saved
 from .._journal.mail import Body, Mail, body_of, mail_of
 from .._launch.runner import PreparedRun, Runnable
+from .._run.expiry import signature_of
 from .._run.plan import Plan
 from .._run.spec import RunSpec
+from .._run.turn import Turn
 from .._support.notifier import Notifier
 from ..stores._mail import HOST_ID_LENGTH, Host, MailRow, Query
 from ..stores._mailboxes import mailboxes_of
@@ -122,6 +123,34 @@ class Replica:
             # Whoever cancels a timer knows of it, so that is no failure to report.
             self.ended(row, None, error, reports=row.due <= time.time())
 
+    # The timers of pauses
+
+    def keep_timer(self, row: MailRow, turn: Turn) -> None:
+        """Have the timer run here, if the run that pauses has objects that cannot be stored."""
+        assert turn.journal is not None
+        is_own = turn.inbox is None or turn.journal.lease.token.startswith(self.host.id)
+        if row.keeper or not is_own or turn.plan.agent is not self.agent:
+            return
+        spec, has_context = turn.spec, turn.spec.context is not None
+        needs_more = self.needs(turn.plan) != self.plan.controls
+        if has_context or needs_more:
+            spec = RunSpec(
+                thread_id=spec.thread_id,
+                caller=spec.caller,
+                context=spec.context,
+                middleware=spec.middleware,
+                scoped=(*self.scoped, *(one for one in spec.scoped if one not in self.scoped)),
+                inherited=spec.inherited,
+                timer=row.id,
+            )
+            envelope = self.envelopes[row.id] = Envelope(row, spec, asked=False)
+            envelope.is_bound = needs_more or self.settings.context_factory is None
+            envelope.is_posted, row.keeper = True, self.host.id
+
+    def forget_timer(self, id: str) -> None:
+        if id not in self.logs:  # Else it is the timer's own turn that has ended the pause.
+            self.envelopes.pop(id, None)
+
     # Who may run a message
 
     async def keeper_of(self, row: MailRow) -> Host | None:
@@ -199,6 +228,8 @@ class Replica:
             caller=body.caller,
             scoped=self.scoped,
             screened=body.screened,
+            by=body.by,
+            timer=row.id if body.expires else "",
         )
 
     async def context_for(self, mail: Mail) -> Any:
@@ -214,12 +245,3 @@ class Replica:
             return spec
         mail = Mail(id, thread_id, self.agent.name, "ended", None, [], {}, caller)
         return spec.replace(context=await self.context_for(mail))
-
-
-def signature_of(agent: Runnable) -> str:
-    """Mail goes by the agent's name. This tells apart agents that were not given one."""
-    if agent.name != "agent":
-        return ""
-    tools = sorted(tool.name for tool in agent.tools)
-    marks = [agent.system_prompt, tools, getattr(agent.output_type, "__name__", None)]
-    return sha256(repr(marks).encode()).hexdigest()[:16]

@@ -9,7 +9,7 @@ from fastapi import Path, Query, Response
 from msgspec import UNSET, Struct, UnsetType
 
 from .._loop.result import stop_reason
-from .._run.questions import checked_answers
+from .._run.answers import checked_answers
 from .._values.typed_json import json_schema
 from ..errors import ResumeError
 from ..events import Interrupt
