@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from inspect import iscoroutinefunction
 from itertools import takewhile
 from typing import Literal
 
 import anyio
+import msgspec
 
 from enfold import (
     AssistantMessage,
@@ -19,14 +22,18 @@ from enfold import (
     Run,
     Usage,
 )
+from enfold.stores import MemoryStore, Store, Tally
 
-from .._options import check_numbers, one_of
+from .._options import check_numbers, one_of, output_limit
 from .._prices import Prices, checked_prices, cost_of, price_list
 from ..context import estimate_tokens
-from ._ledger import Ledger, Per
-from ._model_calls import ModelLimit
+from ._ledger import Ledger, Per, until
+from ._model_calls import ModelLimit, must_go_on
+from ._shared import Charge, store_for
 
 _LEFT_OUT = "[This was larger than the whole budget, and is left out.]"
+_LONG_REPLY = 4096  # tokens that are held for a reply, if the request has no max_tokens
+_UNSEEN_INPUT = 1024  # and for the input that the estimate misses, such as tool definitions
 
 
 class Budget(ModelLimit):
@@ -36,6 +43,10 @@ class Budget(ModelLimit):
     input, by estimate, does not fit in what is left; the last reply may overshoot. The run then
     ends with a notice, or with `LimitError` if `exit_behavior` is "error". `prices` are as for
     `cost_of`.
+
+    With `key` or `period`, all runs share the budget, in any thread or process. `key(request)`
+    gives each tenant its own, and `period` is as for `Tally`. The count is in the agent's store,
+    or in `store`.
     """
 
     def __init__(
@@ -46,6 +57,9 @@ class Budget(ModelLimit):
         output_tokens: int | None = None,
         cost: float | None = None,
         per: Literal["run", "thread"] = "run",
+        key: Callable[[ModelRequest], object] | None = None,
+        period: Literal["hour", "day", "week", "month"] | float | timedelta | None = None,
+        store: Store | None = None,
         exit_behavior: Literal["end", "error"] = "end",
         prices: Prices | None = None,
     ) -> None:
@@ -61,6 +75,17 @@ class Budget(ModelLimit):
         if not self._limits:
             raise ValueError(f"Give a Budget at least one of: {', '.join(given)}.")
         check_numbers(zero=True, none=False, **self._limits)
+        self._is_shared = key is not None or period is not None
+        if key is not None and (not callable(key) or iscoroutinefunction(key)):
+            raise TypeError("key is a plain function, as in key=lambda r: r.run.context.tenant.")
+        if self._is_shared and per == "thread":
+            raise ValueError('Leave out per="thread", and give key=lambda r: r.run.thread_id.')
+        if store is not None and not self._is_shared:
+            raise ValueError("store is for a budget that runs share. Give it a key or a period.")
+        self._tenant_of, self._period, self._store = key, period, store
+        # Budgets that differ only in their amounts share a count, so a raised limit keeps it.
+        self._kind = [*self._limits], key is not None, Tally.check_period(period)
+        self._store_without_agent = MemoryStore() if self._is_shared else None
         self._per: Per = per
         self._key = "used_tokens" if cost is None else "used_money"
         self._prices = checked_prices(prices)
@@ -85,14 +110,18 @@ class Budget(ModelLimit):
             run.update(messages=[], append=[*history[: -len(unsent)], *kept])
 
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
-        ledger = self._ledger(request.run)
+        run, model = request.run, request.model
+        ledger = self._ledger(run)
         size = estimate_tokens(request.messages) + estimate_tokens(request.system_prompt or "")
-        expected = self._amounts(Usage(size), request.model)
-        self._refuse(request, self._exhausted(ledger) or self._too_large(ledger, expected))
+        expected, charge = self._amounts(Usage(size), model), None
+        if self._is_shared:
+            charge = await self._charge(request, ledger.run, size)
+        else:
+            self._refuse(request, self._exhausted(ledger) or self._too_large(ledger, expected))
         # Reserve the input, or parallel subagents would each count on the same remaining budget.
         _reserve(ledger, expected, 1)
-        run = request.run
         usage_before, streamed_before = run.usage, run.streamed_tokens
+        usage = None
         try:
             reply = yield request
         except BaseException as failure:
@@ -103,14 +132,61 @@ class Budget(ModelLimit):
             if request.purpose == "reply":  # a hook further in may have refused a whole reply
                 written = max(written, run.usage.output_tokens - usage_before.output_tokens)
             if written or _was_cut(failure):
-                ledger.add(self._amounts(Usage(size, written), request.model))
+                usage = Usage(size, written)
             raise
+        else:
+            if not reply.cached:
+                # Some servers report no usage, which must not make them free.
+                reported = reply.usage.total_tokens
+                usage = reply.usage if reported else Usage(size, estimate_tokens([reply]))
         finally:
             _reserve(ledger, expected, -1)
-        if not reply.cached:
-            # Some servers report no usage, which must not make them free.
-            usage = reply.usage if reply.usage.total_tokens else None
-            ledger.add(self._amounts(usage or Usage(size, estimate_tokens([reply])), request.model))
+            spent = {} if usage is None else self._amounts(usage, model)
+            if charge is not None:
+                await charge.close(spent)
+            elif spent:
+                ledger.add(spent)
+
+    async def _charge(self, request: ModelRequest, home: Run, size: int) -> Charge:
+        """Count the request in the shared budget before it is sent, or refuse it."""
+        longest = output_limit(request) or _LONG_REPLY
+        # With one token of output, a request does not fit once the output is used up.
+        least, reply = (
+            {unit: amounts[unit] for unit in self._limits}
+            for amounts in (
+                self._amounts(Usage(size, 1), request.model),
+                self._amounts(Usage(_UNSEEN_INPUT, longest), request.model),
+            )
+        )
+        charge = Charge(self._tally(request, home), least)
+        if unit := await charge.open({} if must_go_on(request) else self._limits, reply):
+            budget, resets_at = _amount(self._limits[unit], unit), charge.tally.resets_at
+            problem = f"too little is left of the budget of {budget}{until(resets_at)}"
+            self._refuse(request, problem, resets_at)
+        return charge
+
+    def _tally(self, request: ModelRequest, home: Run) -> Tally:
+        """`home` is the run that lists this budget. Its subagents spend for its tenant."""
+        tenant = (
+            self._tenant_of(msgspec.structs.replace(request, run=home)) if self._tenant_of else None
+        )
+        # Two that are alike, as for users and for teams, must not count into each other.
+        alike = [
+            one
+            for one in home.middleware
+            if isinstance(one, Budget) and (one.name, one._kind) == (self.name, self._kind)
+        ]
+        place = alike.index(self) if self in alike else 0
+        try:
+            name = msgspec.json.encode([self.name, self._kind, place, tenant], order="sorted")
+        except TypeError:
+            raise MiddlewareError(
+                f"The key of {self.name} gave a {type(tenant).__name__}. Give the tenant's id, "
+                "such as a string or a number."
+            ) from None
+        stores = self._store, store_for(home), self._store_without_agent
+        store = next(one for one in stores if one is not None)
+        return Tally(store, name.decode(), period=self._period)
 
     def _amounts(self, usage: Usage, model: Model) -> dict[str, float]:
         amounts: dict[str, float] = {
@@ -130,7 +206,7 @@ class Budget(ModelLimit):
         return amounts
 
     def _exhausted(self, ledger: Ledger) -> str | None:
-        for unit, limit in self._limits.items():
+        for unit, limit in () if self._is_shared else self._limits.items():
             if ledger.used[self._per].get(unit, 0) >= limit:
                 return f"this {self._per} has used its budget of {_amount(limit, unit)}"
         return None

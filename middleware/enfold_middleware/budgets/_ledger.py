@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
+from datetime import datetime
 from functools import cache
 from typing import Any, Literal
 
@@ -14,11 +16,20 @@ Per = Literal["run", "thread"]
 
 
 class LimitError(RejectedError):
-    """A run or a thread has reached a limit or a budget. `limit` is the middleware's name."""
+    """A run or a thread has reached a limit or a budget. `limit` is the middleware's name.
 
-    def __init__(self, message: str, *, limit: str = "") -> None:
-        super().__init__(message, status=403, reason="A usage limit has been reached.")
-        self.limit = limit
+    If the budget has a period, `resets_at` is the end of that.
+    """
+
+    def __init__(self, message: str, *, limit: str = "", resets_at: datetime | None = None) -> None:
+        wait = max(0.0, resets_at.timestamp() - time.time()) if resets_at else None
+        reason = f"A usage limit has been reached{until(resets_at)}."
+        super().__init__(message, status=403, reason=reason, retry_after=wait)
+        self.limit, self.resets_at = limit, resets_at
+
+
+def until(resets_at: datetime | None) -> str:
+    return f"; it resets at {resets_at:%Y-%m-%d %H:%M:%S} UTC" if resets_at else ""
 
 
 class Ledger:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import datetime
 from typing import Literal
 
 from enfold import ModelFlow, ModelRequest, Run, State, ToolFlow, ToolMessage, ToolRequest, Update
@@ -15,6 +16,11 @@ class ModelLimitError(LimitError):
 
     problem = ""
     owner_id = 0
+
+
+def must_go_on(request: ModelRequest) -> bool:
+    """Whether it is a hook's side call, such as a guard's check of the last reply."""
+    return request.purpose != "reply" and bool(request.run.agent) and not request.run.tool_call
 
 
 class ModelLimit(Limit):
@@ -63,11 +69,13 @@ class ModelLimit(Limit):
         is_child = self._ledger(run).run.id != run.id
         return (self.exit_behavior == "end" or is_child) and can_end_with_notice(run)
 
-    def _refuse(self, request: ModelRequest, problem: str | None) -> None:
+    def _refuse(
+        self, request: ModelRequest, problem: str | None, resets_at: datetime | None = None
+    ) -> None:
         run = request.run
-        if problem is None or (request.purpose != "reply" and run.agent and not run.tool_call):
-            return  # a hook's side call, such as a guard's check of the last reply, must go on
-        refusal = ModelLimitError(str(self._error(problem)), limit=self.name)
+        if problem is None or must_go_on(request):
+            return
+        refusal = ModelLimitError(str(self._error(problem)), limit=self.name, resets_at=resets_at)
         refusal.problem, refusal.owner_id = problem, id(self)
         # A retry that is refused must not hide the failure that led to it.
         step, failure = run.locals.get((self, "failure"), (None, None))

@@ -28,7 +28,7 @@ from enfold import (
 
 from .._clock import LONGEST_ADVICE, Request, advised_delay
 from .._endpoint import endpoint
-from .._options import check_count, check_numbers
+from .._options import check_count, check_numbers, output_limit
 from .._tool_names import ForTools, Tools
 from ._adaptive import AdaptiveLimit
 from ._errors import RateLimitWaitError, TenantRateLimitError
@@ -40,7 +40,7 @@ from ._permit import Limits, Meter, Permit
 from ._queue import PermitQueue
 from ._redis import RedisBackend, connect
 from ._shared import SharedMeter
-from ._tokens import OutputEstimate, expected_free_tokens, free_tokens, input_tokens, output_limit
+from ._tokens import OutputEstimate, expected_free_tokens, free_tokens, input_tokens
 
 if TYPE_CHECKING:
     from aiolimiter import AsyncLimiter

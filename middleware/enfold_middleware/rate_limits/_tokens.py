@@ -8,8 +8,6 @@ from enfold import AssistantMessage, Model, ModelRequest, Usage
 
 from ..context import estimate_tokens
 
-_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-
 
 def input_tokens(request: ModelRequest) -> int:
     schemas: list[object] = [(t.name, t.description, t.parameters) for t in request.tools]
@@ -41,15 +39,6 @@ def expected_free_tokens(request: ModelRequest) -> int:
 def _limits_cache_reads(model: Model) -> bool:
     traits = getattr(model, "traits", None)  # a model of the user's own has no profile
     return getattr(traits, "cache_reads_are_limited", True)
-
-
-def output_limit(request: ModelRequest) -> int:
-    """The most that the reply may take, or zero if the request does not say."""
-    for settings in (request.settings, getattr(request.model.unwrapped, "settings", {})):
-        for name in _OUTPUT_LIMITS:
-            if isinstance(limit := settings.get(name), int):
-                return limit
-    return 0
 
 
 class OutputEstimate:

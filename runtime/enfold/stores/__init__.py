@@ -14,6 +14,7 @@ __all__ = [
     "SQLiteStore",
     "Status",
     "Store",
+    "Tally",
     "ThreadInfo",
     "open_store",
 ]
@@ -21,5 +22,6 @@ __all__ = [
 if TYPE_CHECKING:
     from ._postgres import PostgresStore
     from ._sqlite import SQLiteStore
+    from ._tally import Tally
 else:
-    import_lazily(globals(), PostgresStore="._postgres", SQLiteStore="._sqlite")
+    import_lazily(globals(), PostgresStore="._postgres", SQLiteStore="._sqlite", Tally="._tally")

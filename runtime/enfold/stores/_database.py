@@ -54,7 +54,8 @@ class Database(ABC):
     def execute(self, statement: str, values: Sequence[object] = ()) -> Cursor:
         """`?` stands for a value, and `{now}` for the database's clock in milliseconds.
 
-        `{folder}` is a thread's id up to its first slash, or empty if it has none.
+        `{folder}` is a thread's id up to its first slash, or empty if it has none. `{unlocked}`
+        ends a SELECT, which then locks its rows and leaves out those that others have locked.
         """
 
     @abstractmethod

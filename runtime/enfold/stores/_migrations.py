@@ -69,6 +69,11 @@ HOSTS = """CREATE TABLE enfold_hosts (
     holder TEXT NOT NULL,
     expires BIGINT NOT NULL
 )"""
+TALLIES = """CREATE TABLE enfold_tallies (
+    id {bytes} PRIMARY KEY,
+    expires BIGINT,
+    sums {bytes} NOT NULL
+)"""
 
 MIGRATIONS = {
     1: [THREADS, ENTRIES],
@@ -85,6 +90,8 @@ MIGRATIONS = {
         "CREATE INDEX enfold_mail_expires ON enfold_mail (expires) WHERE expires > 0",
         CONTENTS,
         HOSTS,
+        TALLIES,
+        "CREATE INDEX enfold_tallies_expires ON enfold_tallies (expires)",
     ],
 }
 FORMAT = max(MIGRATIONS)

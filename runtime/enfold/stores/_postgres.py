@@ -91,7 +91,12 @@ def _describe(settings: dict[str, Any]) -> str:
 def _in_dialect(statement: str) -> bytes:
     key = "BIGINT GENERATED ALWAYS AS IDENTITY"
     statement = statement.format(
-        now=_NOW, folder=_FOLDER, key=key, bytes="BYTEA", greatest="greatest"
+        now=_NOW,
+        folder=_FOLDER,
+        key=key,
+        bytes="BYTEA",
+        greatest="greatest",
+        unlocked="FOR UPDATE SKIP LOCKED",
     )
     return statement.replace("?", "%s").encode()
 

@@ -12,13 +12,14 @@ from contextlib import contextmanager
 from typing import Any, Self, TypeVar, TypeVarTuple, cast
 
 from ..errors import StoreTimeoutError
-from . import _listing_tables, _mail_tables, _tables
+from . import _listing_tables, _mail_tables, _tables, _tally_rows
 from ._base import Lease, Status, ThreadInfo
 from ._database import Database
 from ._holders import live_tokens
 from ._mail import Mailboxes
 from ._mailboxes import HasMailboxes
 from ._sql_mail import SQLMailboxes
+from ._tally_rows import Addition, TallyRow, TallyRows
 from ._workers import Job, Kind, Signal, Workers
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ class _Use:
         self.tidy_at = 0.0
 
 
-class SQLStore(HasMailboxes):
+class SQLStore(HasMailboxes, TallyRows):
     """The methods that `Store` lacks are for enfold's own tables, such as those of mail."""
 
     keeps_history = True
@@ -137,6 +138,12 @@ class SQLStore(HasMailboxes):
 
     async def delete(self, lease: Lease) -> None:
         await self.write_under_lease("erase", _delete, lease)
+
+    async def read_tally(self, id: bytes) -> TallyRow:
+        return await self.query(lambda db: _tally_rows.read(db, id))
+
+    async def add_to_tally(self, id: bytes, ends: float | None, addition: Addition) -> bool:
+        return await self.transact(lambda db: _tally_rows.add(db, id, ends, addition))
 
     def mailboxes(self) -> Mailboxes:
         return SQLMailboxes(self)

@@ -64,7 +64,9 @@ class SQLiteStore(SQLStore):
 
 @functools.lru_cache(maxsize=256)
 def _in_dialect(statement: str) -> str:
-    return statement.format(now=_NOW, folder=_FOLDER, key="INTEGER", bytes="BLOB", greatest="max")
+    return statement.format(
+        now=_NOW, folder=_FOLDER, key="INTEGER", bytes="BLOB", greatest="max", unlocked=""
+    )
 
 
 def _code(error: Exception) -> int:
