@@ -67,7 +67,11 @@ async def test_grep(tmp_path, use_ripgrep):
     cases = [
         (call("grep_search", pattern="TODO"), ".hidden\na.py\nb.txt\nsrc/deep/d.py"),
         (grep("o", "count", include="*.{py,pyi}"), "a.py:1\nsrc/c.pyi:1"),
-        (grep("(?i)todo", path="src"), "src/c.pyi:3:# todo\nsrc/deep/d.py:1:caf\ufffd TODO"),
+        (
+            grep("(?i)todo", path="src"),
+            "src/c.pyi:3:# todo\nsrc/deep/d.py:1:caf\ufffd TODO\n"
+            "[Not UTF-8, so matches may be missed or shown wrongly: src/deep/d.py.]",
+        ),
         (grep("^TODO|flag$", path="b.txt"), "b.txt:1:TODO first\nb.txt:2:-v flag"),
         (grep("-v"), "b.txt:2:-v flag"),
         (grep(r"'\w+'"), "src/c.pyi:1:x = '你好'"),

@@ -10,6 +10,7 @@ from jsonschema import Draft202012Validator
 
 from enfold import Agent, OutputSchema, tool
 from enfold._api.tool import ForeignTool
+from enfold.models import LocalModel
 from enfold.models._common.schema import fits_claude, openai_strict_schema, strict_schema
 from enfold.models._common.tool_schema import tool_schema
 from support.http_server import Answer
@@ -187,3 +188,17 @@ def test_what_openai_cannot_enforce():
     assert [openai_strict_schema(one) for one in (deep, many, either)] == [None] * 3
     nullable = strict_schema(with_x({"type": ["string", "null"], "enum": ["a", None]}))
     assert [one["type"] for one in nullable["properties"]["x"]["anyOf"]] == ["string", "null"]
+
+
+@pytest.mark.real_model
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_llama_cpp_takes_the_schemas(anyio_backend):
+    signatures = Signatures(random.Random(0), rich=True)
+    schemas = [schema for schema, _ in FOREIGN]
+    schemas += [tool(signatures.function()).parameters for _ in range(10)]
+    model = LocalModel(max_tokens=1)
+    async with Agent(model):
+        for schema in schemas:
+            made = ForeignTool(lambda **args: None, name="take", parameters=schema)
+            assert (await Agent(model, tools=[made]).run("Hi")).usage.input_tokens > 0

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
-from enfold import AssistantMessage, Message, Middleware, ModelFlow, ModelRequest, ToolMessage
+from enfold import (
+    AssistantMessage,
+    ContextOverflowError,
+    Message,
+    Middleware,
+    ModelFlow,
+    ModelRequest,
+    ToolMessage,
+)
 
 from .._options import check_count
 from .._tool_names import Tools, names_of
+from ._overflow import Shortener
 from ._sizes import Size, TokenCounter, absolute, checked_size, group_end, group_start
 from ._tally import Tally
 from ._tokens import estimate_tokens
@@ -45,6 +54,16 @@ class ContextEditing(Middleware):
         self._key = f"{self.name}:{self.trigger[1]}:{','.join(sorted(self.exclude_tools))}"
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
+        request = self._cleared(request)
+        shorter = Shortener(request)
+        while True:
+            try:
+                yield request
+                return
+            except ContextOverflowError as error:
+                request = shorter(error)
+
+    def _cleared(self, request: ModelRequest) -> ModelRequest:
         messages, run = request.messages, request.run
         tally = Tally.of(self._key, messages, run, self.token_counter)
         unit, limit = absolute(self.trigger, request.model)
@@ -52,15 +71,14 @@ class ContextEditing(Middleware):
             self._clear_more(messages, tally)
         tally.save(run)
         if not tally.start:
-            yield request
-            return
+            return request
         # The edited part is kept from step to step, for as long as its originals are the same.
         originals, edited = run.locals.get(self, ([], []))
         if len(originals) > tally.start or messages[: len(originals)] != originals:
             originals, edited = [], []
         edited = edited + self._edited(messages[len(originals) : tally.start])
         run.locals[self] = messages[: tally.start], edited
-        yield request.replace(messages=edited + messages[tally.start :])
+        return request.replace(messages=edited + messages[tally.start :])
 
     def _clear_more(self, messages: list[Message], tally: Tally) -> None:
         stop, spared = len(messages), 0

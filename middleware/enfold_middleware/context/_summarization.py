@@ -22,6 +22,7 @@ from enfold.models import resolve_model
 from .._calling import maybe_await
 from .._options import check_count
 from .._summaries import as_summary, is_summary
+from ._overflow import Shortener
 from ._sizes import Size, TokenCounter, Unit, absolute, checked_size, group_start, preamble
 from ._summarizer import PROMPT, summarize
 from ._tally import Tally
@@ -103,14 +104,15 @@ class Summarization(Middleware):
         return None if summary is None else {"messages": cut.apply(messages, summary)}
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
-        """On an overflow, summarize down to `keep`, then further. The first request goes last."""
+        """On an overflow, summarize down to `keep`, then further, and then cut the tool results."""
         least: Size = ("messages", 1)
         attempts = [(self.keep, _LONGEST_OPENING), (least, _LONGEST_OPENING), (least, 0)]
+        shorter = None
         while True:
             try:
                 yield request
                 return
-            except ContextOverflowError:
+            except ContextOverflowError as error:
                 # A hook further out may have changed the messages. If it kept their places, the
                 # same cut fits the history; if not, only this request can be shortened.
                 sent, history = request.messages, request.state["messages"]
@@ -120,7 +122,9 @@ class Summarization(Middleware):
                     keep, opening = attempts.pop(0)
                     cut = self._cut(source, absolute(keep, request.model), opening)
                 if cut is None or not (summary := await self._summary(cut, source, request.model)):
-                    raise
+                    attempts, shorter = [], shorter or Shortener(request)
+                    request = shorter(error)
+                    continue
             if in_step:
                 request.run.update(messages=cut.apply(history, summary))
             request = request.replace(messages=cut.apply(sent, summary))

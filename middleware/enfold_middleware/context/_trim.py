@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from enfold import Middleware, ModelFlow, ModelRequest, UserMessage
+from enfold import ContextOverflowError, Middleware, ModelFlow, ModelRequest, UserMessage
 
+from ._overflow import Shortener
 from ._sizes import Size, TokenCounter, absolute, checked_size, group_end, group_start, preamble
 from ._tally import Tally
 from ._tokens import estimate_tokens
@@ -24,11 +25,20 @@ class TrimMessages(Middleware):
         self.token_counter = token_counter
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
+        request = self._trimmed(request)
+        shorter = Shortener(request)
+        while True:
+            try:
+                yield request
+                return
+            except ContextOverflowError as error:
+                request = shorter(error)
+
+    def _trimmed(self, request: ModelRequest) -> ModelRequest:
         messages = request.messages
         first = preamble(messages)
         if first == len(messages) or (start := self._start(request)) <= first:
-            yield request
-            return
+            return request
         # Begin with a user's message: the next one or, within the latest turn, that turn's own.
         later = (n for n in range(start, len(messages)) if isinstance(messages[n], UserMessage))
         if (turn := next(later, None)) is not None:
@@ -37,7 +47,7 @@ class TrimMessages(Middleware):
             earlier = (messages[n] for n in reversed(range(first, start)))
             task = next((one for one in earlier if isinstance(one, UserMessage)), None)
             kept = messages[start:] if task is None else [task, *messages[start:]]
-        yield request.replace(messages=[*messages[:first], *kept])
+        return request.replace(messages=[*messages[:first], *kept])
 
     def _start(self, request: ModelRequest) -> int:
         messages = request.messages

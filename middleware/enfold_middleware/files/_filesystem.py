@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 from collections.abc import Collection, Mapping
-from hashlib import sha256
 from typing import Annotated
 
 from msgspec import Meta
 
 from enfold import (
-    AssistantMessage,
+    ContextOverflowError,
     Middleware,
     ModelFlow,
     ModelRequest,
@@ -25,19 +23,15 @@ from enfold import (
 
 from .._instructions import with_instructions
 from .._options import check_count, check_numbers
-from .._text_files import split_text
 from .._tool_names import names_of
-from ..context import estimate_tokens
+from ..context._overflow import Shortener
 from ._deadline import Deadline, OutOfTime
-from ._moved import FOLDER
+from ._eviction import Evictor
 from ._paths import Refused, capped, printable
 from ._root import Root
 from ._storage import FilesState, InState, OnDisk
-from ._text import page, replaced
+from ._text import decoded, encoded, page, replaced
 
-logger = logging.getLogger("enfold.files")
-
-_MOVED = "[This result was too large to show."
 _CHANGING = threading.Lock()  # two runs that edit one file must not undo each other's edits
 
 
@@ -46,7 +40,7 @@ class Filesystem(Middleware):
 
     `tools` names the tools to offer. Another tool's result of over
     `tool_token_limit_before_evict` tokens is moved to a file that only its thread has, and the
-    model sees its two ends.
+    model sees its two ends. So are results that together are too large for the model.
     """
 
     def __init__(
@@ -71,6 +65,8 @@ class Filesystem(Middleware):
         self._max_bytes = int(max_file_size_mb * 2**20)
         self.state_schema = FilesState if root_path is None else None
         self.tool_token_limit_before_evict = tool_token_limit_before_evict
+        limit = tool_token_limit_before_evict
+        self._evictor = None if limit is None else Evictor(self._storage, limit, self._max_bytes)
         self.max_output_chars = max_output_chars
         self.timeout = timeout
         self.system_prompt = system_prompt
@@ -91,49 +87,28 @@ class Filesystem(Middleware):
         self.tools = [known[n].replace(name=n, description=described.get(n)) for n in tools]
 
     def uses(self, hook: str) -> bool:
-        if hook == "before_model":
-            return self.tool_token_limit_before_evict is not None
-        return bool(self.system_prompt)
+        return self._evictor is not None or (hook != "before_model" and bool(self.system_prompt))
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
-        yield with_instructions(request, self.system_prompt)
+        if self.system_prompt:
+            request = with_instructions(request, self.system_prompt)
+        shorter = None
+        while True:
+            try:
+                yield request
+                return
+            except ContextOverflowError as error:
+                if self._evictor is None:
+                    raise
+                shorter = shorter or Shortener(request, self._evictor.after_overflow(request.run))
+                request = shorter(error)
 
     # Results are moved here and not in `wrap_tool_call`, so that every guard has checked a result
     # before it is written to a file.
     def before_model(self, state: State, run: Run) -> Update:
-        messages, limit = state["messages"], self.tool_token_limit_before_evict
-        assert limit is not None
-        moved = {}
-        for index in reversed(range(len(messages))):
-            if isinstance(message := messages[index], AssistantMessage):
-                break
-            if not isinstance(message, ToolMessage) or message.name == "read_file":
-                continue
-            text, _ = split_text(message)
-            if estimate_tokens(text) > limit and not text.startswith(_MOVED):
-                try:
-                    moved[index] = self._evict(run, message, limit)
-                except Refused as error:
-                    logger.warning("A result of %s stays in the history: %s", message.name, error)
+        assert self._evictor is not None
+        moved = self._evictor.of_newest(run, messages := state["messages"])
         return {"messages": [moved.get(n, m) for n, m in enumerate(messages)]} if moved else None
-
-    def _evict(self, run: Run, result: ToolMessage, limit: int) -> ToolMessage:
-        text, others = split_text(result)
-        data = self._encoded(text)
-        path = f"{FOLDER}/{sha256(data).hexdigest()[:16]}.txt"
-        self._storage.write_private(run, path, data)
-        size = min(1000, limit // 4 + 1)
-        preview = (
-            f"{_MOVED} All {len(text):,} characters are in the file {path}: use read_file. "
-            f"Its start and its end follow.]\n{text[:size]}\n[...]\n{text[-size:]}"
-        )
-        return result.replace(content=[preview, *others] if others else preview)
-
-    def _encoded(self, text: str) -> bytes:
-        data = printable(text).encode()
-        if len(data) > self._max_bytes:
-            raise Refused(f"The file would be over the limit of {self._max_bytes:,} bytes.")
-        return data
 
     async def _ls(self, run: Run, path: str = "/") -> str | ToolMessage:
         """List the files and folders in a folder.
@@ -170,9 +145,8 @@ class Filesystem(Middleware):
             column: How many characters of the first line to skip, if it is very long.
         """
         try:
-            if b"\0" in (data := self._storage.read(run, file_path)):
-                raise Refused(f"{file_path!r} is a binary file, of {len(data):,} bytes.")
-            return page(data.decode(errors="replace"), offset, limit, column, self.max_output_chars)
+            text, note = decoded(self._storage.read(run, file_path), file_path)
+            return note + page(text, offset, limit, column, self.max_output_chars)
         except Refused as error:
             return _failed(error)
 
@@ -184,7 +158,7 @@ class Filesystem(Middleware):
             content: All of its text.
         """
         try:
-            data = self._encoded(content)
+            data = encoded(content, self._max_bytes)
             with _CHANGING:
                 self._storage.write(run, file_path, data)
         except Refused as error:
@@ -204,11 +178,11 @@ class Filesystem(Middleware):
         """
         try:
             with _CHANGING:
-                text = self._storage.read(run, file_path).decode()
+                text, note = decoded(self._storage.read(run, file_path), file_path)
+                if note:
+                    raise Refused(f"{file_path!r} is not UTF-8, so an edit would damage it.")
                 text, count = replaced(text, old_string, new_string, replace_all, self._max_bytes)
-                self._storage.write(run, file_path, self._encoded(text))
-        except UnicodeDecodeError:
-            return _failed(Refused(f"{file_path!r} is not UTF-8, so an edit would damage it."))
+                self._storage.write(run, file_path, encoded(text, self._max_bytes))
         except Refused as error:
             return _failed(error)
         return f"Replaced {count} occurrence(s) in {file_path}."

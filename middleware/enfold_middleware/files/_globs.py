@@ -9,7 +9,17 @@ from fnmatch import fnmatchcase
 from ._paths import Refused, relative
 
 _MOST_ALTERNATIVES = 64
-_BRACES = re.compile(r"\{([^{}]*)\}")
+_PIECE = re.compile(
+    r"\[[!^]?+\]?+[^\]/]*+\]|\\[][{}(),.! ]|.", re.DOTALL
+)  # a set, an escape or other
+# Other programs give these a meaning. Here they would only match nothing.
+_UNSUPPORTED = {
+    r"^!": "A pattern cannot start with !. Say which files to include",
+    r"\[:\w+:\]": "Named classes are not supported. Use ranges, as in [0-9]",
+    r"!\(|[@+*?]\([^()]*\|": "Groups in parentheses are not supported. Use braces, as in *.{js,ts}",
+    r"\{\w+\.\.\w+\}": "Ranges in braces are not supported. Use [0-9] or {1,2,3}",
+    r"^[^{]*, ?\*": "Put alternatives in braces, as in {*.js,*.ts}",
+}
 
 
 class Glob:
@@ -38,21 +48,50 @@ def _reached(parts: Sequence[str], names: Sequence[str]) -> set[int]:
             if place in places and part == "**":
                 places.add(place + 1)
                 following |= {place, place + 1}
-            elif place in places and fnmatchcase(name, part):
+            elif place in places and (name == part or fnmatchcase(name, part)):  # as for "[id]"
                 following.add(place + 1)
         places = following
     return places
 
 
 def _expanded(pattern: str) -> list[str]:
-    done, waiting = [], [pattern]
-    while waiting:
-        one = waiting.pop()
-        if (braces := _BRACES.search(one)) is None:
-            done.append(one)
+    """The patterns that the braces stand for, as `fnmatch` writes them."""
+    for syntax, advice in _UNSUPPORTED.items():
+        if re.search(syntax, pattern):
+            raise _malformed(pattern, advice)
+    current = [""]
+    braces: list[tuple[list[str], list[str]]] = []  # what precedes each open one, and its choices
+    for piece in _PIECE.findall(pattern):
+        if piece == "{":
+            braces.append((current, []))
+            current = [""]
+        elif piece == "," and braces:
+            braces[-1][1].extend(current)
+            current = [""]
+        elif piece == "}" and braces:
+            starts, choices = braces.pop()
+            current = [start + choice for start in starts for choice in (*choices, *current)]
+            if len(current) > _MOST_ALTERNATIVES:
+                raise Refused(f"The braces give over {_MOST_ALTERNATIVES} patterns. Use fewer.")
         else:
-            start, end = one[: braces.start()], one[braces.end() :]
-            waiting += [start + choice + end for choice in braces[1].split(",")]
-        if len(done) + len(waiting) > _MOST_ALTERNATIVES:
-            raise Refused(f"The braces give over {_MOST_ALTERNATIVES} patterns. Use fewer.")
-    return done
+            translated = _for_fnmatch(piece, pattern)
+            current = [start + translated for start in current]
+    if braces:
+        raise _malformed(pattern, "A { is not closed. For the character itself, write [{]")
+    return current
+
+
+def _for_fnmatch(piece: str, pattern: str) -> str:
+    if piece in ("[", "}"):
+        raise _malformed(pattern, f"A {piece} is unpaired. For the character, write [{piece}]")
+    if piece == "\\":
+        raise _malformed(pattern, "Separate folders with /. For a * or ? itself, write [*] or [?]")
+    if piece.startswith("\\"):
+        return "[[]" if piece == "\\[" else piece[1]
+    if any(low > high for low, high in re.findall(r"(.)-(.)", piece[1:-1].lstrip("!^"))):
+        raise _malformed(pattern, f"A range in {piece} runs backwards")
+    return f"[!{piece[2:]}" if piece.startswith("[^") else piece
+
+
+def _malformed(pattern: str, advice: str) -> Refused:
+    return Refused(f"The glob {pattern!r} cannot be used. {advice}.")

@@ -3,6 +3,7 @@
 It is a process because Python's `re` cannot be interrupted, and some patterns take for ever.
 """
 
+import os
 import re
 import sys
 import warnings
@@ -23,4 +24,4 @@ def main(pattern: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main(os.fsencode(sys.argv[1]).decode()))

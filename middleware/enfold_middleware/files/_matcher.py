@@ -59,9 +59,11 @@ class Matcher:
         problem = ended.stderr.decode(errors="replace").strip()[-300:]
         raise Refused(f"The pattern cannot be used: {problem}. Use Python's regular expressions.")
 
-    def _commands(self, text: bytes) -> list[list[str]]:
+    def _commands(self, text: bytes) -> list[list[str | bytes]]:
         pattern = self._pattern
-        python = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_grep.py")), pattern]
+        argument = pattern.encode()  # as the text is, whatever the locale
+        script = str(Path(__file__).with_name("_grep.py"))
+        python: list[str | bytes] = [sys.executable, "-I", "-S", script, argument]
         ripgrep = shutil.which("rg") if self._use_ripgrep else None
         if ripgrep is None or not _COMMON_SYNTAX.fullmatch(pattern) or not _compiles(pattern):
             return [python]
@@ -70,7 +72,7 @@ class Matcher:
             return [python]
         if _USES_UNICODE_TABLES.search(pattern) and _has_disputed(text):
             return [python]
-        return [[ripgrep, *_RIPGREP, pattern, "-"], python]
+        return [[ripgrep, *_RIPGREP, argument, "-"], python]
 
 
 def _compiles(pattern: str) -> bool:

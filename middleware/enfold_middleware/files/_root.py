@@ -49,6 +49,8 @@ class Root:
         inside = os.path.join(self.path, self.name(path))
         try:
             real = os.path.realpath(inside)
+        except UnicodeEncodeError:
+            raise Refused(f"This system's locale cannot spell {path!r}. Use ASCII.") from None
         except (OSError, RecursionError):
             raise Refused(f"The links in {path!r} cannot be followed.") from None
         if not f"{real}/".startswith(self._spellings[0]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 import os
 from bisect import bisect_left
@@ -22,9 +23,11 @@ from ._matcher import Matcher
 from ._moved import moved_under
 from ._paths import Refused, capped, printable
 from ._root import Found, Root
+from ._text import as_shown
 
 _BATCH_BYTES = 4 * 2**20
 _LONGEST_LINE = 500
+_MOST_NAMES = 5
 _NARROW = "Narrow the path or the pattern."
 
 _Mode = Literal["files_with_matches", "content", "count"]
@@ -117,6 +120,9 @@ class FileSearch(Middleware):
             notes.append(self._out_of_time())
         if scan.skipped:
             notes.append(f"[Not searched: {scan.skipped} file(s) too large or unreadable.]")
+        if names := scan.misread(pattern):
+            shown = ", ".join(names[:_MOST_NAMES]) + ", and more" * (len(names) > _MOST_NAMES)
+            notes.append(f"[Not UTF-8, so matches may be missed or shown wrongly: {shown}.]")
         return self._result(scan.lines, notes)
 
     def _texts(
@@ -162,6 +168,7 @@ class _Scan:
         self.text = b""
         self.lines: list[str] = []
         self.skipped = 0
+        self._not_utf8: dict[str, bool] = {}  # and whether that matters even to an ASCII pattern
 
     @property
     def goes_on(self) -> bool:
@@ -184,9 +191,19 @@ class _Scan:
 
     def read(self, found: Found) -> bytes:
         with suppress(OSError, Refused):
-            return _lines(self._root.read_at(found.folder, found.names[-1]))
+            data = self._root.read_at(found.folder, found.names[-1])
+            if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                self._not_utf8[_shown(found)] = True
+            elif b"\0" not in data and not _is_utf8(data):
+                self._not_utf8[_shown(found)] = False
+            return _lines(data)
         self.skipped += 1
         return b""
+
+    def misread(self, pattern: str) -> list[str]:
+        return [
+            path for path, matters in self._not_utf8.items() if matters or not pattern.isascii()
+        ]
 
     def record(self, matches: bytes) -> None:
         counts: Counter[str] = Counter()
@@ -198,6 +215,8 @@ class _Scan:
             counts[path] += 1
             if self._mode == "content":
                 text = line[:-1].decode()
+                if path in self._not_utf8 and not text.isascii():
+                    self._not_utf8[path] = True
                 text = text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]} [cut]"
                 self._add(f"{path}:{int(number) - self._ends[index]}:{text}")
                 if self._room < 0:
@@ -215,8 +234,16 @@ def _lines(data: bytes) -> bytes:
     """Valid UTF-8 in which each line ends with a line feed; or nothing, for a binary file."""
     if not data or b"\0" in data:
         return b""
-    text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    text = as_shown(data.decode(errors="replace"))
     return text.removesuffix("\n").encode() + b"\n"
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def _shown(found: Found) -> str:

@@ -168,6 +168,7 @@ def _parts(root: Schema, schema: Any, seen: set[int]) -> Iterator[Schema]:
         seen.add(id(schema))
         yield schema
         combined = [part for key in ("anyOf", "oneOf", "allOf") for part in _of(schema, key, list)]
+        combined += [schema.get("then"), schema.get("else")]
         for part in (referred(root, schema.get("$ref")), *combined):
             yield from _parts(root, part, seen)
 
