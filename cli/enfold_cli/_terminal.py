@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any, get_args
 
 import msgspec
@@ -54,6 +55,8 @@ def as_text(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, PurePath):
+        return str(value)
     return value.model_dump(mode="json") if hasattr(value, "model_dump") else repr(value)
 
 

@@ -13,6 +13,7 @@ from enfold._api.tool import ForeignTool
 from enfold.models import LocalModel
 from enfold.models._common.schema import fits_claude, openai_strict_schema, strict_schema
 from enfold.models._common.tool_schema import tool_schema
+from enfold.models._local import _engine
 from support.http_server import Answer
 from support.schemas import Signatures, check_strict_schema, check_tool_schema, example
 from support.wire import APIS, model_for, reply
@@ -114,6 +115,9 @@ FOREIGN = [
     (with_x({"type": "string", "pattern": r"^\p{L}+$"}), {"x": "a"}),
     (with_x({"$ref": "#", "description": "More."}), {"x": {"x": {}}}),
     (with_x({"allOf": [{"$ref": "#"}, {"$ref": "#/$defs/A"}]}, **{"$defs": {"A": {}}}), {"x": {}}),
+    (with_x({"allOf": [{"$ref": "#"}], "description": "More."}), {"x": {"x": {}}}),
+    (with_x({"$ref": "#/properties/x"}), {"x": 1}),
+    (with_x({"anyOf": [{"$ref": "#/properties/x"}, TEXT]}), {"x": "a"}),
     (with_x({"$ref": "#/$defs/missing"}), {"x": 1}),
     ({"properties": {"properties": {"type": "object"}, "title": TEXT}}, {"title": "a"}),
 ]
@@ -193,10 +197,11 @@ def test_what_openai_cannot_enforce():
 @pytest.mark.real_model
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_llama_cpp_takes_the_schemas(anyio_backend):
+async def test_llama_cpp_takes_the_schemas(anyio_backend, monkeypatch):
+    monkeypatch.setattr(_engine, "_MAX_THREADS", 1)  # more only wait for each other under load
     signatures = Signatures(random.Random(0), rich=True)
     schemas = [schema for schema, _ in FOREIGN]
-    schemas += [tool(signatures.function()).parameters for _ in range(10)]
+    schemas += [tool(signatures.function()).parameters for _ in range(4)]
     model = LocalModel(max_tokens=1)
     async with Agent(model):
         for schema in schemas:

@@ -23,8 +23,10 @@ from pydantic import AliasPath, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 from typing_extensions import TypeAliasType
 
-from enfold import OutputSchema, Run, tool
+from enfold import Agent, OutputSchema, Run, tool
 from enfold._values.schema import plain
+from enfold.testing import FunctionModel
+from enfold_middleware import PII
 from support.agents import call, results, scripted
 
 T = TypeVar("T")
@@ -170,6 +172,7 @@ CASES = {
     "new type": (NewType("Home", Path), "a", Path("a"), 1),
     "alias": (TypeAliasType("Shape", Point | Circle), {"x": 1}, Point(1), 1),
     "deque": (collections.deque[int], [1], collections.deque([1]), ["a"]),
+    "counter": (collections.Counter[str], {"a": 1}, collections.Counter("a"), {"a": "b"}),
     "iterable": (collections.abc.Iterable[int], [1], [1], ["a"]),
     "set": (set, [1], {1}, [{}]),
     "address": (ipaddress.IPv4Address, "10.0.0.1", ipaddress.IPv4Address("10.0.0.1"), "10"),
@@ -283,3 +286,11 @@ async def test_the_answer_to_a_pause():
     agent = scripted(call("ask"), "ok", tools=[ask])
     [asked] = (await agent.run("go", thread_id="t")).interrupts
     assert results((await agent.resume("t", {asked.id: {"kind": "dog"}})).messages)[0].text == "Dog"
+
+
+@pytest.mark.anyio
+async def test_an_output_with_a_path_gets_its_private_values_back():
+    model = FunctionModel(lambda request: json.dumps({"item": f"/mail/{request.messages[0].text}"}))
+    guard = PII("email", strategy="reversible")
+    result = await Agent(model, output_type=Box[Path], middleware=[guard]).run("ann@example.com")
+    assert result.output == Box(Path("/mail/ann@example.com"))

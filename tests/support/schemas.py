@@ -170,6 +170,8 @@ def check_tool_schema(schema, model_name):
             )
             assert "enum" not in node or (node["type"] == "string" and "" not in node["enum"])
             assert {*node.get("required", ())} <= node.get("properties", {}).keys()
+        if "qwen" in model_name and "Root" in schema.get("$defs", ()):
+            assert "allOf" not in node
         if "qwen" in model_name and "pattern" in node:
             assert re.fullmatch(r"\^.*\$", node["pattern"]) and "\\d" not in node["pattern"]
 

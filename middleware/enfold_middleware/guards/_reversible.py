@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import secrets
+from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -117,7 +119,7 @@ class Reverser:
         output_type = run.agent.output_type if run.agent else None
         if output_type is None:
             return result.replace(output=await rewrite_data(result.output, restorer))
-        data = msgspec.to_builtins(result.output, enc_hook=_dump_model)
+        data = msgspec.to_builtins(result.output, enc_hook=_plain)
         if (restored := await rewrite_data(data, restorer)) == data:
             return result
         answer = AssistantMessage(msgspec.json.encode(restored).decode())
@@ -156,5 +158,12 @@ class PauseRedactor(Redactor):
         return self._reverser.opened(stored, run)
 
 
-def _dump_model(model: Any) -> Any:
-    return model.model_dump(mode="json", by_alias=True)
+def _plain(value: Any) -> Any:
+    """The JSON form of a part of an output that msgspec does not know, such as a path."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True)
+    if isinstance(value, re.Pattern):
+        return value.pattern
+    if hasattr(value, "__fields_set__"):  # a model of pydantic 1
+        return value.dict(by_alias=True)
+    return [*value] if isinstance(value, deque) else str(value)

@@ -102,7 +102,7 @@ class _Place:
         self._root, self._known = root, known
         self._inner: dict[str | int | None, _Place] = {}
         seen: set[int] = set()
-        self._parts = [part for schema in schemas for part in _parts(root, schema, seen)]
+        self._parts = [part for schema in schemas for part in combined_parts(root, schema, seen)]
         self._types = {kind for schema in schemas for kind in _types(root, schema, set())}
         self._texts = {c for part in self._parts for c in _choices(part) if isinstance(c, str)}
         self.names = {name for part in self._parts for name in _of(part, "properties", dict)}
@@ -162,7 +162,7 @@ def _positional(schema: Schema) -> list[Any]:
     return [*(_of(schema, "prefixItems", list) or _of(schema, "items", list))]
 
 
-def _parts(root: Schema, schema: Any, seen: set[int]) -> Iterator[Schema]:
+def combined_parts(root: Schema, schema: Any, seen: set[int]) -> Iterator[Schema]:
     """The schema, and each that it combines or refers to."""
     if isinstance(schema, dict) and id(schema) not in seen:
         seen.add(id(schema))
@@ -170,7 +170,7 @@ def _parts(root: Schema, schema: Any, seen: set[int]) -> Iterator[Schema]:
         combined = [part for key in ("anyOf", "oneOf", "allOf") for part in _of(schema, key, list)]
         combined += [schema.get("then"), schema.get("else")]
         for part in (referred(root, schema.get("$ref")), *combined):
-            yield from _parts(root, part, seen)
+            yield from combined_parts(root, part, seen)
 
 
 def _types(root: Schema, schema: Any, within: set[int]) -> set[Any]:

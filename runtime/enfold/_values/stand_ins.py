@@ -35,6 +35,19 @@ _SAME_AS: dict[Any, Any] = {
     abc.Iterable: list,
     abc.Collection: list,
 }
+_CONTAINERS = (
+    list,
+    tuple,
+    set,
+    frozenset,
+    dict,
+    abc.Sequence,
+    abc.MutableSequence,
+    abc.Set,
+    abc.MutableSet,
+    abc.Mapping,
+    abc.MutableMapping,
+)
 _BUILT_FROM: dict[Any, Any] = {collections.deque: list, collections.OrderedDict: dict}
 
 
@@ -109,7 +122,7 @@ class Rewriter:
             return self(list[args] if args and same is list else same)  # type: ignore[valid-type]
         if isinstance(base, type) and (built := self._built(base, args)) is not None:
             return built
-        if not args or base in (type, abc.Callable):
+        if not args or base not in _CONTAINERS:
             raise TypeError(f"{getattr(base, '__name__', base)} is not a type that JSON can give")
         rewritten = base[tuple(arg if arg is ... else self(arg) for arg in args)]
         return (
@@ -157,6 +170,8 @@ class Rewriter:
         source, build = _BUILT_FROM.get(cls), cls
         if source is not None:
             source = source[args] if args else source
+        elif cls is collections.Counter:
+            source = dict[(*(args or [str]), int)]  # type: ignore[misc]
         elif cls is re.Pattern:
             source, build = _text("regex"), re.compile  # type: ignore[assignment]
         elif cls.__module__ in ("ipaddress", "zoneinfo"):

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ..._values.coercion import json_type, referred
+from ..._values.coercion import combined_parts, json_type, referred
 from .wire import Json, encode
 
 DEFINITIONS = "#/$defs/"
@@ -103,7 +103,9 @@ def clean_schema(root: Json, takes_pattern: Callable[[str], object] = bool) -> J
                 if known := _known_types(value):
                     kept[key] = known
             elif key == "$ref":
-                if referred(root, value) is not None:
+                # One that leads straight back to itself says nothing, and crashes llama.cpp.
+                parts = combined_parts(root, target := referred(root, value), set())
+                if target is not None and all(part is not node for part in parts):
                     kept[key] = link(value)
             elif key == "pattern" and not takes_pattern(value):
                 noted[key] = value
@@ -135,6 +137,9 @@ def _known_types(given: Any) -> Any:
 def _modern(node: Json) -> Json:
     """One schema, without the spellings of older drafts."""
     node = dict(node)
+    match node.get("allOf"):
+        case [{"$ref": reference} as only] if len(only) == 1 and "$ref" not in node:
+            node |= {"$ref": reference, "allOf": None}  # once the way to describe a reference
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", None)
     if node.get("items") is False:

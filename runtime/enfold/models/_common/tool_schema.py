@@ -9,10 +9,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from itertools import count
+from typing import Any
 
 from ..._values.coercion import json_type, plain_names
 from .._profiles.profile import SchemaStyle
 from .clean_schema import DEFINITIONS, clean_schema, with_note
+from .schema import is_recursive
 from .wire import Json, encode
 
 __all__ = ["SchemaStyle", "tool_schema"]
@@ -35,6 +37,8 @@ def tool_schema(schema: Json, style: SchemaStyle = "standard") -> Json:
     cleaned = clean_schema(schema, _GRAMMAR_PATTERN if style == "grammar" else bool)
     definitions = cleaned.get("$defs", {})
     fitted = _plain_object(cleaned, definitions)
+    if style == "grammar" and is_recursive(fitted):
+        return dict(_without_all_of(fitted))
     if style == "claude":
         return _with_plain_names(fitted)
     if style == "openapi":
@@ -90,6 +94,16 @@ def _outline(node: Json, definitions: Json) -> Json:
         if key in node:
             outline[key] = _outline(node[key], definitions)
     return outline
+
+
+def _without_all_of(node: Any) -> Any:
+    """llama.cpp writes out the parts of an `allOf`, and crashes if they are recursive."""
+    if not isinstance(node, dict):
+        return [*map(_without_all_of, node)] if isinstance(node, list) else node
+    return {
+        "anyOf" if key == "allOf" and isinstance(part, list) else key: _without_all_of(part)
+        for key, part in node.items()
+    }
 
 
 def _with_plain_names(root: Json) -> Json:
