@@ -11,6 +11,7 @@ import resource
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from enfold import Agent
 from enfold.testing import FunctionModel
 
 HERE = Path(__file__).resolve()
+TIMEOUT = 900  # seconds for one run
 NEW = "a row that was added"
 
 
@@ -84,7 +86,7 @@ def measured(function, *args):
 def run_command(folder, rows, new=False):
     """Each step has a process of its own, since a child inherits its parent's peak of memory."""
     child(HERE, "--child", "write", folder, rows, int(new))
-    found = child(HERE, "--child", "command", folder, *[f"{folder}/calls"] * new)
+    found = child(HERE, "--child", "command", folder, *[f"{folder}/calls"] * new, timeout=TIMEOUT)
     assert child(HERE, "--child", "check", folder)
     return found
 
@@ -93,8 +95,9 @@ def compare(rows):
     with tempfile.TemporaryDirectory() as folder:
         small = run_command(folder, rows // 10)
     with tempfile.TemporaryDirectory() as folder:
-        plain = child(HERE, "--child", "library", rows)
-        large = run_command(folder, rows)
+        with ThreadPoolExecutor() as pool:  # At the same time, so that a drift in speed hits both.
+            running = pool.submit(child, HERE, "--child", "library", rows, timeout=TIMEOUT)
+            large, plain = run_command(folder, rows), running.result()
         again = run_command(folder, rows, new=True)
         calls = Path(folder, "calls").read_text().splitlines()
     grew, pace = large["mib"] / small["mib"], plain["seconds"] / large["seconds"]
