@@ -1,5 +1,6 @@
 """`agent.batch` over tables, with an output to resume from, and under a cap."""
 
+import asyncio
 import json
 from dataclasses import dataclass
 
@@ -147,6 +148,23 @@ async def test_an_interrupted_cell_keeps_its_results_and_frees_the_output(agent,
             await anext(items)
     assert [*pd.read_csv(output)["status"]] == ["pending", "done", "done"]
     assert await collect(agent.batch(rows[1:], prompt="{text}", output=output)) == []
+
+
+def test_a_notebooks_interrupt_keeps_what_had_finished(agent, calls, tmp_path):
+    """Jupyter cancels the cell's task natively, which no shield of anyio's stops."""
+    given, output = pd.DataFrame({"input": ["a", "hang"]}), tmp_path / "out.csv"
+
+    async def cell():
+        task = asyncio.create_task(agent.batch(given, output=output).table())
+        while len(calls) < 2:
+            await asyncio.sleep(0.001)
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+        return await agent.batch(given[:1], output=output).table()
+
+    assert [*asyncio.run(cell())["output"]] == ["A"]
+    assert calls == ["a", "hang"]
 
 
 async def test_a_cap_stops_any_batch_after_the_items_that_ran(agent, calls):

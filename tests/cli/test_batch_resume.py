@@ -1,5 +1,6 @@
 """`enfold batch`, run again after it was stopped in every way."""
 
+import itertools
 import json
 import os
 import random
@@ -7,6 +8,7 @@ import re
 import resource
 import signal
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -92,6 +94,14 @@ def test_failed_rows_run_again_only_when_asked(batch, monkeypatch):
     assert batch.output.stat().st_mode & 0o777 == 0o600
 
 
+def test_a_retry_leaves_the_results_past_the_limit(batch, monkeypatch):
+    batch.rows("cut length", "cut limit")
+    batch(code=1)
+    monkeypatch.setenv("BATCH_MENDED", "1")
+    batch("--retry-failed", "--limit", 1, code=1)
+    assert batch.outputs() == {0: "CUT LENGTH", 1: "CU"}
+
+
 def test_a_full_disk_is_reported_and_resumed_from(batch):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
@@ -153,6 +163,27 @@ def test_equal_rows_keep_their_own_results_when_they_move(batch):
     found = {id: (line["row"], line["settings"]) for id, line in batch.results().items()}
     assert found["x"] == (2, {"temperature": 1})
     assert found["z"] == (0, {"temperature": 0})
+
+
+@pytest.mark.parametrize("writes", range(4))
+def test_a_kill_while_results_are_set_aside_loses_none(batch, monkeypatch, writes):
+    def replace(draft, path):
+        if next(count) == writes:
+            raise KeyboardInterrupt
+        os.replace(draft, path)
+
+    for rows in ("ab", "bc"):
+        batch.rows(*rows)
+        batch()
+    batch.rows(*"ac")
+    count = itertools.count()
+    with monkeypatch.context() as patched:
+        patched.setattr(Path, "replace", replace)
+        batch(code=130)
+    batch.rows(*"cba")
+    batch()
+    assert batch.outputs() == {0: "C", 1: "B", 2: "A"}
+    assert len(batch.calls()) == 3
 
 
 def test_a_mended_row_runs_alone_and_on_a_new_thread(batch, tmp_path):

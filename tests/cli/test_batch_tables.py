@@ -4,7 +4,7 @@ import csv
 import gzip
 import io
 import json
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 
 import openpyxl
@@ -110,6 +110,14 @@ def test_a_column_of_several_types_loses_no_value_in_parquet(batch, tmp_path):
     rows = [[*row.values()][1:7] for row in rows_of(batch.output)]
     assert rows[0] == ["1", 1.0, "true", str(2**60 + 1), "{}", None]
     assert rows[-1] == ["x", 1.5, "2", "0.5", None, [1]]
+
+
+def test_files_whose_types_differ_give_readable_text(batch, tmp_path):
+    batch.input, batch.output = "*.parquet", tmp_path / "out.parquet"
+    pq.write_table(pa.table({"input": ["a"], "took": [timedelta(hours=1)]}), "1.parquet")
+    pq.write_table(pa.table({"input": ["b"], "took": ["long"]}), "2.parquet")
+    batch()
+    assert [row["took"] for row in rows_of(batch.output)] == ["1:00:00", "long"]
 
 
 def test_a_workbook_keeps_its_numbers_and_dates(batch, tmp_path):

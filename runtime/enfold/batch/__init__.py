@@ -1,6 +1,6 @@
 """Running one agent over many inputs, in this process or on a Dask cluster."""
 
-from ._batch import Batch, BatchOptions
+from ._batch import Batch
 from ._items import (
     BatchError,
     BatchInput,
@@ -11,6 +11,7 @@ from ._items import (
     RowError,
     WorkerLostError,
 )
+from ._options import BatchOptions
 
 __all__ = [
     "Batch",

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import inspect
-import os
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing
-from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypedDict
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self
 
 import anyio
 import anyio.abc
@@ -21,47 +20,14 @@ from .._support.notifier import Notifier
 from .._values.input import Input
 from ._cap import SpendingCap
 from ._failures import Failures
-from ._items import BatchInput, BatchItem, Inputs, Price, RowError, is_frame
+from ._items import BatchInput, BatchItem, Inputs, Price, RowError
 from ._local import LocalExecutor
+from ._options import check_count, check_inputs
 
 if TYPE_CHECKING:
     from distributed import Client
 
 _TURN = 256  # the most items that are started, or handed out, before other tasks get a turn
-
-
-class EngineOptions(TypedDict, total=False):
-    """The options that `Batch` describes."""
-
-    concurrency: int
-    ordered: bool
-    window: int | None
-    timeout: float | None
-    max_failure_rate: float | None
-    price: Price | None
-    max_cost: float | None
-    token_budget: int | None
-    workers: int | None
-    scheduler: str | Client | None
-    build: Callable[[], Runnable] | None
-
-
-class BatchOptions(EngineOptions, total=False):
-    """The options of `agent.batch`. These are for rows, and `Batch` describes the others.
-
-    `prompt` makes each input from a row's fields, and `id_column` names the field of its id.
-    The files that it attaches are in `file_root`.
-    `context` serves rows that have none. `output` is a file for the results, with which only new
-    rows run, and failed ones if `retry_failed`. Only the first `limit` rows run.
-    """
-
-    prompt: str | None
-    id_column: str | None
-    file_root: str | os.PathLike[str] | None
-    context: Any
-    output: str | os.PathLike[str] | None
-    retry_failed: bool
-    limit: int | None
 
 
 class _Executor(Protocol):
@@ -286,20 +252,6 @@ class Batch(Generic[OutputT]):
                 self._ready.append(self._early.pop(due))
         self._news.notify()
         self._room.notify()
-
-
-def check_inputs(inputs: object) -> None:
-    is_one = isinstance(inputs, str | bytes | Mapping)
-    if is_one or is_frame(inputs) or not isinstance(inputs, Iterable | AsyncIterable):
-        raise TypeError(
-            f"A batch takes a list or another iterable of inputs, not {type(inputs).__name__}. "
-            "For one input, use agent.run."
-        )
-
-
-def check_count(name: str, count: object) -> None:
-    if not isinstance(count, int) or count < 1:
-        raise ValueError(f"{name} is a whole number from 1, not {count!r}.")
 
 
 async def _each(inputs: Inputs) -> AsyncGenerator[Input | BatchInput]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any, cast
 
 from .._launch.runner import Runnable
-from ._batch import Batch, BatchOptions, EngineOptions
+from ._batch import Batch
 from ._items import is_frame
+from ._options import BatchOptions, EngineOptions
 
 
 def start_batch(agent: Runnable, inputs: Any, options: BatchOptions) -> Batch[Any]:

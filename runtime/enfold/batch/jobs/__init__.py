@@ -4,7 +4,7 @@ A `Job` has the rows and the files, and a `JobBatch` runs it. This serves `enfol
 `agent.batch`, and is not part of the public API.
 """
 
-from .._batch import EngineOptions
+from .._options import EngineOptions
 from ._job import Job
 from ._output import Output, released_suffixes
 from ._python import TableBatch

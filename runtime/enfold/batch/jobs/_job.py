@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import gzip
-import hashlib
 import io
 import itertools
 import sqlite3
 import tempfile
+from array import array
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-import msgspec
 from msgspec import structs
 
 from ..._launch.runner import Runnable
-from ..._values.schema import encode_other
 from .._items import BatchError, BatchInput, BatchItem, RowError, failed
-from ..tables import TableError, as_text, check_writable, write_table
+from ..tables import TableError, check_writable, write_table
 from . import _format1
+from ._asked import as_recorded, check_unchanged
 from ._attachments import Attachment
 from ._columns import ResultColumns, joined
 from ._log import NO_RESULT, Log, line_at, no_offsets
@@ -44,6 +43,9 @@ class Job:
     middleware adds to each request. `threads` gives a thread to each row that has none.
     """
 
+    offsets: array[int]
+    log: Log
+
     def __init__(
         self,
         agent: Runnable,
@@ -61,7 +63,7 @@ class Job:
         self.maker = Maker(agent, settings or {})
         self.output = output if isinstance(output, Output) else None
         self.stream = None if isinstance(output, Output) else output
-        self._asked = msgspec.json.decode(msgspec.json.encode(asked)) | _digested(context)
+        self._asked = as_recorded(asked, context)
         self._context, self._threads = context, threads
         self._retry_failed, self._limit = retry_failed, limit
         self._manifest = new_manifest(self._asked)
@@ -104,9 +106,9 @@ class Job:
                 settings = [self._asked.get("system prompt"), self._context]
                 _format1.check_fingerprint(output, manifest, self.rows, settings)
             elif manifest is not None:
-                self._check_asked(output, manifest.asked)
+                check_unchanged(output, manifest.asked, self._asked)
         except TableError:
-            if has_results:
+            if has_results:  # Without any, the job may as well begin anew.
                 raise
             self._manifest.written = manifest.written if manifest else []
             manifest = None
@@ -125,20 +127,10 @@ class Job:
             if not read_only:
                 found.settle(output, manifest, self.offsets)
 
-    def _check_asked(self, output: Output, before: Mapping[str, Any]) -> None:
-        changes = [
-            f"the {name} was {_change(before[name], now)}"
-            for name, now in self._asked.items()
-            if before.get(name, now) != now
-        ]
-        if changes:
-            raise TableError(
-                f"When {output.path} was begun, {'; and '.join(changes)}. To resume, undo the "
-                f"change. {output.how_to_redo}"
-            )
-
-    def _again(self, result: Result) -> bool:
+    def _again(self, position: int, result: Result) -> bool:
         """Whether to run a row again. A paused thread may have been answered since the last run."""
+        if self._limit and position >= self._limit:
+            return False
         if result.status == "paused" and self.agent.store.durable:
             return True
         return result.status != "done" and self._retry_failed
@@ -150,11 +142,8 @@ class Job:
     @property
     def remaining(self) -> int:
         """How many rows within the limit have no result."""
-        return (
-            self.offsets[: self._limit].count(NO_RESULT)
-            if self._limit
-            else self.offsets.count(NO_RESULT)
-        )
+        offsets = self.offsets[: self._limit] if self._limit else self.offsets
+        return offsets.count(NO_RESULT)
 
     def pending(self) -> Generator[list[Pending]]:
         """The rows within the limit that have no result, some at a time."""
@@ -208,9 +197,8 @@ class Job:
     def _fields(self) -> list[str]:
         schema = self.agent.runner.plans.plain.output
         names = [*schema.schema.get("properties", ())] if schema else []
-        return (
-            [] if names == ["value"] else names
-        )  # It may only be a box around a list or a number.
+        # A lone "value" may only be the box that is put around a list or a number.
+        return [] if names == ["value"] else names
 
     @contextmanager
     def columns(self) -> Iterator[ResultColumns]:
@@ -267,15 +255,6 @@ class Job:
                 end += file.write(line)
 
 
-def _digested(context: Any) -> dict[str, str]:
-    """A context may hold keys, so only a digest of it is kept; and none if it has no JSON form."""
-    try:
-        data = msgspec.json.encode(context, order="sorted", enc_hook=encode_other)
-    except (TypeError, ValueError, RecursionError):
-        return {}
-    return {"digest of the context": hashlib.sha256(data).hexdigest()[:12]}
-
-
 def _with_files(row: Pending) -> Pending:
     if isinstance(row, BatchItem):
         return row
@@ -286,19 +265,3 @@ def _with_files(row: Pending) -> Pending:
         position, id, _, tag = row.tag
         return failed(position, BatchInput("", tag=(position, id, None, tag)), RowError(str(error)))
     return structs.replace(row, input=parts)
-
-
-def _change(before: Any, now: Any) -> str:
-    """Both values, from shortly before the first place where they differ."""
-    texts = as_text(before), as_text(now)
-    same = len([*itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*texts, strict=False))])
-    start = max(0, same - 40)
-    old, new = (
-        "not given"
-        if value is None
-        else repr(
-            "..." * (start > 0) + text[start : start + 100] + "..." * (len(text) > start + 100)
-        )
-        for value, text in zip((before, now), texts, strict=True)
-    )
-    return f"{old}, and now it is {new}"

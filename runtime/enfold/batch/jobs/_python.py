@@ -11,8 +11,8 @@ from msgspec import structs
 
 from ..._api.requests import OutputT
 from ..._launch.runner import Runnable
-from .._batch import EngineOptions, check_count, check_inputs
 from .._items import BatchItem, BatchStoppedError, is_frame
+from .._options import EngineOptions, check_count, check_inputs
 from ..tables import Frame, Records
 from ._job import Job
 from ._output import Output

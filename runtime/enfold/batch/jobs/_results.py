@@ -97,6 +97,8 @@ class Maker:
         asked = {**extra}
         if agent.system_prompt is not None:
             asked["system_prompt"] = _short_digest(agent.system_prompt)
+        if (output := agent.runner.plans.plain.output) is not None:
+            asked["output_type"] = _short_digest(as_text(output.schema))
         own = getattr(agent.model.unwrapped, "settings", None)
         self.model = agent.model.id
         self.settings = _recorded({**own, **asked} if isinstance(own, Mapping) else asked)

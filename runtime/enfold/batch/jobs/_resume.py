@@ -35,12 +35,12 @@ INSERT INTO pairs SELECT position, n FROM open_rows JOIN open_results USING ({by
 class Earlier:
     """The results of earlier runs, paired with today's rows. Only `settle` changes a file.
 
-    The pairing is done in a temporary database, so that it takes little memory. `again` chooses the
-    results whose rows are to run again.
+    The pairing is done in a temporary database, so that it takes little memory. `again` says, for
+    a row's position and its result, whether the row is to run again.
     """
 
     def __init__(
-        self, db: sqlite3.Connection, files: list[IO[bytes]], again: Callable[[Result], bool]
+        self, db: sqlite3.Connection, files: list[IO[bytes]], again: Callable[[int, Result], bool]
     ) -> None:
         self._db, self._files, self._again = db, files, again
         self._is_tidy = True  # whether the log has the right lines, and nothing else
@@ -53,7 +53,7 @@ class Earlier:
         paths: Iterable[Path],
         rows: Rows,
         first_ids: Iterable[tuple[str, str]],
-        again: Callable[[Result], bool],
+        again: Callable[[int, Result], bool],
     ) -> Iterator[Earlier]:
         """`paths` are the log and the unused results. `first_ids` are those of format 1."""
         with ExitStack() as stack:
@@ -113,7 +113,7 @@ class Earlier:
         for position, key, text, is_number, which, offset in self._db.execute(query):
             line = line_at(self._files[which], offset)
             result, id = decode_result(line), int(text) if is_number else text
-            if self._again(result):
+            if self._again(position, result):
                 if result.status == "paused":  # It will report its tokens again when it is resumed.
                     result.usage = {}
                 self._redone.spend(result)

@@ -184,10 +184,9 @@ def _note_gaps(columns: dict[str, Sequence[Any]], problems: dict[int, str]) -> N
             if column[n] is MISSING:
                 problems.setdefault(n, f"there is no field {name!r}.")
         empty = gaps if empty is None else empty & gaps
+    verb = "are" if len(columns) > 1 else "is"
     for n in empty or ():
-        problems.setdefault(
-            n, f"{' and '.join(columns)} {'are' if len(columns) > 1 else 'is'} empty."
-        )
+        problems.setdefault(n, f"{' and '.join(columns)} {verb} empty.")
 
 
 def _plain_inputs(page: Page, given: Sequence[Any]) -> list[Any]:

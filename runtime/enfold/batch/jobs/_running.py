@@ -12,8 +12,9 @@ from ..._api.requests import OutputT
 from ..._support.concurrency import run_to_end, task_group
 from ..._support.notifier import Notifier
 from ...errors import StoreError
-from .._batch import Batch, EngineOptions
+from .._batch import Batch
 from .._items import BatchItem
+from .._options import EngineOptions
 from .._provider_batches import batch_model_of
 from ._job import Job
 

@@ -130,7 +130,10 @@ def _either(one: Any, other: Any) -> Any:
 
 def _array(column: Sequence[Any], kind: Any = None) -> Any:
     if isinstance(column, ArrowColumn):
-        return column.array if kind in (None, column.array.type) else column.array.cast(kind)
+        if kind in (None, column.array.type):
+            return column.array
+        if kind != pa.string():  # Arrow's text of a duration is a bare count of its units.
+            return column.array.cast(kind)
     kinds = set(map(type, column))
     if Formatted in kinds or type(MISSING) in kinds:
         column = [_plain(value) for value in column]
