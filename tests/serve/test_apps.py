@@ -127,7 +127,7 @@ def test_dependencies_guard_the_routes_and_last_through_a_stream(serve, both_ser
     client = serve(app, "/api/a")
     for path, methods in app.openapi()["paths"].items():
         for method in methods:
-            route = path.removeprefix("/api/a").format(thread_id="t")
+            route = path.removeprefix("/api/a").format(thread_id="t", turn="m")
             assert client.request(method, route, json=X).status_code == 401
     assert client.get("/playground/about").status_code == 401
     assert client.get("/playground", follow_redirects=True).url.path == "/api/a/playground/"

@@ -1,4 +1,4 @@
-"""Runs end when their clients leave or cancel, and only so many run at once."""
+"""Runs without a thread end when their clients leave, and only so many run at once."""
 
 import json
 import socket
@@ -58,7 +58,7 @@ def test_leaving_closes_the_providers_connection(serve, both_servers, caplog):
         delta = {"choices": [{"index": 0, "delta": {"content": "Hi"}}]}
         provider.answer(lambda seen: sse(delta, HANG) if seen.json.get("stream") else HANG)
         client = serve(Agent(OpenAIChat("m", base_url=provider.url, api_key="k")))
-        for route, body in REQUESTS:
+        for route, body in (one for one in REQUESTS if "threads" not in one[0]):
             provider.hanging.clear()
             with send(client, route, body):
                 assert provider.hanging.wait(30), route

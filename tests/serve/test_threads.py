@@ -33,7 +33,7 @@ def test_a_thread_from_its_start_to_its_deletion(serve, agent, both_servers):
     answers = {id: {"type": "edit", "args": {"amount": 2}}}
     seen = events(client.post("/threads/t/resume", json={"answers": answers, "stream": True}))
     kinds = [*dict.fromkeys(one["type"] for one in seen)]
-    assert kinds == ["tool_start", "tool_end", "text", "reply", "end"]
+    assert kinds == ["turn", "tool_start", "tool_end", "text", "reply", "end"]
     assert seen[-1]["output"]["content"].endswith("Paid 2")
     thread = client.get("/threads/t").json()
     assert [one["type"] for one in thread["messages"]] == ["human", "ai", "tool", "ai"]

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from copy import copy
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Generic, Literal, Self, TypedDict, Unpack, get_args
@@ -105,7 +106,7 @@ class Actors(Generic[OutputT]):
             raise ValueError("max_restarts, restart_delay and shutdown_timeout start at 0.")
         if on_full not in ("wait", "reject"):
             raise ValueError(f'on_full is "wait" or "reject", not {on_full!r}.')
-        self.agent = agent
+        self.agent, self.context_factory = agent, context_factory
         self._on_busy, self._shutdown_timeout = _checked_policy(on_busy), shutdown_timeout
         self._settings = Settings(
             mailbox_size,
@@ -259,6 +260,12 @@ class Actors(Generic[OutputT]):
         if work_of(host.replica.host.id) is not None:
             raise RuntimeError("A turn that calls drain would wait for itself. Call it outside.")
         await host.drain()
+
+    def _replica(self) -> Self:
+        """Unopened actors with the same settings, which never cut a turn off as they close."""
+        replica = copy(self)
+        replica._host = replica._block = replica._shutdown_timeout = None
+        return replica
 
     def _open(self) -> Hosting:
         if self._host is None:

@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Hashable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from hashlib import sha256
 from typing import Any
 from urllib.parse import quote
 
+import anyio
 from msgspec import Struct
+from starlette.background import BackgroundTask
 
 from .._api.requests import RunResult
 from .._launch.event_stream import EventStream
 from .._launch.runner import PreparedRun, describe, new_messages
+from .._run.answers import checked_answers
 from .._values.context import checked_context
 from ..actors import Actors, TurnEvents
-from ..agent import Agent
-from ..errors import ContextError, StateError
+from ..errors import ContextError, ResumeError, StateError
 from ..events import Interrupt
-from ..messages import Message
+from ..messages import Message, SystemMessage
+from ..threads import Thread
 from ._admission import Admission
-from ._approvals import offered
-from ._cancelling import Cancellable
+from ._approvals import check_decisions, offered
 from ._errors import Refusal
+from ._hosting import actors_for
 from ._incoming import input_schema, read_input
-from ._outgoing import Answer, Transcript, answer, answer_schema, chunk, last_chunk
+from ._outgoing import Answer, Transcript, answer, answer_schema, chunk, last_chunk, message
 from ._policy import Policy
 from ._retries import Retries
 from ._routing import Caller
@@ -34,16 +37,24 @@ from ._target import MAX_THREAD_ID, Chunks, Configurable, Target, Watcher
 class RunRequest(Struct):
     """A checked request. With no `messages`, it resumes its thread with `answers`."""
 
+    actors: Actors[Any]
     thread_id: str | None  # the caller's name for the thread
     key: str | None  # the store's
     context: Any
     messages: list[Message] | None = None
     state: Mapping[str, Any] | None = None
     answers: Mapping[str, Any] | None = None
+    by: str | None = None  # who gives the answers
+    idempotency_key: str | None = None
+    turn: str | None = None  # the id of its receipt, once that is known
     repeatable: bool = True  # False once sending it again could run a tool a second time
 
     def as_resume(self) -> RunRequest:
-        return RunRequest(self.thread_id, self.key, self.context)
+        return RunRequest(self.actors, self.thread_id, self.key, self.context)
+
+    def options(self) -> dict[str, Any]:
+        options = {"context": self.context, "key": self.idempotency_key}
+        return options if self.messages is None else options | {"state": self.state}
 
 
 def prefix_of(caller: Caller) -> str:
@@ -67,13 +78,11 @@ def key_of(caller: Caller, thread_id: str) -> str:
 
 class AgentTarget(Target[RunRequest]):
     def __init__(
-        self, served: Agent[Any] | Actors[Any], policy: Policy, admission: Admission
+        self, actors: Actors[Any], policy: Policy, admission: Admission, *, has_approver: bool
     ) -> None:
-        if isinstance(served, Agent):
-            served = Actors(served, on_full="reject", max_running=policy.limits.max_runs)
-        self._actors, self.agent = served, served.agent
-        self._direct = Cancellable()  # for when the app's lifespan does not open the actors
+        self._actors, self.agent, self._has_approver = actors, actors.agent, has_approver
         self.policy, self.admission = policy, admission
+        self.followers = Admission(policy.limits.max_runs)  # the requests that only read a turn
         self.retries = Retries(self.agent.threads)
         self.name = self.agent.name
         self.structured = self.agent.output_type is not None
@@ -84,15 +93,33 @@ class AgentTarget(Target[RunRequest]):
     def opened(self) -> AbstractAsyncContextManager[object]:
         return nullcontext() if self._actors.is_open else self._actors
 
-    def prepare(self, caller: Caller, input: Any, config: Configurable) -> RunRequest:
-        return self.new_request(caller, read_input(input, self.policy), config)
+    def is_open(self) -> bool:
+        return self._actors.is_open
 
-    def new_request(
-        self, caller: Caller, messages: list[Message] | None, config: Configurable
+    async def actors(self, caller: Caller) -> Actors[Any]:
+        return await actors_for(caller, self._actors)
+
+    async def prepare(
+        self, caller: Caller, input: Any, config: Configurable, idempotency_key: str | None
+    ) -> RunRequest:
+        messages = read_input(input, self.policy)
+        return await self.new_request(caller, messages, config, idempotency_key)
+
+    async def new_request(
+        self,
+        caller: Caller,
+        messages: list[Message] | None,
+        config: Configurable,
+        idempotency_key: str | None = None,
     ) -> RunRequest:
         thread_id = None if config.thread_id is None else str(config.thread_id)
         key = None if thread_id is None else key_of(caller, thread_id)
-        request = RunRequest(thread_id, key, caller.context, messages)
+        if key is None and idempotency_key is not None:
+            raise Refusal(422, "An Idempotency-Key is kept with a thread. Give a thread id.")
+        if self._has_approver and prefix_of(caller).startswith("#"):
+            raise Refusal(403, "The caller's id is too long for an approver to act in its name.")
+        request = RunRequest(self._actors, thread_id, key, caller.context, messages)
+        request.idempotency_key = idempotency_key
         if config.state:
             self.policy.require("state", "state")
             request.state = self._checked_state(config.state)
@@ -104,7 +131,32 @@ class AgentTarget(Target[RunRequest]):
                 checked_context(request.context, self.agent.runner.plans.plain.context_schemas)
             except ContextError:
                 raise Refusal(422, "The context does not fit the agent's schema.") from None
+        if key is not None:
+            request.actors = await self.actors(caller)
         return request
+
+    def needs_approver(self, question: Interrupt) -> bool:
+        return self._has_approver
+
+    async def take_answers(
+        self, request: RunRequest, thread: Thread, answers: Mapping[str, Any]
+    ) -> None:
+        """Put answers into the request, unless its sender may not give them or they do not fit."""
+        waiting = self.offered(thread.interrupts)
+        known = {one.id for one in waiting}.issuperset(answers)
+        own = {one.id for one in waiting if self.needs_approver(one) == (request.by is not None)}
+        if self._has_approver and not own.issuperset(answers) and (known or request.by is None):
+            who = "An approver" if request.by is None else "The thread's owner"
+            raise Refusal(403, f"{who} must answer that question.")
+        check_decisions(answers, waiting, self.policy)
+        request.answers = answers or None
+        try:
+            if (known or not request.idempotency_key) and not await self.retries.is_recorded(
+                request
+            ):
+                checked_answers(answers, waiting)
+        except ResumeError as error:
+            raise Refusal(422 if known else 409, str(error)[:1000]) from None
 
     def _checked_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
         if not state.keys().isdisjoint(("messages", "append", "jump_to")):
@@ -118,11 +170,17 @@ class AgentTarget(Target[RunRequest]):
     def line(self, request: RunRequest) -> Hashable:
         return request.key or object()
 
+    def outlives_client(self, request: RunRequest) -> bool:
+        return request.key is not None
+
     async def run(self, request: RunRequest) -> RunResult[Any]:
         if request.key is None:
             return await self._run_alone(request)
         async with self.retries.resuming(request.key, request) as todo:
-            return await self._run_on(request.key, todo)
+            actors, options = todo.actors, todo.options()
+            if todo.messages is None:
+                return await actors.resume(request.key, todo.answers, detach=True, **options)
+            return await actors.ask(request.key, todo.messages, detach=True, **options)
 
     async def _run_alone(self, request: RunRequest) -> RunResult[Any]:
         spec = describe(
@@ -135,16 +193,19 @@ class AgentTarget(Target[RunRequest]):
         finally:
             request.repeatable = not run.has_replied
 
-    async def _run_on(self, key: str, request: RunRequest) -> RunResult[Any]:
-        messages, context, state = request.messages, request.context, request.state
-        if self._actors.is_open:
-            if messages is None:
-                return await self._actors.resume(key, request.answers, context=context)
-            return await self._actors.ask(key, messages, context=context, state=state)
-        with self._direct.run_on(key):
-            if messages is None:
-                return await self.agent.resume(key, request.answers, context=context)
-            return await self.agent.run(messages, thread_id=key, context=context, state=state)
+    async def tell(self, request: RunRequest) -> str:
+        """Store the request's message or answers, and return the id of the receipt."""
+        assert request.key is not None
+        if request.actors.context_factory is not None and "context" not in self.policy.allow:
+            request.context = None  # The factory's context does not end with this request.
+        if request.messages is not None:
+            receipt = await request.actors.tell(request.key, request.messages, **request.options())
+            request.turn = receipt.id
+        else:
+            async with self.turn_events(request):
+                pass
+        assert request.turn is not None
+        return request.turn
 
     def events(
         self, request: RunRequest
@@ -152,39 +213,51 @@ class AgentTarget(Target[RunRequest]):
         if request.key is None:
             assert request.messages is not None
             return self.agent.stream(request.messages, context=request.context, state=request.state)
-        return self._events_on(request.key, request)
+        return self.turn_events(request)
 
     @asynccontextmanager
-    async def _events_on(
-        self, key: str, request: RunRequest
-    ) -> AsyncIterator[EventStream[Any] | TurnEvents[Any]]:
+    async def turn_events(self, request: RunRequest) -> AsyncIterator[TurnEvents[Any]]:
+        key = request.key
+        assert key is not None
         async with self.retries.resuming(key, request) as todo:
-            with nullcontext() if self._actors.is_open else self._direct.run_on(key):
-                async with self._stream(key, todo) as events:
-                    yield events
+            actors, options = todo.actors, todo.options()
+            if todo.messages is None:
+                events = actors.stream_resume(key, todo.answers, detach=True, **options)
+            else:
+                events = actors.stream(key, todo.messages, detach=True, **options)
+            async with events:
+                request.turn = events.turn
+                yield events
 
-    def _stream(self, key: str, request: RunRequest) -> EventStream[Any] | TurnEvents[Any]:
-        messages, context, state = request.messages, request.context, request.state
-        if self._actors.is_open:
-            if messages is None:
-                return self._actors.stream_resume(key, request.answers, context=context)
-            return self._actors.stream(key, messages, context=context, state=state)
-        if messages is None:
-            return self.agent.stream_resume(key, request.answers, context=context)
-        return self.agent.stream(messages, thread_id=key, context=context, state=state)
+    def afterwards(self, request: RunRequest) -> BackgroundTask | None:
+        if request.key is None or request.context is None:
+            return None
+        return BackgroundTask(self._keep_context_open, request, request.key)
 
-    async def cancel(self, key: str) -> bool:
-        """Stop a thread's run and those that wait behind it. Return whether there were any."""
-        return await (self._actors if self._actors.is_open else self._direct).cancel(key)
+    async def _keep_context_open(self, request: RunRequest, key: str) -> None:
+        """The dependency that made the context closes it as the request ends, so that waits."""
+        with suppress(Exception):  # Whoever reads the turn's outcome hears of its failure.
+            while request.turn is not None:
+                with anyio.move_on_after(1):
+                    await request.actors.result(request.turn)
+                    return
+                # Behind a pause, the message may wait for days.
+                first = await self.agent.threads.list(prefix=key, limit=1)
+                if any((one.id, one.status, one.leased) == (key, "paused", False) for one in first):
+                    return
+
+    def shown(self, messages: Iterable[Message]) -> list[dict[str, Any]]:
+        shows_all = "system_messages" in self.policy.allow
+        return [message(one) for one in messages if shows_all or not isinstance(one, SystemMessage)]
 
     def offered(self, waiting: Iterable[Interrupt]) -> list[Interrupt]:
         return offered(waiting, self.policy)
 
-    def answer(self, request: RunRequest, result: RunResult[Any]) -> Answer[Any]:
-        return answer(result, request.thread_id, self.offered)
+    def answer(self, thread_id: str | None, result: RunResult[Any]) -> Answer[Any]:
+        return answer(result, thread_id, self.offered)
 
     async def invoke(self, request: RunRequest) -> Answer[Any]:
-        return self.answer(request, await self.run(request))
+        return self.answer(request.thread_id, await self.run(request))
 
     async def stream(
         self, request: RunRequest, give: Chunks, watch: Watcher | None = None
@@ -196,6 +269,6 @@ class AgentTarget(Target[RunRequest]):
                     await watch(event)
                 if text := transcript.add(event):
                     await give(chunk(text))
-        end = self.answer(request, events.result)
+        end = self.answer(request.thread_id, events.result)
         await give(last_chunk(transcript.rest(end), end))
         return end

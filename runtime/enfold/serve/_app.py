@@ -13,13 +13,16 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import RedirectResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from ..actors import Actors
+from ..actors import Actors, Mail
 from ..agent import Agent
 from ._admission import Admission
 from ._agent import AgentTarget
+from ._approvers import ApproverRoutes
 from ._function import FunctionTarget
 from ._gate import Gate, gate_schema
 from ._langserve import LangServeRoutes
+from ._listing import ListingRoute
+from ._mail import MailRoutes
 from ._openai import OpenAIRoutes
 from ._playground import PlaygroundRoutes
 from ._policy import Limits, Permission, Policy
@@ -40,6 +43,8 @@ def add_routes(
     dependencies: Sequence[Dependency] = (),
     identity: Dependency | None = None,
     context: Dependency | None = None,
+    context_factory: Callable[[Mail], Any] | None = None,
+    approver: Dependency | None = None,
     allow: Collection[Permission] = (),
     limits: Limits | None = None,
     allowed_hosts: Collection[str] = (),
@@ -49,8 +54,10 @@ def add_routes(
     """Serve an agent, its `Actors`, or a typed async function under `path`.
 
     `identity` is a FastAPI dependency that returns the caller's id; each id has threads of its
-    own. `context` is one that returns the run's context. `allow` names what else a client may
-    send or do. The agent opens after the app's own lifespan has begun, and closes before it ends.
+    own. `context` is one that returns the run's context, and `context_factory` makes that context
+    for a turn whose request is not at hand. `approver` is a dependency that returns the id of
+    somebody who may answer other callers' questions. `allow` names what else a client may send or
+    do. The agent opens after the app's own lifespan has begun, and closes before it ends.
     """
     path = path.rstrip("/")
     if (path and not path.startswith("/")) or "{thread_id" in path:
@@ -63,22 +70,48 @@ def add_routes(
         raise ValueError("The context comes from the server or from the client. Choose one.")
     admission = Admission(policy.limits.max_runs)
     gate = Gate(allowed_hosts, allowed_origins)
-    routes = Routes(router, path, gate, dependencies, identity, context)
     listing = identity is not None or "list_threads" in policy.allow
     target: Target[Any]
     if isinstance(agent, Agent | Actors):
-        target = AgentTarget(agent, policy, admission)
+        actors = _actors_of(agent, policy, context_factory)
+        has_context = context is not None or "context" in policy.allow
+        if approver is not None and has_context and actors.context_factory is None:
+            raise ValueError(
+                "An approver's request does not have the context of the thread's owner. Pass a "
+                "context_factory, which makes it from `mail.caller`."
+            )
+        target = AgentTarget(actors, policy, admission, has_approver=approver is not None)
+    elif approver is not None or context_factory is not None:
+        raise ValueError("A function has no threads, so it takes no approver or context_factory.")
     else:
         target = FunctionTarget(agent, takes_context=context is not None)
+    routes = Routes(router, path, gate, dependencies, identity, context, target.is_open)
     LangServeRoutes(target, policy, admission).add_to(routes)
     if isinstance(target, AgentTarget):
-        ThreadRoutes(target).add_to(routes, listing=listing)
+        if listing:
+            ListingRoute(target.agent.threads).add_to(routes)
+        ThreadRoutes(target).add_to(routes)
+        MailRoutes(target).add_to(routes)
         OpenAIRoutes(target).add_to(routes)
+        if approver is not None:
+            theirs = Routes(router, path, gate, dependencies, approver, None, target.is_open)
+            ApproverRoutes(target, has_owners=identity is not None).add_to(theirs)
     if playground:
         chat = isinstance(target, AgentTarget)
         PlaygroundRoutes(target.name, chat=chat, listing=listing).add_to(routes)
     opened = target.opened if isinstance(target, AgentTarget) else nullcontext
     _extend_lifespan(router, opened, admission)
+
+
+def _actors_of(
+    served: Agent[Any] | Actors[Any], policy: Policy, context_factory: Callable[[Mail], Any] | None
+) -> Actors[Any]:
+    if isinstance(served, Agent):
+        most = policy.limits.max_runs
+        return Actors(served, on_full="reject", max_running=most, context_factory=context_factory)
+    if context_factory is not None:
+        raise ValueError("Give context_factory to your own Actors(...), not to the routes.")
+    return served
 
 
 def _extend_lifespan(
@@ -102,6 +135,8 @@ class RouteOptions(TypedDict, total=False):
     dependencies: Sequence[Dependency]
     identity: Dependency | None
     context: Dependency | None
+    context_factory: Callable[[Mail], Any] | None
+    approver: Dependency | None
     allow: Collection[Permission]
     limits: Limits | None
     allowed_hosts: Collection[str]
@@ -128,7 +163,7 @@ def create_app(
             allow_origins=[*gate.origins],
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["retry-after"],
+            expose_headers=["retry-after", "location"],
         )
 
     @app.get("/health")

@@ -20,9 +20,9 @@ _EDITS = ("edit", "respond")
 def check_decisions(
     answers: Mapping[str, Any], waiting: Iterable[Interrupt], policy: Policy
 ) -> None:
-    for interrupt in filter(_is_approval, waiting):
-        answer = answers.get(interrupt.id)
-        if isinstance(answer, dict) and answer.get("type") in _EDITS:
+    others = {one.id for one in waiting if not _is_approval(one)}
+    for id, answer in answers.items():
+        if id not in others and isinstance(answer, dict) and answer.get("type") in _EDITS:
             policy.require("edits", 'the decisions "edit" and "respond"')
 
 

@@ -11,9 +11,8 @@ from msgspec import Struct
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
-from .. import errors
+from .. import actors, errors
 from .._values.history import DuplicateIdError
-from ..actors import ActorsClosedError, MailboxFullError, TurnCancelledError
 
 logger = logging.getLogger("enfold.serve")
 
@@ -58,6 +57,10 @@ def no_thread() -> Refusal:
     return Refusal(404, "There is no such thread.")
 
 
+def no_turn() -> Refusal:
+    return Refusal(404, "The thread has no such turn, or its outcome is no longer kept.")
+
+
 _NOT_RESUMED = (
     "The thread was not resumed. Its question has been answered meanwhile, or the run had a "
     "control or a context that this request lacks. The server's log says which."
@@ -65,8 +68,11 @@ _NOT_RESUMED = (
 
 # The first match counts, so a class comes before its base.
 _MEANINGS: list[tuple[type[Exception], int, str]] = [
-    (TurnCancelledError, 409, "The run was cancelled."),
-    (ActorsClosedError, 503, "The server is shutting down."),
+    (actors.TurnCancelledError, 409, "The run was cancelled."),
+    (actors.ActorsClosedError, 503, "The server is shutting down."),
+    (actors.KeyReusedError, 422, "The thread has had another request with that Idempotency-Key."),
+    (actors.MessageStuckError, 503, "The message waits for a server that can run it."),
+    (actors.MessageParkedError, 500, "The message was set aside, as its turn kept crashing."),
     (errors.ThreadPausedError, 409, "The thread is waiting for an answer. Resume it first."),
     (DuplicateIdError, 409, "The thread has a message with that id already. Nothing was added."),
     (errors.ThreadEvictedError, 410, "The thread is no longer kept. Start a new one."),
@@ -96,7 +102,9 @@ def as_refusal(error: Exception) -> Refusal:
         return Refusal(error.status_code, str(error.detail), error.headers)
     if isinstance(error, errors.ThreadNotFoundError):
         return no_thread()
-    if isinstance(error, MailboxFullError):
+    if isinstance(error, actors.MessageNotFoundError):
+        return no_turn()
+    if isinstance(error, actors.MailboxFullError):
         return too_busy("Too many messages are waiting.")
     if type(error) is errors.ThreadError:
         return Refusal(409, "The run had to pause, and has no thread to wait in. Give a thread id.")

@@ -11,9 +11,18 @@ import msgspec
 
 from .._api.requests import RunResult
 from .._values.schema import encode_other
+from ..actors import ActorsClosedError, TurnEvents
 from ..events import Event, Paused, Progress, Reply, SubagentEvent, ToolEnd, ToolStart
+from ._errors import as_refusal
 from ._outgoing import Offer, answer, message, tool_call
 from ._responses import SSEResponse, Write, frame
+
+OVER = "end"  # the id of a turn's last event, which tells a client that reconnects to stop
+EVENTS = (
+    "`turn`, the run's events, and then `end` or `error`. The events are `text`, `reasoning`, "
+    "`tool_call`, `withdrawn`, `reply`, `tool_start`, `tool_end`, `progress`, `paused`, and "
+    "`subagent`, whose `event` is one of a subagent's."
+)
 
 
 class Events(Protocol):
@@ -33,15 +42,37 @@ class EventResponse(SSEResponse):
     """
 
     def __init__(self, stream: Stream, *, headers: Mapping[str, str] | None = None) -> None:
-        super().__init__(partial(write_events, stream, None, list), headers=headers)
+        super().__init__(partial(_write_events, stream), headers=headers)
 
 
-async def write_events(stream: Stream, thread_id: str | None, offer: Offer, write: Write) -> None:
+async def _write_events(stream: Stream, write: Write) -> None:
     async with stream as events:
         async for event in events:
-            data = _fields(event, offer)
+            data = _fields(event, list)
             await write(frame(data["type"], data))
-    await write(frame("end", {"type": "end", "output": answer(events.result, thread_id, offer)}))
+    await write(frame("end", {"type": "end", "output": answer(events.result, None, list)}))
+
+
+async def write_turn(
+    stream: AbstractAsyncContextManager[TurnEvents[Any]], thread_id: str, offer: Offer, write: Write
+) -> None:
+    """A thread's events have cursors for ids, and begin with the name of their turn."""
+    is_accepted = False
+    try:
+        async with stream as events:
+            is_accepted = True
+            await write(frame("turn", {"type": "turn", "id": events.turn}, events.cursor))
+            async for event in events:
+                data = _fields(event, offer)
+                await write(frame(data["type"], data, events.cursor))
+    except Exception as error:
+        # The turn may go on in another replica, so the client keeps its place.
+        if not is_accepted or isinstance(error, ActorsClosedError):
+            raise
+        await write(frame("error", as_refusal(error).event(), OVER))
+    else:
+        end = answer(events.result, thread_id, offer)
+        await write(frame("end", {"type": "end", "output": end}, OVER))
 
 
 def _fields(event: Event, offer: Offer) -> dict[str, Any]:

@@ -38,7 +38,9 @@ class FunctionTarget(Target[dict[str, Any]]):
             self.input_schema = schema["properties"][self._lone] | definitions
         self.output_schema = json_schema(type_hints(function).get("return", Any))
 
-    def prepare(self, caller: Caller, input: Any, config: Configurable) -> dict[str, Any]:
+    async def prepare(
+        self, caller: Caller, input: Any, config: Configurable, idempotency_key: str | None
+    ) -> dict[str, Any]:
         try:
             arguments = self._arguments.validate({self._lone: input} if self._lone else input)
         except ValueError as error:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
 from fastapi import Response
 from msgspec import Struct, field
+from starlette.requests import ClientDisconnect
 
 from .._support.concurrency import task_group
 from .._values.typed_json import json_schema
@@ -16,7 +18,7 @@ from ._errors import Refusal
 from ._langchain_events import EventFilter, Tracer
 from ._policy import Policy
 from ._responses import SSEResponse, Write, frame, json_response, while_connected
-from ._routing import Caller, Routes, Schema, with_fields
+from ._routing import Caller, Routes, Schema, idempotency_key, with_fields
 from ._target import Configurable, Target
 
 
@@ -93,21 +95,26 @@ class LangServeRoutes:
             handler = _schema_handler(name, {"title": f"{self._target.name}_{name}"} | schema)
             routes.add("GET", f"/{name}_schema", handler, returns={"type": "object"})
 
-    def _prepare(self, caller: Caller, input: Any, config: Config | None) -> Any:
-        return self._target.prepare(caller, input, (config or NO_CONFIG).configurable)
+    async def _prepare(
+        self, caller: Caller, input: Any, config: Config | None, place: str = ""
+    ) -> Any:
+        key = idempotency_key(caller)
+        options = (config or NO_CONFIG).configurable
+        return await self._target.prepare(caller, input, options, key and key + place)
 
     async def invoke(self, caller: Caller) -> Response:
         """Run one input."""
         body = await self._policy.read(caller.request, Invocation)
-        prepared = self._prepare(caller, body.input, body.config)
+        prepared = await self._prepare(caller, body.input, body.config)
         with self._admission.of(1):
-            output = await while_connected(caller.request.receive, self._target.invoke, prepared)
+            output = await self._target.outcome(caller, self._target.invoke, prepared)
         return json_response(Invoked(output, RunInfo()))
 
     async def batch(self, caller: Caller) -> Response:
         """Run many inputs at once.
 
-        Inputs on one thread run in order. If one input fails, the rest are cancelled.
+        Inputs on one thread run in order. If one input fails, the rest are cancelled, but for
+        turns that a thread has accepted.
         """
         body = await self._policy.read(caller.request, Batch)
         limits, count = self._policy.limits, len(body.inputs)
@@ -119,15 +126,15 @@ class LangServeRoutes:
         batch = []
         for number, pair in enumerate(zip(body.inputs, configs, strict=True)):
             try:
-                batch.append(self._prepare(caller, *pair))
+                batch.append(await self._prepare(caller, *pair, f"\0{number}"))
             except Refusal as refusal:
                 raise Refusal(refusal.status, f"Input {number}: {refusal.message}") from None
         with self._admission.of(count):
-            outputs = await while_connected(caller.request.receive, self._invoke_all, batch)
+            outputs = await self._invoke_all(caller, batch)
         runs = [RunInfo() for _ in batch]
         return json_response(Batched(outputs, BatchInfo(runs, [run.run_id for run in runs])))
 
-    async def _invoke_all(self, batch: list[Any]) -> list[Any]:
+    async def _invoke_all(self, caller: Caller, batch: list[Any]) -> list[Any]:
         outputs: list[Any] = [None] * len(batch)
         lines: dict[Hashable, list[int]] = {}
         for number, prepared in enumerate(batch):
@@ -137,30 +144,44 @@ class LangServeRoutes:
             for number in numbers:
                 outputs[number] = await self._target.invoke(batch[number])
 
+        async def work_through_all(some: list[list[int]]) -> None:
+            async with task_group() as group:
+                for numbers in some:
+                    group.start_soon(work_through, numbers)
+
+        def those(outlive: bool) -> list[list[int]]:
+            outlives = self._target.outlives_client
+            return [line for line in lines.values() if outlives(batch[line[0]]) == outlive]
+
         try:
             async with task_group() as group:
-                for numbers in lines.values():
-                    group.start_soon(work_through, numbers)
+                group.start_soon(work_through_all, those(outlive=True))
+                with suppress(ClientDisconnect):
+                    receive = caller.request.receive
+                    await while_connected(receive, work_through_all, those(outlive=False))
         except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+            first: Exception = errors
+            while isinstance(first, ExceptionGroup):
+                first = first.exceptions[0]
+            raise first from None
         return outputs
 
     async def stream(self, caller: Caller) -> Response:
         """Run one input, and stream the output in chunks."""
         body = await self._policy.read(caller.request, Invocation)
-        prepared = self._prepare(caller, body.input, body.config)
+        prepared = await self._prepare(caller, body.input, body.config)
 
         async def produce(write: Write) -> None:
             await write(frame("metadata", {"run_id": str(uuid4())}))
             await self._target.stream(prepared, lambda chunk: write(frame("data", chunk)))
             await write(b"event: end\n\n")
 
-        return SSEResponse(produce, self._admission.of(1))
+        return SSEResponse(produce, self._admission.of(1), then=self._target.afterwards(prepared))
 
     async def stream_events(self, caller: Caller) -> Response:
         """Run one input, and stream its model and tool calls as LangChain's events."""
         body = await self._policy.read(caller.request, Tracing)
-        prepared = self._prepare(caller, body.input, body.config)
+        prepared = await self._prepare(caller, body.input, body.config)
 
         async def produce(write: Write) -> None:
             tracer = Tracer(self._name, body, write)
@@ -168,7 +189,7 @@ class LangServeRoutes:
             await tracer.end(await self._target.stream(prepared, tracer.chunk, tracer.event))
             await write(b"event: end\n\n")
 
-        return SSEResponse(produce, self._admission.of(1))
+        return SSEResponse(produce, self._admission.of(1), then=self._target.afterwards(prepared))
 
 
 def _array(item: Schema) -> Schema:

@@ -18,8 +18,8 @@ from ._agent import AgentTarget, RunRequest
 from ._errors import Refusal, as_refusal
 from ._incoming import IncomingMessage, read_messages
 from ._outgoing import Answer, Transcript
-from ._responses import ErrorStyle, SSEResponse, Write, frame, json_response, while_connected
-from ._routing import Caller, Routes
+from ._responses import ErrorStyle, SSEResponse, Write, frame, json_response
+from ._routing import Caller, Routes, idempotency_key
 from ._target import Configurable
 
 FinishReason = Literal["stop", "length", "content_filter"]
@@ -162,24 +162,27 @@ class OpenAIRoutes:
             replies = [n for n, one in enumerate(messages) if isinstance(one, AssistantMessage)]
             if not (messages := messages[max(replies, default=-1) + 1 :]):
                 raise Refusal(422, "On a thread, the messages must end with a new one.")
-        request = target.new_request(caller, messages, Configurable(x_thread_id))
+        request = await target.new_request(
+            caller, messages, Configurable(x_thread_id), idempotency_key(caller)
+        )
         if body.stream:
             with_usage = bool(body.stream_options and body.stream_options.include_usage)
             return SSEResponse(
                 lambda write: self._stream(request, with_usage, write),
                 target.admission.of(1),
                 _STYLE,
+                then=target.afterwards(request),
             )
         try:
             with target.admission.of(1):
-                result = await while_connected(caller.request.receive, target.run, request)
+                result = await target.outcome(caller, target.run, request)
         except RejectedError as error:
             if request.repeatable:
                 raise
             refusal = as_refusal(error)
             refusal.headers = {**(refusal.headers or {}), **_NO_RETRY}
             raise refusal from None
-        end = target.answer(request, result)
+        end = target.answer(request.thread_id, result)
         text, finish = end.content + _notice(end), _FINISH_REASONS[result.stop_reason]
         choices = [Choice(ChatMessage(text), finish)]
         return json_response(Completion(target.name, choices, _usage(result.usage), **_own(end)))
@@ -205,7 +208,7 @@ class OpenAIRoutes:
                 elif text := transcript.add(event):
                     await send({"content": text})
         result = events.result
-        end = self._target.answer(request, result)
+        end = self._target.answer(request.thread_id, result)
         if text := transcript.rest(end) or _notice(end):
             await send({"content": transcript.gap + text})
         await send({}, _FINISH_REASONS[result.stop_reason], **_own(end))

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any, TypeVar
 
 import anyio
+from starlette.background import BackgroundTask
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -34,13 +35,14 @@ def json_response(
     return Response(to_json(data), status, headers, "application/json")
 
 
-def frame(name: str | None, data: Any) -> bytes:
+def frame(name: str | None, data: Any, id: str | None = None) -> bytes:
     """One server-sent event."""
     text = to_json(data)
     if not text.isascii():  # JSON allows these raw, but httpx takes them for line ends
         for mark in "\u2028\u2029\x85":
             text = text.replace(mark.encode(), b"\\u%04x" % ord(mark))
-    return b"event: %b\ndata: %b\n\n" % (name.encode(), text) if name else b"data: %b\n\n" % text
+    head = (f"event: {name}\n" if name else "") + (f"id: {id}\n" if id else "")
+    return b"%bdata: %b\n\n" % (head.encode(), text)
 
 
 class ErrorStyle:
@@ -93,11 +95,12 @@ class SSEResponse(Response):
         admission: AbstractContextManager[Any] | None = None,
         style: ErrorStyle = PLAIN,
         headers: Mapping[str, str] | None = None,
+        then: BackgroundTask | None = None,
     ) -> None:
         self._produce, self._style = produce, style
         self._admission = admission or nullcontext()
         self._caller = CALLER.get()  # the response is sent after its route has returned
-        self.status_code, self.background = 200, None
+        self.status_code, self.background = 200, then
         self.init_headers(
             {"cache-control": "no-cache", "x-accel-buffering": "no", **(headers or {})}
         )

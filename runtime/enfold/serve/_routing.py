@@ -5,7 +5,10 @@ Bodies are read by msgspec, past FastAPI, so their schemas are handed to OpenAPI
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+from http import HTTPStatus
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -14,8 +17,10 @@ from fastapi.routing import APIRoute
 from msgspec import Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from .._values.typed_json import json_schema
+from ..actors import Actors
 from ..errors import RejectedError
 from ._errors import Problem, Refusal, as_refusal
 from ._gate import Gate
@@ -41,6 +46,37 @@ class Caller(Struct):
     request: Request
     identity: str | None
     context: Any
+    exits: AsyncExitStack | None = None  # closed after the response, where there is no lifespan
+    actors: Actors[Any] | None = None  # those that were opened on it
+
+
+def idempotency_key(caller: Caller) -> str | None:
+    key = caller.request.headers.get("idempotency-key")
+    if key is not None and not 0 < len(key) <= 255:
+        raise Refusal(422, "An Idempotency-Key has 1 to 255 characters.")
+    return key
+
+
+class _Deferred(Response):
+    """Runs a handler as its response is sent, so that what it opens can outlast the response."""
+
+    def __init__(
+        self, caller: Caller, answer: Callable[[], Awaitable[Response]], style: ErrorStyle
+    ) -> None:
+        super().__init__()
+        self._caller, self._answer, self._style = caller, answer, style
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with AsyncExitStack() as self._caller.exits:
+            try:
+                response = await self._answer()
+            except ClientDisconnect:
+                response = Response(status_code=499)
+            except (Refusal, HTTPException) as error:
+                response = self._style.response(as_refusal(error))
+            await response(scope, receive, send)
+        if self.background is not None:
+            await self.background()
 
 
 class Routes:
@@ -52,7 +88,9 @@ class Routes:
         dependencies: Sequence[Dependency],
         identity: Dependency | None,
         context: Dependency | None,
+        is_open: Callable[[], bool],
     ) -> None:
+        self._is_open = is_open
         self._router, self.path, self._gate = router, path, gate
         self._dependencies = [_depends(one) for one in dependencies]
         given = {"identity": identity, "context": context}
@@ -70,20 +108,26 @@ class Routes:
         parameters: Sequence[tuple[str, Any, Any]] = (),
         style: ErrorStyle = PLAIN,
         failure: type = Problem,
+        others: Mapping[str, Schema | None] = {},
         static: bool = False,
         documented: bool = True,
     ) -> None:
         """`handler(caller, **parameters)` is documented by its docstring.
 
-        `streams` describes an event stream. A `static` route has the same for everyone, so it
-        does not ask who calls.
+        `streams` describes an event stream, and `others` the bodies of further statuses of success.
+        A `static` route has the same for everyone, so it does not ask who calls.
         """
 
         async def endpoint(request: Request, **values: Any) -> Response:
             identity = checked_identity(values.pop("identity")) if "identity" in values else None
             caller = Caller(request, identity, values.pop("context", None))
+            if self._is_open():
+                return await answer(caller, values)
+            return _Deferred(caller, partial(answer, caller, values), style)
+
+        async def answer(caller: Caller, values: dict[str, Any]) -> Response:
             try:
-                with called_by(identity):
+                with called_by(caller.identity):
                     return await handler(caller, **values)
             except (HTTPException, ClientDisconnect):
                 raise
@@ -105,6 +149,9 @@ class Routes:
         responses: dict[int | str, Schema] = {"200": {"description": streams or "Success."}}
         responses |= {code: {"description": _FAILURES[code]} for code in codes}
         extra: Schema = {"responses": dict.fromkeys(codes, problem) | {"200": {"content": content}}}
+        for code, schema in others.items():
+            responses[code] = {"description": HTTPStatus(int(code)).phrase}
+            extra["responses"][code] = _json(schema) if schema else {}
         if body:
             extra["requestBody"] = {"required": bool(body.get("required")), **_json(body)}
         summary, _, description = (handler.__doc__ or "").partition("\n")

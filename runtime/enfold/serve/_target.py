@@ -7,10 +7,13 @@ from collections.abc import Awaitable, Callable, Hashable
 from typing import Annotated, Any, Generic, TypeVar
 
 from msgspec import Meta, Struct
+from starlette.background import BackgroundTask
 
 from ..events import Event
+from ._responses import while_connected
 from ._routing import Caller, Schema
 
+T = TypeVar("T")
 Prepared = TypeVar("Prepared")
 Chunks = Callable[[Any], Awaitable[None]]
 Watcher = Callable[[Event], Awaitable[None]]
@@ -34,12 +37,33 @@ class Target(ABC, Generic[Prepared]):
     configurable: tuple[str, ...] = ()
 
     @abstractmethod
-    def prepare(self, caller: Caller, input: Any, config: Configurable) -> Prepared:
+    async def prepare(
+        self, caller: Caller, input: Any, config: Configurable, idempotency_key: str | None
+    ) -> Prepared:
         """Check a request, and refuse it before anything runs."""
 
     @abstractmethod
     async def invoke(self, prepared: Prepared) -> Any:
         """The output."""
+
+    async def outcome(
+        self, caller: Caller, work: Callable[[Prepared], Awaitable[T]], prepared: Prepared
+    ) -> T:
+        """Await `work`, and cancel it if the client leaves and nothing would keep its outcome."""
+        if self.outlives_client(prepared):
+            return await work(prepared)
+        return await while_connected(caller.request.receive, work, prepared)
+
+    def is_open(self) -> bool:
+        """Whether a request can be served without opening anything for it."""
+        return True
+
+    def outlives_client(self, prepared: Prepared) -> bool:
+        return False
+
+    def afterwards(self, prepared: Prepared) -> BackgroundTask | None:
+        """What a request has to wait for if its response ends before its run."""
+        return None
 
     def line(self, prepared: Prepared) -> Hashable:
         """Inputs of a batch that are in the same line run in order."""

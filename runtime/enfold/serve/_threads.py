@@ -1,34 +1,37 @@
-"""A caller's threads: reading, messaging, resuming, cancelling and deleting them."""
+"""A caller's threads: reading, labelling, messaging, resuming and deleting them."""
 
 from __future__ import annotations
 
+import time
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-from fastapi import Path, Query, Response
+from fastapi import Response
 from msgspec import UNSET, Struct, UnsetType
 
 from .._loop.result import stop_reason
-from .._run.answers import checked_answers
 from .._values.typed_json import json_schema
-from ..errors import ResumeError
 from ..events import Interrupt
-from ..messages import StopReason, SystemMessage
-from ..stores import Status
+from ..messages import NO_USAGE, StopReason
 from ..threads import Thread
-from ._agent import AgentTarget, RunRequest, key_of, prefix_of
-from ._approvals import check_decisions
+from ._agent import AgentTarget, RunRequest, key_of
 from ._errors import Refusal, no_thread
-from ._events import write_events
-from ._outgoing import Tokens, message, tokens
-from ._responses import SSEResponse, json_response, while_connected
-from ._routing import Caller, Routes, Schema, with_fields
-from ._target import MAX_THREAD_ID, Configurable
+from ._events import EVENTS, write_turn
+from ._listing import ShownStatus
+from ._mail import THREAD_ID, Receipt
+from ._outgoing import Tokens, tokens
+from ._responses import SSEResponse, json_response
+from ._routing import Caller, Routes, Schema, idempotency_key, with_fields
+from ._target import Configurable
+from ._turns import Turn, thread_and_turn
 
 
 class NewMessage(Struct):
+    """With `wait` false, the answer is a receipt, as soon as the message is stored."""
+
     input: Any
     stream: bool = False
+    wait: bool = True
     state: dict[str, Any] | None = None
     context: Any = None
 
@@ -38,75 +41,59 @@ class Answers(Struct):
 
     answers: dict[str, Any] | None = None
     stream: bool = False
+    wait: bool = True
     context: Any = None
 
 
 class ThreadView(Struct):
     """`interrupts` are the pending approvals and questions. `usage` is that of the last run.
 
-    If that run gave no whole answer, `status` is "incomplete" and `stop_reason` says why.
+    If that run gave no whole answer, `status` is "incomplete" and `stop_reason` says why. `turn` is
+    the one that is running or about to, if any.
     """
 
     id: str
-    status: Literal[Status, "incomplete"]
+    status: ShownStatus
     messages: list[dict[str, Any]]
     interrupts: list[Interrupt]
     turns: int
     usage: Tokens
     updated_at: float
+    turn: Turn | None
+    metadata: dict[str, Any]
     stop_reason: StopReason | UnsetType = UNSET
 
 
-class ThreadSummary(Struct):
-    id: str
-    status: Status
-    updated_at: float
+class Labels(Struct, forbid_unknown_fields=True):
+    """In a request, it has the keys to set, and null for those to remove."""
 
-
-class ThreadPage(Struct):
-    """If `next` is not null, pass it as `after` for more."""
-
-    threads: list[ThreadSummary]
-    next: str | None
-
-
-class Cancelled(Struct):
-    cancelled: bool
+    metadata: dict[str, Any]
 
 
 class Deleted(Struct):
     deleted: bool
 
 
-_EVENTS = (
-    "The answer; with `stream`, the run's events and then `end` or `error`. The events are `text`, "
-    "`reasoning`, `tool_call`, `withdrawn`, `reply`, `tool_start`, `tool_end`, `progress`, "
-    "`paused`, and `subagent`, whose `event` is one of a subagent's."
-)
-
-
 class ThreadRoutes:
     def __init__(self, target: AgentTarget) -> None:
         self._target, self._policy, self._threads = target, target.policy, target.agent.threads
 
-    def add_to(self, routes: Routes, *, listing: bool) -> None:
+    def add_to(self, routes: Routes) -> None:
         target = self._target
-        if listing:
-            filters = [
-                ("status", Status, Query(None)),
-                ("after", str, Query("", max_length=MAX_THREAD_ID)),
-                ("limit", int, Query(100, ge=1, le=1000)),
-            ]
-            page = json_schema(ThreadPage)
-            routes.add("GET", "/threads", self.list_threads, returns=page, parameters=filters)
         one = "/threads/{thread_id}"
-        add = partial(routes.add, parameters=[("thread_id", str, Path(max_length=MAX_THREAD_ID))])
-        run = partial(add, "POST", returns=target.output_schema, streams=_EVENTS)
+        add = partial(routes.add, parameters=[THREAD_ID])
+        run = partial(
+            add,
+            "POST",
+            returns=target.output_schema,
+            streams=f"The answer; with `stream`, {EVENTS}",
+            others={"202": json_schema(Receipt)},
+        )
         new = with_fields(NewMessage, input=target.input_schema)
         add("GET", one, self.read_thread, returns=json_schema(ThreadView))
         run(f"{one}/messages", self.send_message, body=self._as_allowed(new))
         run(f"{one}/resume", self.resume, body=self._as_allowed(json_schema(Answers)))
-        add("POST", f"{one}/cancel", self.cancel, returns=json_schema(Cancelled))
+        add("PATCH", one, self.label_thread, body=json_schema(Labels), returns=json_schema(Labels))
         add("DELETE", one, self.delete_thread, returns=json_schema(Deleted))
 
     def _as_allowed(self, schema: Schema) -> Schema:
@@ -114,96 +101,75 @@ class ThreadRoutes:
             schema["properties"].pop(name, None)
         return schema
 
-    async def list_threads(
-        self, caller: Caller, status: Status | None, after: str, limit: int
-    ) -> Response:
-        """List the caller's threads, in the order of their ids."""
-        if not after.isprintable():
-            raise Refusal(422, "`after` is the `next` of the page before.")
-        prefix = prefix_of(caller)
-        page: list[ThreadSummary] = []
-        cursor = prefix + after
-        while len(page) <= limit:
-            found = await self._threads.list(status=status, prefix=prefix, after=cursor, limit=1000)
-            for one in found:
-                # An id with a further "/" belongs to another caller.
-                if "/" not in (name := one.id.removeprefix(prefix)):
-                    page.append(ThreadSummary(name, one.status, one.updated_at))
-            if len(found) < 1000:
-                break
-            cursor = found[-1].id
-        more = page[limit - 1].id if len(page) > limit else None
-        return json_response(ThreadPage(page[:limit], more))
-
-    async def _thread(self, caller: Caller, thread_id: str) -> Thread:
-        if (thread := await self._threads.get(key_of(caller, thread_id))) is None:
-            raise no_thread()
-        return thread
-
     async def read_thread(self, caller: Caller, thread_id: str) -> Response:
-        """Read a thread's history and what it is waiting on."""
-        thread = await self._thread(caller, thread_id)
-        shown = "system_messages" in self._policy.allow
-        messages = [
-            message(one) for one in thread.messages if shown or not isinstance(one, SystemMessage)
-        ]
-        usage = tokens(thread.usage)
-        waiting, turns = self._target.offered(thread.interrupts), thread.turns
+        """Read a thread's history, what it is waiting on, and which turn is running."""
+        key = key_of(caller, thread_id)
+        thread, turn = await thread_and_turn(self._target.agent, key)
+        if thread is None:
+            if turn is None:
+                raise no_thread()
+            thread = Thread(key, "unfinished", [], {}, [], 0, NO_USAGE, time.time())
         view = ThreadView(
-            thread_id, thread.status, messages, waiting, turns, usage, thread.updated_at
+            thread_id,
+            thread.status,
+            self._target.shown(thread.messages),
+            self._target.offered(thread.interrupts),
+            thread.turns,
+            tokens(thread.usage),
+            thread.updated_at,
+            turn,
+            thread.metadata,
         )
         if thread.status == "done" and (reason := stop_reason(thread.messages)):
             view.status, view.stop_reason = "incomplete", reason
         return json_response(view)
 
+    async def label_thread(self, caller: Caller, thread_id: str) -> Response:
+        """Change a thread's metadata, such as its `title`."""
+        key, body = key_of(caller, thread_id), await self._policy.read(caller.request, Labels)
+        try:
+            return json_response(Labels(await self._threads.update(key, metadata=body.metadata)))
+        except ValueError as error:
+            raise Refusal(422, str(error)[:1000]) from None
+
     async def send_message(self, caller: Caller, thread_id: str) -> Response:
         """Send a message to a thread, which is made if it is new."""
         body = await self._policy.read(caller.request, NewMessage)
         config = Configurable(thread_id, body.state, body.context)
-        return await self._run(
-            caller, self._target.prepare(caller, body.input, config), body.stream
-        )
+        request = await self._target.prepare(caller, body.input, config, idempotency_key(caller))
+        return await self._run(thread_id, request, body)
 
     async def resume(self, caller: Caller, thread_id: str) -> Response:
         """Answer what a thread is waiting on, and go on."""
         body = await self._policy.read(caller.request, Answers)
-        request = self._target.new_request(
-            caller, None, Configurable(thread_id, context=body.context)
-        )
-        thread = await self._thread(caller, thread_id)
-        answers, waiting = body.answers or {}, self._target.offered(thread.interrupts)
-        check_decisions(answers, waiting, self._policy)
-        request.answers = answers or None
-        try:
-            if not await self._target.retries.is_recorded(request):
-                checked_answers(answers, waiting)
-        except ResumeError as error:
-            known = {one.id for one in waiting}.issuperset(answers)
-            raise Refusal(422 if known else 409, str(error)[:1000]) from None
-        return await self._run(caller, request, body.stream)
+        if (thread := await self._threads.get(key_of(caller, thread_id))) is None:
+            raise no_thread()
+        config = Configurable(thread_id, context=body.context)
+        request = await self._target.new_request(caller, None, config, idempotency_key(caller))
+        await self._target.take_answers(request, thread, body.answers or {})
+        return await self._run(thread_id, request, body)
 
-    async def _run(self, caller: Caller, request: RunRequest, stream: bool) -> Response:
+    async def _run(
+        self, thread_id: str, request: RunRequest, body: NewMessage | Answers
+    ) -> Response:
         target = self._target
-        if stream:
-            return SSEResponse(
-                lambda write: write_events(
-                    target.events(request), request.thread_id, target.offered, write
-                ),
-                target.admission.of(1),
-            )
+        if body.stream and not body.wait:
+            raise Refusal(422, "A stream waits for its turn. Send `stream` or `wait`, not both.")
+        if body.stream:
+            produce = partial(write_turn, target.turn_events(request), thread_id, target.offered)
+            return SSEResponse(produce, target.admission.of(1), then=target.afterwards(request))
         with target.admission.of(1):
-            return json_response(
-                await while_connected(caller.request.receive, target.invoke, request)
-            )
-
-    async def cancel(self, caller: Caller, thread_id: str) -> Response:
-        """Stop a thread's run, and drop the messages that wait behind it."""
-        return json_response(Cancelled(await self._target.cancel(key_of(caller, thread_id))))
+            if body.wait:
+                return json_response(await target.invoke(request))
+            id = await target.tell(request)
+        response = json_response(Receipt(id, thread_id), 202, {"location": f"turns/{id}"})
+        response.background = target.afterwards(request)
+        return response
 
     async def delete_thread(self, caller: Caller, thread_id: str) -> Response:
-        """Stop a thread's run, and erase the thread."""
+        """Stop a thread's turn, and erase the thread with its mail and timers."""
         key = key_of(caller, thread_id)
-        stopped = await self._target.cancel(key)
+        stopped = await (await self._target.actors(caller)).cancel(key)
         if not await self._threads.delete(key) and not stopped:
             raise no_thread()
         return json_response(Deleted(True))
