@@ -1,5 +1,6 @@
 """Somebody other than the caller answers its questions."""
 
+import anyio
 import pytest
 from fastapi import FastAPI, Header, HTTPException
 
@@ -65,6 +66,8 @@ def test_an_approver_answers_and_the_turn_runs_as_the_owner(client, refunds):
         assert done.json() == {"status": "done", "thread_id": "t"}
     assert refunds == [("a/b c", "a/b c")]
     assert client.get("/approvals").json() == {"approvals": [], "next": None}
+    [answer] = client.get("/threads/t", headers={"x-user": "a/b c"}).json()["answers"]
+    assert answer["by"] == "boss"
 
 
 def test_an_approver_cannot_answer_its_own_question(client, refunds):
@@ -78,3 +81,13 @@ def test_an_approver_cannot_answer_its_own_question(client, refunds):
 def test_the_owners_context_needs_a_factory(agent):
     with pytest.raises(ValueError, match="context_factory"):
         add_routes(FastAPI(), agent, identity=user, context=account, approver=manager)
+
+
+def test_a_caller_cannot_keep_its_question_from_expiring(serve, agent):
+    agent = agent.replace(middleware=[HumanInTheLoop(["pay"], expires_in=3600)])
+    client = serve(agent)
+    client.post("/threads/t/messages", json={"input": "pay"})
+    [timer] = anyio.run(agent.threads.timers)
+    assert client.get("/threads/t/mail").json()["timers"] == []
+    assert client.post("/threads/t/cancel", json={"turn": timer.id}).json() == {"cancelled": False}
+    assert anyio.run(agent.threads.timers) == [timer]

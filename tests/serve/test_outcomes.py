@@ -148,7 +148,7 @@ def test_answers_can_be_sent_again_after_429(serve, agent):
     paused = client.post("/threads/t/messages", json={"input": "pay"}).json()
     body = {"answers": {paused["additional_kwargs"]["interrupts"][0]["id"]: {"type": "approve"}}}
     statuses = [client.post("/threads/t/resume", json=body).status_code for _ in range(3)]
-    assert statuses == [429, 200, 409]
+    assert statuses == [429, 200, 200]
     assert said(client) == ["pay", "", "Paid 5", "Result: Paid 5"]
 
 

@@ -37,7 +37,10 @@ def test_a_thread_from_its_start_to_its_deletion(serve, agent, both_servers):
     assert seen[-1]["output"]["content"].endswith("Paid 2")
     thread = client.get("/threads/t").json()
     assert [one["type"] for one in thread["messages"]] == ["human", "ai", "tool", "ai"]
-    assert client.post("/threads/t/resume", json={"answers": answers}).status_code == 409
+    again = client.post("/threads/t/resume", json={"answers": answers})
+    assert again.json()["content"].endswith("Paid 2")
+    for stale in {id: {"type": "approve"}}, {"unknown": 1}:
+        assert client.post("/threads/t/resume", json={"answers": stale}).status_code == 409
 
     assert client.post("/threads/t/cancel").json() == {"cancelled": False}
     assert client.delete("/threads/t").json() == {"deleted": True}

@@ -54,7 +54,7 @@ class RunRequest(Struct):
 
     def options(self) -> dict[str, Any]:
         options = {"context": self.context, "key": self.idempotency_key}
-        return options if self.messages is None else options | {"state": self.state}
+        return options | ({"by": self.by} if self.messages is None else {"state": self.state})
 
 
 def prefix_of(caller: Caller) -> str:
@@ -119,7 +119,7 @@ class AgentTarget(Target[RunRequest]):
         if self._has_approver and prefix_of(caller).startswith("#"):
             raise Refusal(403, "The caller's id is too long for an approver to act in its name.")
         request = RunRequest(self._actors, thread_id, key, caller.context, messages)
-        request.idempotency_key = idempotency_key
+        request.idempotency_key, request.by = idempotency_key, caller.identity
         if config.state:
             self.policy.require("state", "state")
             request.state = self._checked_state(config.state)
@@ -138,25 +138,28 @@ class AgentTarget(Target[RunRequest]):
     def needs_approver(self, question: Interrupt) -> bool:
         return self._has_approver
 
-    async def take_answers(
-        self, request: RunRequest, thread: Thread, answers: Mapping[str, Any]
+    def take_answers(
+        self,
+        request: RunRequest,
+        thread: Thread,
+        answers: Mapping[str, Any],
+        approver: str | None = None,
     ) -> None:
         """Put answers into the request, unless its sender may not give them or they do not fit."""
         waiting = self.offered(thread.interrupts)
-        known = {one.id for one in waiting}.issuperset(answers)
-        own = {one.id for one in waiting if self.needs_approver(one) == (request.by is not None)}
-        if self._has_approver and not own.issuperset(answers) and (known or request.by is None):
-            who = "An approver" if request.by is None else "The thread's owner"
-            raise Refusal(403, f"{who} must answer that question.")
-        check_decisions(answers, waiting, self.policy)
-        request.answers = answers or None
+        asked = {one.id: one for one in (*(old.question for old in thread.answers), *waiting)}
+        for question in filter(None, map(asked.get, answers)):
+            if self.needs_approver(question) != (approver is not None):
+                who = "An approver" if approver is None else "The thread's owner"
+                raise Refusal(403, f"{who} must answer that question.")
+        check_decisions(answers, asked.values(), self.policy)
+        # The run itself tells a repeated answer, which is harmless, from a changed one.
+        settled = asked.keys() - {one.id for one in waiting}
         try:
-            if (known or not request.idempotency_key) and not await self.retries.is_recorded(
-                request
-            ):
-                checked_answers(answers, waiting)
+            checked_answers({id: one for id, one in answers.items() if id not in settled}, waiting)
         except ResumeError as error:
-            raise Refusal(422 if known else 409, str(error)[:1000]) from None
+            raise Refusal(422 if asked.keys() >= {*answers} else 409, str(error)[:1000]) from None
+        request.answers, request.by = answers or None, approver or request.by
 
     def _checked_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
         if not state.keys().isdisjoint(("messages", "append", "jump_to")):

@@ -107,7 +107,6 @@ class ApproverRoutes:
         if key := idempotency_key(caller):
             key = f"{caller.identity}\0{key}"
         request = await target.new_request(owner, None, Configurable(body.thread_id), key)
-        request.by = caller.identity
-        await target.take_answers(request, thread, body.answers)
+        target.take_answers(request, thread, body.answers, caller.identity)
         with target.admission.of(1), called_by(owner.identity):
             return json_response((await target.invoke(request)).response_metadata)

@@ -62,7 +62,7 @@ def no_turn() -> Refusal:
 
 
 _NOT_RESUMED = (
-    "The thread was not resumed. Its question has been answered meanwhile, or the run had a "
+    "The thread was not resumed. Its question has expired or has another answer, or the run had a "
     "control or a context that this request lacks. The server's log says which."
 )
 

@@ -1,6 +1,6 @@
-"""A client's retry of a request that got 429 after its thread had recorded it.
+"""A client's retry of a message that got 429 after its thread had recorded it.
 
-A rate limit stops a run at a model call, when the message or the answers are stored already and
+A rate limit stops a run at a model call, when the message is stored already and
 tools may have run. The retry therefore resumes that run, and does not start another.
 """
 
@@ -31,18 +31,18 @@ class Retries:
     @asynccontextmanager
     async def resuming(self, key: str, request: RunRequest) -> AsyncIterator[RunRequest]:
         """Give what to run in place of `request`, and remember `request` if that gets 429."""
-        repeated = await self.is_recorded(request)
+        repeated = await self._is_recorded(request)
         self._rejected.pop(key, None)
         try:
             yield request.as_resume() if repeated else request
         except RejectedError as error:
-            if error.status == 429:
+            if error.status == 429 and request.messages is not None:
                 self._rejected[key] = _digest(request)
                 if len(self._rejected) > REMEMBERED_THREADS:
                     self._rejected.popitem(last=False)
             raise
 
-    async def is_recorded(self, request: RunRequest) -> bool:
+    async def _is_recorded(self, request: RunRequest) -> bool:
         """Whether this is the request that last got 429, and its thread has what it sent."""
         key = request.key
         if key is None or key not in self._rejected or self._rejected[key] != _digest(request):
@@ -50,13 +50,11 @@ class Retries:
         thread = await self._threads.get(key)
         if thread is None or thread.status != "unfinished":
             return False
-        if request.messages is None:
-            return not any(one.id in (request.answers or ()) for one in thread.interrupts)
         # A hook may have rejected the message before it was stored. Resuming would then lose it.
-        sent = [one.content for one in request.messages if isinstance(one, UserMessage)]
+        sent = [one.content for one in request.messages or () if isinstance(one, UserMessage)]
         stored = [one.content for one in thread.messages if isinstance(one, UserMessage)]
         return bool(sent) and stored[-len(sent) :] == sent
 
 
 def _digest(request: RunRequest) -> bytes:
-    return sha256(to_json([request.messages, request.state, request.answers])).digest()
+    return sha256(to_json([request.messages, request.state])).digest()

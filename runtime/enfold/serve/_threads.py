@@ -13,7 +13,7 @@ from .._loop.result import stop_reason
 from .._values.typed_json import json_schema
 from ..events import Interrupt
 from ..messages import NO_USAGE, StopReason
-from ..threads import Thread
+from ..threads import Answer, Thread
 from ._agent import AgentTarget, RunRequest, key_of
 from ._errors import Refusal, no_thread
 from ._events import EVENTS, write_turn
@@ -46,7 +46,7 @@ class Answers(Struct):
 
 
 class ThreadView(Struct):
-    """`interrupts` are the pending approvals and questions. `usage` is that of the last run.
+    """`interrupts` are the open questions, `answers` the settled ones, and `usage` the last run's.
 
     If that run gave no whole answer, `status` is "incomplete" and `stop_reason` says why. `turn` is
     the one that is running or about to, if any.
@@ -61,6 +61,7 @@ class ThreadView(Struct):
     updated_at: float
     turn: Turn | None
     metadata: dict[str, Any]
+    answers: list[Answer]
     stop_reason: StopReason | UnsetType = UNSET
 
 
@@ -119,6 +120,7 @@ class ThreadRoutes:
             thread.updated_at,
             turn,
             thread.metadata,
+            thread.answers,
         )
         if thread.status == "done" and (reason := stop_reason(thread.messages)):
             view.status, view.stop_reason = "incomplete", reason
@@ -146,7 +148,7 @@ class ThreadRoutes:
             raise no_thread()
         config = Configurable(thread_id, context=body.context)
         request = await self._target.new_request(caller, None, config, idempotency_key(caller))
-        await self._target.take_answers(request, thread, body.answers or {})
+        self._target.take_answers(request, thread, body.answers or {})
         return await self._run(thread_id, request, body)
 
     async def _run(
