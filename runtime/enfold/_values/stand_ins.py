@@ -180,7 +180,9 @@ class Rewriter:
             source = str
         else:
             source = next((simple for simple in (str, int, float) if issubclass(cls, simple)), None)
-        return source and self._new(cls.__name__, options=[self(source)], build=build)
+        if source is None:
+            return None
+        return self._new(cls.__name__, options=[self(source)], build=build)
 
 
 def _is_vague(part: Any) -> bool:
