@@ -21,6 +21,8 @@ class Progress:
         self._job, self._totals, self._total, self._before = job, job.totals, total, job.totals.rows
         self._began = self._said = time.monotonic()
         self._bar = None
+        # A provider's batch shows no progress for hours, which should not fill a log.
+        self._line_every = _LINE_EVERY * (60 if job.agent.model.batched else 1)
         if self._before:
             tell(f"Resuming: {self._before:,} of {job.rows.count:,} rows have a result.")
         if sys.stderr.isatty():
@@ -42,7 +44,7 @@ class Progress:
         if self._bar is not None:
             self._bar.set_postfix_str(self._figures(), refresh=False)
             self._bar.update(self._totals.rows - self._bar.n)
-        elif time.monotonic() - self._said >= _LINE_EVERY:
+        elif time.monotonic() - self._said >= self._line_every:
             self._say_line()
 
     def _say_line(self) -> None:
