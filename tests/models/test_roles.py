@@ -116,7 +116,8 @@ async def test_openais_models_get_the_history_as_it_is(server):
 
 
 @pytest.mark.parametrize(
-    ("name", "order"), [("google/gemma-2-9b-it", "u"), ("gemma2:9b", "u"), ("gemma-3-27b", "su")]
+    ("name", "order"),
+    [("google/gemma-2-9b-it", "uau"), ("gemma2:9b", "uau"), ("gemma-3-27b", "su")],
 )
 async def test_a_template_without_a_system_role_gets_the_prompt_from_the_user(server, name, order):
     server.answer(reply("openai-chat", "Fine."))

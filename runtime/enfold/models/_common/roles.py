@@ -6,9 +6,7 @@ that thread. So unless its profile says otherwise, a model gets the order that a
 
 from __future__ import annotations
 
-from itertools import groupby
-
-from ...messages import AssistantMessage, Message, Part, SystemMessage, UserMessage
+from ...messages import AssistantMessage, Message, SystemMessage, UserMessage
 from .._profiles import Traits
 from .wire import GO_ON, NOTED
 
@@ -48,32 +46,22 @@ def _says_something(message: Message) -> bool:
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
-    """The user speaks first, and neither side twice in a row. A system message is the user's."""
+    """The user speaks first, and neither side twice in a row. A system message is the user's.
+
+    A filler goes between two of the user's messages. If they are merged instead, a small model
+    overlooks a summary that stands between two requests.
+    """
     ordered: list[Message] = []
-    for is_users, run in groupby(filter(_says_something, messages), _is_users):
-        if is_users:
-            ordered.append(_merged([*run]))
-            continue
-        for message in run:
-            if message.role == "assistant" and (not ordered or ordered[-1].role == "assistant"):
-                ordered.append(UserMessage(GO_ON))
-            ordered.append(message)
+    for message in filter(_says_something, messages):
+        if isinstance(message, SystemMessage):
+            message = UserMessage(message.content)
+        previous = ordered[-1].role if ordered else "assistant"
+        if message.role == previous == "user":
+            ordered.append(AssistantMessage(NOTED))
+        elif message.role == previous == "assistant":
+            ordered.append(UserMessage(GO_ON))
+        ordered.append(message)
     return ordered
-
-
-def _is_users(message: Message) -> bool:
-    return isinstance(message, UserMessage | SystemMessage)
-
-
-def _merged(messages: list[Message]) -> Message:
-    if len(messages) == 1 and isinstance(messages[0], UserMessage):
-        return messages[0]
-    if all(isinstance(message.content, str) for message in messages):
-        return UserMessage("\n\n".join(message.text for message in messages))
-    parts: list[Part] = []
-    for message in messages:
-        parts += [message.content] if isinstance(message.content, str) else message.content
-    return UserMessage([part for part in parts if part != ""])
 
 
 def with_reply_after_results(messages: list[Message]) -> list[Message]:
