@@ -150,7 +150,6 @@ async def test_a_killed_worker_loses_and_duplicates_no_row(client):
     assert sorted(indexes) == [*range(400)]
     assert len(pids) >= 2
     assert os.getpid() not in pids
-    await anyio.to_thread.run_sync(client.wait_for_workers, 2, 60)
 
 
 @pytest.mark.slow

@@ -213,3 +213,7 @@ async def test_sloppy_schemas_cost_no_tool(server):
     ]
     async with agent_with(MCPTools(server.url)) as agent:
         assert [(await call(agent, name)).text for name in "abc"] == ["paid"] * 3
+
+
+async def test_a_redirect_within_the_server_is_followed(url_with_sessions):
+    assert (await call(agent_with(MCPTools(f"{url_with_sessions}/")), "add", a=1, b=2)).text == "3"

@@ -140,7 +140,7 @@ async def _note_reply(response: httpx2.Response) -> None:
     # An OAuth flow makes requests of its own, and those do not accept a stream.
     is_mcp = request.method == "POST" and "event-stream" in request.headers.get("accept", "")
     # While a call runs, the answers to the server's own requests are posted in its context too.
-    if reply is None or not is_mcp or (reply.status == 200 and not _is_request(request)):
+    if reply is None or not is_mcp or (reply.status == 200 and not await _is_request(request)):
         return
     reply.status, reply.ends_session = status, False
     if status < 400:
@@ -156,6 +156,6 @@ async def _note_reply(response: httpx2.Response) -> None:
         reply.ends_session = bool(_OTHER_VERSION.search(body))
 
 
-def _is_request(request: httpx2.Request) -> bool:
-    message = msgspec.json.decode(request.content)
+async def _is_request(request: httpx2.Request) -> bool:
+    message = msgspec.json.decode(await request.aread())
     return "id" in message and "method" in message
