@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from ._journal.format import UNTOUCHED, Answer, Saved
 from ._journal.journal import check_thread_id, hold, not_found
-from ._journal.mail import Mail, mail_of
+from ._journal.mail import Mail, Outcome, StoredError, encode, mail_of
 from ._journal.reading import read_entries
 from ._journal.timeline import Timeline
 from ._values.history import open_calls, repaired, stamped
@@ -154,6 +154,22 @@ class Threads:
     ) -> Sequence[Mail]:
         """The messages that are not due yet, the soonest first."""
         return await self._mail("timers", agent, thread_id, limit)
+
+    async def cancel(self, thread_id: str, *, turn: str | None = None) -> bool:
+        """`Actors.cancel` for a process that has no actors. It does not wait for a turn to stop."""
+        check_thread_id(thread_id)
+        mailboxes, why = mailboxes_of(self.store), "it was cancelled"
+        async with self.store:
+            if turn is None:
+                rows = await mailboxes.find("due", None, thread_id, 2**31)
+            else:
+                found = await mailboxes.get([turn]) if turn.isalnum() else []
+                rows = [row for row in found if row.state != "ended" and row.thread_id == thread_id]
+            if ids := [*{id: None for row in rows for id in (row.id, row.turn) if id}]:
+                text = f"A turn on thread {thread_id!r} did not finish: {why}."
+                error = StoredError(["TurnCancelledError", "ThreadError"], text)
+                await mailboxes.stop(ids, why, encode(Outcome(error)))
+        return bool(ids)
 
     async def _mail(
         self, what: Listing, agent: str | None, thread_id: str | None, limit: int

@@ -52,7 +52,7 @@ async def cancel(host: Hosting, thread_id: str, turn: str | None, queued: bool) 
     replica = host.replica
     if turn is not None:
         found = await replica.mailboxes.get([turn]) if turn.isalnum() else []
-        rows = [row for row in found if row.is_open and row.thread_id == thread_id]
+        rows = [row for row in found if row.state != "ended" and row.thread_id == thread_id]
     elif queued:
         rows = await _due(replica, thread_id)
     else:

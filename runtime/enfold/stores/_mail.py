@@ -160,7 +160,7 @@ class Mailboxes(ABC):
     async def stop(
         self, ids: Sequence[str], why: str, outcome: bytes, *, force: bool = False
     ) -> list[MailRow]:
-        """End those that wait with `outcome`, and ask the turns of the others to stop.
+        """End those that wait or are parked with `outcome`, and ask the others' turns to stop.
 
         With `force`, end them all. Return the messages that this ended, with their bodies.
         """

@@ -106,6 +106,8 @@ def find(
 def stop(db: Database, ids: Sequence[str], why: str, outcome: bytes, force: bool) -> list[MailRow]:
     ended = []
     for mail in sorted(get(db, ids), key=lambda mail: mail.id):
+        if mail.state == "parked":
+            revive(db, structs.replace(mail, state="waiting"))
         if _end(db, structs.replace(mail, state="ended", outcome=outcome), only_waiting=not force):
             ended.append(mail)
         else:

@@ -136,6 +136,11 @@ class MemoryMailboxes(Mailboxes):
     ) -> list[MailRow]:
         ended = []
         with self._lock:
+            for mail in filter(None, map(self._ended.get, ids)):
+                if mail.state == "parked":
+                    self._ended.discard(mail.id)
+                    mail.state = "waiting"
+                    self._add(mail)
             for mail in filter(None, map(self._open.get, ids)):
                 if force or mail.state == "waiting":
                     ended.append(copy(mail))
