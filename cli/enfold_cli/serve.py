@@ -5,10 +5,13 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+from contextlib import nullcontext
 from ipaddress import ip_address
 from typing import TYPE_CHECKING, Any
 
 from enfold import Agent
+from enfold.actors import Actors
+from enfold.stores import open_store
 
 from ._errors import UsageError
 from ._loading import TARGET_HELP, load_object
@@ -23,8 +26,18 @@ TOKEN_VARIABLE = "ENFOLD_SERVE_TOKEN"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("target", nargs="?", help=f"{TARGET_HELP}, or an async function (default: the demo agent)")
+    add(
+        "target",
+        nargs="?",
+        help=f"{TARGET_HELP}, its Actors, or an async function (default: a demo)",
+    )
     add("--model", help="the demo agent's model, such as openai:gpt-5.5 (default: local)")
+    add("--store", help="a SQLite file or a postgresql:// DSN, for threads, mail and timers")
+    add(
+        "--context-factory",
+        metavar="MODULE:NAME",
+        help="a function that makes the context of a thread's turn from its Mail",
+    )
     add("--host", default="127.0.0.1", help="an IP address to listen on (default: 127.0.0.1)")
     add("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
     add("--token", help=f"a bearer token that callers must send; safer in ${TOKEN_VARIABLE}")
@@ -54,9 +67,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     token = os.environ.get(TOKEN_VARIABLE) if args.token is None else args.token
     host = _checked_host(args.host, guarded=token is not None or args.no_auth)
-    if not 0 <= args.port <= 65535 or args.drain < 0:
-        raise UsageError("--port is from 0 to 65535, and --drain starts at 0.")
-    app = _build_app(args, host, token)
+    if not 0 <= args.port <= 65535 or args.drain < 0 or args.max_runs < 1:
+        raise UsageError("--port is from 0 to 65535, --drain starts at 0, and --max-runs at 1.")
+    served = _load(args)
+    app = _build_app(served, args, host, token)
+    agent = served.agent if isinstance(served, Actors) else nullcontext()
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     with listen(host, args.port) as listener:
         shown = "localhost" if ip_address(host).is_unspecified else host
@@ -68,7 +83,7 @@ def main(args: argparse.Namespace) -> int:
                 print(f"  playground   {url}/playground/")
             print(f"  routes       {url}/docs", flush=True)
 
-        run_on(args.loop, serve, app, listener, args.loop, args.drain, announce)
+        run_on(args.loop, serve, app, agent, listener, args.loop, args.drain, announce)
     return 0
 
 
@@ -85,19 +100,44 @@ def _checked_host(host: str, *, guarded: bool) -> str:
     return str(address)
 
 
-def _build_app(args: argparse.Namespace, host: str, token: str | None) -> FastAPI:
-    from enfold.serve import Limits, create_app
-
+def _load(args: argparse.Namespace) -> Any:
     if args.target and args.model:
         raise UsageError("--model is for the demo agent. Your own agent names its model.")
-    served = load_object(args.target) if args.target else None
-    try:
-        if not args.target:
-            from .demo import build_agent
+    served = load_object(args.target) if args.target else _demo(args.model or "local")
+    if not isinstance(served, Agent):
+        if args.store or args.context_factory:
+            raise UsageError(
+                "--store and --context-factory are for an Agent. Actors bring their own, and a "
+                "function has no threads."
+            )
+        return served
+    factory = load_object(args.context_factory) if args.context_factory else None
+    if not (factory is None or callable(factory)):
+        raise UsageError(f"{args.context_factory} is no function, so it cannot make a context.")
+    if args.store:
+        served = served.replace(store=open_store(args.store))
+    return Actors(
+        served if args.no_playground else _profiled(served),
+        on_full="reject",
+        max_running=args.max_runs,
+        shutdown_timeout=args.drain,
+        context_factory=factory,
+    )
 
-            served = build_agent(args.model or "local")
-        if isinstance(served, Agent) and not args.no_playground:
-            served = _profiled(served)
+
+def _demo(model: str) -> Agent[Any]:
+    from .demo import build_agent
+
+    try:
+        return build_agent(model)
+    except (TypeError, ValueError) as error:
+        raise UsageError(str(error)) from None
+
+
+def _build_app(served: Any, args: argparse.Namespace, host: str, token: str | None) -> FastAPI:
+    from enfold.serve import Limits, create_app
+
+    try:
         allow = [*args.allow]
         # With --no-auth the callers are strangers to each other, and only its id guards a thread.
         if token is not None or not args.no_auth:
@@ -106,7 +146,7 @@ def _build_app(args: argparse.Namespace, host: str, token: str | None) -> FastAP
         if ip_address(host).is_loopback and not args.allow_host:
             allow.append("edits")
         return create_app(
-            served,  # type: ignore[arg-type]
+            served,
             token=token,
             allow=allow,
             limits=Limits(max_runs=args.max_runs),

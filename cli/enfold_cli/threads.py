@@ -1,4 +1,4 @@
-"""`enfold threads`: look into a store, and erase from it."""
+"""`enfold threads`: look into a store's threads and mail, and change or erase them."""
 
 from __future__ import annotations
 
@@ -7,96 +7,182 @@ import json
 import sys
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import get_args
+from itertools import chain
+from typing import Any, get_args
 
 import anyio
 import msgspec
 
+from enfold.actors import Mail
 from enfold.stores import Status, ThreadInfo, open_store
 from enfold.threads import Thread, Threads
 
+from ._arguments import json_of
 from ._errors import CommandError, UsageError
 from ._terminal import as_text, describe_message, one_line, tell
 
-USAGE = """%(prog)s [list] STORE [--status STATUS] [--prefix TEXT] [--after ID] [--limit N] [--json]
-       %(prog)s show STORE THREAD [--originals] [--json]
+USAGE = """%(prog)s [list] STORE [--status STATUS] [--prefix TEXT] [--order ORDER] [--after ID]
+       %(prog)s show STORE THREAD [--originals]
+       %(prog)s mail STORE [THREAD] [--parked]
+       %(prog)s timers STORE [THREAD]
+       %(prog)s cancel STORE THREAD [--turn ID]
+       %(prog)s label STORE THREAD --metadata JSON
        %(prog)s prune STORE THREAD
        %(prog)s delete STORE THREAD"""
+
+_OPTIONS_OF = {
+    "list": ("status", "prefix", "order", "after", "limit"),
+    "show": ("originals",),
+    "mail": ("parked", "limit"),
+    "timers": ("limit",),
+    "cancel": ("turn",),
+    "label": ("metadata",),
+    "prune": (),
+    "delete": (),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = USAGE
     for name, meaning in {
-        "ACTION": "list, show, prune (erase replaced messages) or delete (erase the thread)",
+        "ACTION": "one of the above; prune erases replaced messages, and delete the whole thread",
         "STORE": "a SQLite file, or a postgresql:// DSN",
         "THREAD": "a thread's id",
     }.items():
         # With nargs="?" instead, argparse would allow no option between two of these.
         parser.add_argument("words", action="append", metavar=name, help=meaning).required = False
     parser.add_argument("--store", help="another way to give STORE")
-    parser.add_argument("--json", action="store_true", help="print one JSON object per thread")
+    parser.add_argument("--json", action="store_true", help="print one JSON object per line")
+    parser.add_argument("--limit", type=int, metavar="N", help="stop a listing after N lines")
     listing = parser.add_argument_group("list")
     listing.add_argument("--status", choices=get_args(Status), help="only threads in this state")
-    listing.add_argument("--prefix", default="", metavar="TEXT", help="only ids that start so")
-    listing.add_argument("--after", default="", metavar="ID", help="start after this id")
-    listing.add_argument("--limit", type=int, metavar="N", help="stop after N threads")
+    listing.add_argument("--prefix", metavar="TEXT", help="only ids that start so")
+    listing.add_argument("--order", choices=["id", "recent"], help="by id, or the latest first")
+    listing.add_argument("--after", metavar="ID", help="start after this id")
+    flag: dict[str, Any] = {"action": "store_true", "default": None}
     parser.add_argument_group("show").add_argument(
-        "--originals", action="store_true", help="include messages that were trimmed or summarized"
+        "--originals", help="include messages that were trimmed or summarized", **flag
+    )
+    parser.add_argument_group("mail").add_argument(
+        "--parked", help="only messages that were set aside after crashes", **flag
+    )
+    parser.add_argument_group("cancel").add_argument(
+        "--turn", metavar="ID", help="only this message or timer, not the turn and all that waits"
+    )
+    parser.add_argument_group("label").add_argument(
+        "--metadata", type=json_of(dict), metavar="JSON", help="keys to set; null removes one"
     )
 
 
 def main(args: argparse.Namespace) -> int:
     words = args.words or []
-    action = words.pop(0) if words and words[0] in ("list", *_ACTIONS) else "list"
+    action = words.pop(0) if words and words[0] in _OPTIONS_OF else "list"
     if args.store is not None:
         words.insert(0, args.store)
-    if len(words) != (1 if action == "list" else 2):
+    if len(words) not in {"list": (1,), "mail": (1, 2), "timers": (1, 2)}.get(action, (2,)):
         raise UsageError(  # the words are not quoted, since a DSN may hold a password
-            "Write `enfold threads list STORE`, or `enfold threads show|prune|delete STORE THREAD`."
+            "Write `enfold threads list|mail|timers STORE`, or `enfold threads ACTION STORE "
+            "THREAD`. `enfold threads --help` has the actions."
         )
-    if action != "list" and (args.status or args.prefix or args.after or args.limit is not None):
-        raise UsageError("--status, --prefix, --after and --limit go with `list` only.")
-    if action != "show" and args.originals:
-        raise UsageError("--originals goes with `show` only.")
+    for option in sorted({*chain(*_OPTIONS_OF.values())} - {*_OPTIONS_OF[action]}):
+        if getattr(args, option) is not None:
+            raise UsageError(f"--{option} does not go with `{action}`.")
+    if action == "label" and args.metadata is None:
+        raise UsageError("""Say what to set, as in --metadata '{"title": "Trip"}'.""")
     if args.limit is not None and args.limit < 1:
         raise UsageError("--limit must be at least 1.")
     anyio.run(_run, action, args, *words)
     return 0
 
 
-async def _run(action: str, args: argparse.Namespace, location: str, thread_id: str = "") -> None:
+async def _run(
+    action: str, args: argparse.Namespace, location: str, thread_id: str | None = None
+) -> None:
     async with open_store(location, create=False) as store:
         threads = Threads(store)
+        if thread_id is not None and not await _exists(threads, thread_id):
+            raise _no_such_thread(thread_id)
         if action == "list":
             await _list(threads, args)
-            return
-        first = await threads.list(prefix=thread_id, limit=1)
-        if not first or first[0].id != thread_id:
-            raise _no_such_thread(thread_id)
-        await _ACTIONS[action](threads, thread_id, args)
+        elif action in ("mail", "timers"):
+            listing = threads.mail if action == "mail" else threads.timers
+            mail = await listing(thread_id, limit=args.limit or 2**31)
+            _print_mail([one for one in mail if one.status == "parked" or not args.parked], args)
+        else:
+            assert thread_id is not None
+            await _ACTIONS[action](threads, thread_id, args)
+
+
+async def _is_listed(threads: Threads, thread_id: str) -> bool:
+    return any(one.id == thread_id for one in await threads.list(prefix=thread_id, limit=1))
+
+
+async def _exists(threads: Threads, thread_id: str) -> bool:
+    try:
+        return await _is_listed(threads, thread_id) or bool(await _mail_of(threads, thread_id))
+    except ValueError:  # No thread can have that id.
+        return False
+
+
+async def _mail_of(threads: Threads, thread_id: str) -> list[Mail]:
+    return [*await threads.mail(thread_id), *await threads.timers(thread_id)]
 
 
 async def _list(threads: Threads, args: argparse.Namespace) -> None:
-    after, shown, most = args.after, 0, args.limit or sys.maxsize
-    while page := await threads.list(
-        status=args.status, prefix=args.prefix, after=after, limit=min(most - shown, 1000)
-    ):
+    after, shown, most = args.after or "", 0, args.limit or sys.maxsize
+    filters = {"status": args.status, "prefix": args.prefix or "", "order": args.order or "id"}
+    if after and args.order == "recent":
+        if not await _is_listed(threads, after):
+            raise _no_such_thread(after)
+        after = (await threads.list(prefix=after, limit=1))[0].cursor
+    while page := await threads.list(after=after, limit=min(most - shown, 1000), **filters):
         if not shown and not args.json:
             print(f"{'STATUS':<10}  {'UPDATED':<20}  {'ENTRIES':>7}  ID")
         for info in page:
             print(_json(info) if args.json else _row(info))
-        after, shown = page[-1].id, shown + len(page)
+        after = page[-1].cursor if args.order == "recent" else page[-1].id
+        shown += len(page)
     if not shown:
         tell("No threads.")
+
+
+def _print_mail(mail: list[Mail], args: argparse.Namespace) -> None:
+    if not mail:
+        tell("Nothing waits.")
+    elif not args.json:
+        print(f"{'STATUS':<7}  {'DUE':<20}  {'ID':<33}  THREAD")
+    for one in mail:
+        due = "now" if one.due is None else _when(one.due)
+        row = f"{one.status:<7}  {due:<20}  {one.id:<33}  {one_line(one.thread_id)}  {_gist(one)}"
+        print(_json(one) if args.json else row)
+
+
+def _gist(mail: Mail) -> str:
+    if not mail.messages:
+        return "(a resume)" if mail.due is None else "(a question expires)"
+    return one_line(json.dumps(mail.messages[-1].text[:60], ensure_ascii=False))
 
 
 async def _show(threads: Threads, thread_id: str, args: argparse.Namespace) -> None:
     thread = await threads.get(thread_id)
     if thread is None:
-        raise _no_such_thread(thread_id)
+        raise CommandError("The thread has only mail so far: see `enfold threads mail|timers`.")
     if args.originals:
         thread = msgspec.structs.replace(thread, messages=await threads.originals(thread_id))
-    print(_json(thread) if args.json else "\n".join(_describe(thread)))
+    mail = await _mail_of(threads, thread_id)
+    print(_json(thread) if args.json else "\n".join(_describe(thread, mail)))
+
+
+async def _cancel(threads: Threads, thread_id: str, args: argparse.Namespace) -> None:
+    if not await threads.cancel(thread_id, turn=args.turn):
+        raise CommandError(
+            "There is nothing to cancel. For a timer or a parked message, give its id as --turn."
+        )
+    tell("Cancelled. A running turn stops as soon as its process hears of it.")
+
+
+async def _label(threads: Threads, thread_id: str, args: argparse.Namespace) -> None:
+    print(json.dumps(await threads.update(thread_id, metadata=args.metadata)))
 
 
 async def _prune(threads: Threads, thread_id: str, args: argparse.Namespace) -> None:
@@ -109,14 +195,14 @@ async def _delete(threads: Threads, thread_id: str, args: argparse.Namespace) ->
     tell(f"Deleted {one_line(thread_id)}.")
 
 
-_ACTIONS = {"show": _show, "prune": _prune, "delete": _delete}
+_ACTIONS = {"show": _show, "cancel": _cancel, "label": _label, "prune": _prune, "delete": _delete}
 
 
 def _no_such_thread(thread_id: str) -> CommandError:
     return CommandError(f"The store has no thread {thread_id!r}. `enfold threads list` names them.")
 
 
-def _json(value: ThreadInfo | Thread) -> str:
+def _json(value: ThreadInfo | Thread | Mail) -> str:
     # Unlike msgspec, json escapes all that a terminal or an ASCII locale could trip on.
     return json.dumps(msgspec.to_builtins(value))
 
@@ -127,20 +213,30 @@ def _when(seconds: float) -> str:
 
 def _row(info: ThreadInfo) -> str:
     status = "running" if info.leased else info.status
-    return f"{status:<10}  {_when(info.updated_at)}  {info.entries:>7}  {one_line(info.id)}"
+    name = f"{info.id}  {as_text(title)}" if (title := info.metadata.get("title")) else info.id
+    return f"{status:<10}  {_when(info.updated_at)}  {info.entries:>7}  {one_line(name)}"
 
 
-def _describe(thread: Thread) -> Iterator[str]:
+def _describe(thread: Thread, mail: list[Mail]) -> Iterator[str]:
     yield f"thread   {one_line(thread.id)}"
     if thread.agent is not None:
         yield f"agent    {one_line(thread.agent)}"
     yield f"status   {thread.status}"
     yield f"turns    {thread.turns}"
     yield f"updated  {_when(thread.updated_at)}"
+    for key, value in thread.metadata.items():
+        yield f"metadata {one_line(f'{key} = {as_text(value)}')}"
     for key, value in thread.state.items():
         yield f"state    {one_line(f'{key} = {as_text(value)}')}"
     for interrupt in thread.interrupts:
         yield f"waiting  {one_line(f'{interrupt.id}: {as_text(interrupt.payload)}')}"
+    for answer in thread.answers:
+        by = f"by {answer.by or 'somebody'}: {as_text(answer.value)}"
+        how = f"{_when(answer.created_at)} {'expired' if answer.expired else by}"
+        yield f"settled  {one_line(f'{answer.question.id} {how}')}"
+    for one in mail:
+        when = one.status if one.due is None else _when(one.due)
+        yield f"{'mail' if one.due is None else 'timer':<8} {one.id} {when} {_gist(one)}"
     for message in thread.messages:
         yield ""
         yield from describe_message(message)

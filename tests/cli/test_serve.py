@@ -22,7 +22,11 @@ async def answer(request):
     yield "begun "
     while not pathlib.Path("go").exists():
         await anyio.sleep(0.01)
+    pathlib.Path("go").write_text(request.run.context or "")
     yield "ended"
+
+def owner(mail):
+    return mail.thread_id
 
 class Closes(Middleware):
     async def lifespan(self):
@@ -89,6 +93,25 @@ def test_a_run_that_outlasts_the_drain_is_cut(tmp_path, loop):
         assert server.wait(60) == 0
         assert server.stdout.read().endswith("closed\n")
         assert "Traceback" not in server.stderr.read()
+
+
+@pytest.mark.parametrize("loop", ["asyncio", pytest.param("trio", marks=pytest.mark.slow)])
+def test_the_next_server_goes_on_with_a_stream_that_the_drain_cut(tmp_path, loop):
+    args = "app:agent", "--store", "db", "--context-factory", "app:owner", "--loop", loop
+    with started(tmp_path, *args, "--drain", "0") as (server, client):
+        with client.stream(**STREAM) as response:
+            lines = response.iter_lines()
+            assert "event: text" in lines
+            cursor = next(lines).removeprefix("id: ")
+            server.terminate()
+            server.wait(20)
+        assert server.returncode == 0
+    (tmp_path / "go").touch()
+    with started(tmp_path, *args) as (server, client):
+        rest = client.get("/threads/t/events", headers={"last-event-id": cursor}).text
+        assert rest.index("event: withdrawn") < rest.index('"content":"begun ended"')
+        assert len(client.get("/threads/t").json()["messages"]) == 2
+    assert (tmp_path / "go").read_text() == "t"
 
 
 def test_an_agent_that_cannot_open_says_why(tmp_path):

@@ -8,8 +8,11 @@ import anyio
 import pytest
 
 from enfold import Agent
+from enfold.actors import Actors, TurnCancelledError
 from enfold.stores import open_store
-from enfold.testing import ScriptedModel
+from enfold.stores._mail import MailChanges, MailRow
+from enfold.stores._mailboxes import mailboxes_of
+from enfold.testing import FunctionModel, ScriptedModel
 from enfold_cli import main
 from support.postgres import PASSWORD, running_postgres
 from support.stores import take, write
@@ -66,6 +69,65 @@ def test_list_goes_past_one_page_and_marks_what_runs(threads, tmp_path):
     rows = [line.split() for line in anyio.run(fill_and_list).splitlines()[1:]]
     assert [row[-1] for row in rows] == [f"{number:04}" for number in range(1001)]
     assert [row[0] for row in rows[-2:]] == ["done", "running"]
+
+
+def test_titles_and_the_recent_order(threads, db):
+    assert threads("label", db, "done", "--metadata", '{"title": "Trip"}') == '{"title": "Trip"}\n'
+    assert threads(db).splitlines()[1].endswith("done  Trip")
+    assert "metadata title = Trip" in threads("show", db, "done")
+    rows = [json.loads(line) for line in threads(db, "--json", "--order", "recent").splitlines()]
+    assert rows == sorted(rows, key=lambda row: -row["updated_at"])
+    rest = threads(db, "--json", "--order", "recent", "--after", rows[0]["id"])
+    assert ids(rest) == [row["id"] for row in rows[1:]]
+
+
+def test_timers_and_a_running_turn_are_listed_and_cancelled(threads, tmp_path):
+    db = tmp_path / "db"
+
+    async def command(*words, code=0):
+        return await anyio.to_thread.run_sync(lambda: threads(*words, code=code))
+
+    async def scene():
+        begun = anyio.Event()
+
+        async def stuck(request):
+            begun.set()
+            await anyio.sleep_forever()
+
+        async with Actors(Agent(FunctionModel(stuck), store=open_store(db))) as actors:
+            timer = await actors.tell("later", "Ring.", delay=3600)
+            told = [await actors.tell("t", text) for text in ("first", "second")]
+            await begun.wait()
+            assert ids(await command("mail", db, "--json")) == [one.id for one in told]
+            assert await command("mail", db, "--parked") == ""
+            assert f'{timer.id:<33}  later  "Ring."' in await command("timers", db)
+            assert f'{told[1].id} waiting "second"' in await command("show", db, "t")
+            assert "--turn" in await command("cancel", db, "later", code=1)
+            await command("cancel", db, "later", "--turn", timer.id)
+            await command("cancel", db, "t")
+            for receipt in timer, *told:
+                with pytest.raises(TurnCancelledError):
+                    await actors.result(receipt.id)
+
+    anyio.run(scene)
+    assert ids(threads(db, "--json", "--status", "cancelled")) == ["t"]
+    assert threads("timers", db) == threads("mail", db) == ""
+
+
+def test_a_parked_message_is_listed_and_cancelled(threads, tmp_path):
+    store = open_store(db := tmp_path / "db")
+
+    async def park():
+        async with store:
+            row = await mailboxes_of(store).post(MailRow("m1", "t", "agent", b"{}", keep=60), 1)
+            row.state, row.turn, row.outcome = "parked", row.id, b"{}"
+            lease = await take(store, "t")
+            await mailboxes_of(store).update(lease, MailChanges([row]), release=True)
+
+    anyio.run(park)
+    assert ids(threads("mail", db, "--parked", "--json")) == ["m1"]
+    threads("cancel", db, "t", "--turn", "m1")
+    assert threads("mail", db) == ""
 
 
 def test_show(threads, db):
