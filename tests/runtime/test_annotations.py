@@ -156,6 +156,7 @@ CASES = {
     "path or paths": (Path | list[Path], ["a"], [Path("a")], [1]),
     "text or path": (str | Path, "a", "a", 1),
     "enum or text": (Color | str, "red", Color.RED, 1),
+    "listed or any number": (Literal[1] | float, 2, 2.0, "a"),
     "two lists": (list[int] | list[str], ["1"], ["1"], [None]),
     "the fuller dataclass": (Point | Circle, {"x": 1, "radius": 2.0}, Circle(1, 2.0), {}),
     "the first dataclass": (Point | Circle | None, {"x": 1}, Point(1), {"x": "a"}),

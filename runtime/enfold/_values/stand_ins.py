@@ -186,6 +186,12 @@ class Rewriter:
 
 
 def _is_vague(part: Any) -> bool:
+    """Whether msgspec would refuse some JSON that its own schema for this type allows."""
+    if get_origin(part) in (Union, UnionType):
+        # It gives a whole number only to the member for ints, even if that one has limits.
+        members = get_args(part)
+        bare = [get_args(one)[0] if get_origin(one) is Annotated else one for one in members]
+        return float in bare and any(one not in (float, int, str, NoneType) for one in members)
     if get_origin(part) in (dict, abc.Mapping, abc.MutableMapping):
         return get_args(part)[:1] == (int,)
     return isinstance(part, type) and part in _FORMATS

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Raw, Struct, structs
 
 from ..._launch.runner import Runnable
+from ..._values.schema import encode_other
 from ...errors import OutputError
 from ...messages import AssistantMessage
 from .._items import BatchItem
@@ -83,7 +84,10 @@ class Result(Struct, omit_defaults=True):
 def _plain(value: Any) -> Any:
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
-    raise TypeError(f"it holds a {type(value).__name__}")
+    try:
+        return encode_other(value)
+    except TypeError:
+        raise TypeError(f"it holds a {type(value).__name__}") from None
 
 
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode
