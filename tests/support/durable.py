@@ -21,6 +21,7 @@ from enfold.stores import open_store
 from enfold.testing import FunctionModel
 
 ROUNDS = {"order": [["charge", "email", "look_up"], ["charge"]], "refund": [["refund"]]}
+ROUNDS["pay"] = [["charge"], ["email"]]
 
 
 async def model(request):
@@ -92,8 +93,8 @@ def report(process):
     return json.loads(output)
 
 
-def crash_everywhere(location, log, backend):
-    """Run "order" in one fork after another. Fork n, on thread "n", is killed at its step n.
+def crash_everywhere(location, log, backend, story="order"):
+    """Play a story in one fork after another. Fork n, on thread "n", is killed at its step n.
 
     There is a step before and after each write to the store and each side effect. Return the
     number of forks that were killed before one got through.
@@ -103,7 +104,7 @@ def crash_everywhere(location, log, backend):
     for fatal in range(200):
         if not (pid := os.fork()):
             try:
-                anyio.run(_run_until, store, log, fatal, backend=backend)
+                anyio.run(_run_until, store, log, fatal, STORIES[story], backend=backend)
             except BaseException:
                 traceback.print_exc()
                 os._exit(1)
@@ -115,7 +116,7 @@ def crash_everywhere(location, log, backend):
     raise AssertionError("the run never ends")
 
 
-async def _run_until(store, log, fatal):
+async def _run_until(store, log, fatal, story):
     steps = itertools.count()
 
     def step():
@@ -133,7 +134,45 @@ async def _run_until(store, log, fatal):
 
     store.lease_ttl = 3600
     store.acquire, store.append = with_steps(store.acquire), with_steps(store.append)
-    await make_agent(store, log, step).run("order", thread_id=str(fatal))
+    await story(store, log, step, str(fatal))
+
+
+async def _order(store, log, step, thread_id):
+    await make_agent(store, log, step).run("order", thread_id=thread_id)
+
+
+def make_family(store, log, step=lambda: None, *, deep):
+    """A child that takes a payment. If `deep`, a grandchild beside it waits to give a refund."""
+
+    def above(name, tasks, **settings):
+        def reply(request):
+            if len(request.messages) > 1:
+                return "+".join(message.text for message in request.messages[2:])
+            calls = [ToolCall(task, to.name, {"task": task}) for task, to in tasks.items()]
+            return AssistantMessage(tool_calls=calls)
+
+        tools = [agent.as_tool() for agent in tasks.values()]
+        return Agent(FunctionModel(reply), tools=tools, name=name, **settings)
+
+    clerk = make_agent(None, log, step)
+    tasks = {"pay": clerk} | ({"help": above("middle", {"refund": clerk})} if deep else {})
+    return above("top", tasks, store=store)
+
+
+async def to_the_end(agent, thread_id):
+    """Start or resume the thread, and agree to all that is asked."""
+    is_new = await agent.threads.get(thread_id) is None
+    result = await (agent.run("go", thread_id=thread_id) if is_new else agent.resume(thread_id))
+    while result.interrupts:
+        result = await agent.resume(thread_id, {one.id: True for one in result.interrupts})
+    return result
+
+
+def _family(deep):
+    return lambda store, log, step, id: to_the_end(make_family(store, log, step, deep=deep), id)
+
+
+STORIES = {"order": _order, "child": _family(False), "family": _family(True)}
 
 
 async def _together(agent, calls):

@@ -77,7 +77,9 @@ class SubAgents(Middleware):
         listed = "\n".join(f"- {name}: {one.description}" for name, one in self._children.items())
         description = task_description.replace("{available_agents}", listed)
         agents = [agent for child in self._children.values() for agent in child.subagents]
-        task = Tool(self._task, name="task", description=description, subagents=agents)
+        task = Tool(
+            self._task, name="task", description=description, subagents=agents, delegates=True
+        )
         task.parameters["properties"]["subagent_type"]["enum"] = [*self._children]
         self.tools = [task]
 

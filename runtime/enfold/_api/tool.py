@@ -37,6 +37,7 @@ class _Options(TypedDict, total=False):
     return_direct: bool
     idempotent: bool
     run_alone: bool
+    delegates: bool
     subagents: Sequence[AgentSettings]
 
 
@@ -49,6 +50,8 @@ class Tool(Generic[Function_co]):
     `return_direct`: the result ends the run as its output. `idempotent`: a call whose outcome
     a crash left unknown may run again. `run_alone`: no other call of the same reply overlaps it.
     `subagents`: the agents that the function runs, so that a control may name their tools.
+    `delegates`: the function does nothing but call `as_tool` tools, so after a crash it is called
+    again, and its subagents go on from their journals.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class Tool(Generic[Function_co]):
         return_direct: bool = False,
         idempotent: bool = False,
         run_alone: bool = False,
+        delegates: bool = False,
         subagents: Sequence[AgentSettings] = (),
     ) -> None:
         if not callable(function) or isinstance(function, type):
@@ -89,6 +93,7 @@ class Tool(Generic[Function_co]):
         self.return_direct = return_direct
         self.idempotent = idempotent
         self.run_alone = run_alone
+        self.delegates = delegates
         self.subagents = tuple(subagents)
         self.is_async = is_async(function)
         self._options = _Options(
@@ -98,6 +103,7 @@ class Tool(Generic[Function_co]):
             return_direct=return_direct,
             idempotent=idempotent,
             run_alone=run_alone,
+            delegates=delegates,
             subagents=self.subagents,
         )
 

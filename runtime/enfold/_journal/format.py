@@ -60,7 +60,7 @@ class CallRecord(Struct, frozen=True, omit_defaults=True):
     invalid: bool = False
     waiting: tuple[Interrupt, ...] = ()
     asked_by_hook: bool = False
-    children: dict[str, Raw] = {}
+    children: dict[str, Raw] = {}  # where format 1 had the journals of paused subagents
 
     def outcome(self, call: ToolCall) -> ToolMessage:
         """What to tell the model if the call goes no further."""
@@ -121,10 +121,19 @@ class Entry(Struct, omit_defaults=True):
     cancelled: bool | None = None
     settled: list[Answer] = []
     timer: str = ""
+    children: list[ChildEntry] = []
 
     @property
     def moves_on(self) -> bool:
         return bool(self.at is not None or self.calls or self.answers or self.cancelled)
+
+
+class ChildEntry(Struct, array_like=True):
+    """An entry of the subagent `key`, which works for the call at the position `call`."""
+
+    call: int
+    key: str
+    entry: Entry
 
 
 class Step(Struct, omit_defaults=True):
@@ -172,8 +181,8 @@ class Saved:
     """A thread as its entries add up. State values stay JSON, so that runs never share them."""
 
     __slots__ = (
-        "_seed", "_unnamed", "agent", "answers", "at", "calls", "cancelled", "format", "messages",
-        "parts", "settled", "size", "state", "timer", "usage",
+        "_seed", "_unnamed", "agent", "answers", "at", "calls", "cancelled", "children", "format",
+        "messages", "parts", "settled", "size", "state", "timer", "usage",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -185,6 +194,7 @@ class Saved:
         self.at = Position()
         self.usage = NO_USAGE
         self.calls: dict[int, CallRecord] = {}
+        self.children: dict[int, dict[str, Saved]] = {}  # of the calls that have no result yet
         self.answers: dict[str, Any] = {}
         self.format = FORMAT  # of the newest base
         self.size = 0  # bytes of entries from the newest base on
@@ -224,7 +234,7 @@ class Saved:
             if at.run != self.at.run or at.phase == "done":
                 self.answers = {}
             if (at.run, at.step, at.phase) != (self.at.run, self.at.step, self.at.phase):
-                self.calls = {}
+                self.calls, self.children = {}, {}
             self.at, self.cancelled = at, False
             self._ask_anew(at.waiting)
         if entry.cancelled is not None:
@@ -232,14 +242,27 @@ class Saved:
         if entry.usage is not None:
             self.usage = entry.usage
         for position, record in entry.calls.items():
-            self.calls[position] = record
-            self._ask_anew(record.waiting)
+            self._note_call(position, record)
+        for child in entry.children:
+            self._child(child.call, child.key).apply(child.entry, 0)
         self.answers.update(entry.answers)
         for answer in entry.settled:
             self.settled[answer.question.id] = answer
         if entry.timer or (self.timer and entry.moves_on):
             self.timer = entry.timer
         return added
+
+    def _note_call(self, position: int, record: CallRecord) -> None:
+        for key, data in record.children.items():
+            self._child(position, key).apply(decode(bytes(data), "of a subagent"), len(data))
+        self.calls[position] = structs.replace(record, children={}) if record.children else record
+        if record.result is not None:
+            self.children.pop(position, None)
+        self._ask_anew(record.waiting)
+
+    def _child(self, position: int, key: str) -> Saved:
+        children = self.children.setdefault(position, {})
+        return children.get(key) or children.setdefault(key, Saved())
 
     def _ask_anew(self, interrupts: Iterable[Interrupt]) -> None:
         for interrupt in interrupts:
@@ -289,6 +312,11 @@ class Saved:
             cancelled=self.cancelled or None,
             settled=[*self.settled.values()],
             timer=self.timer,
+            children=[
+                ChildEntry(position, key, child.base())
+                for position, children in self.children.items()
+                for key, child in children.items()
+            ],
         )
 
     def forget_what_was_answered(self) -> None:

@@ -18,7 +18,7 @@ from ..messages import Usage
 from ..stores import Lease, Status, Store
 from ..stores._mail import MailChanges, MailRow
 from ..stores._mailboxes import mailboxes_of
-from .format import FORMAT, CallRecord, Entry, Saved, encode
+from .format import FORMAT, CallRecord, ChildEntry, Entry, Saved, encode
 from .parts import Unpacker, pack
 
 MAX_THREAD_ID = 512
@@ -176,6 +176,7 @@ class Journal:
             self.saved, self._check_size_at = cached.saved, cached._check_size_at
         self._records: dict[int, CallRecord] = {}
         self._kept: dict[str, bytes] = {}
+        self._new_parts: dict[str, int] = {}  # those of the entry that is being written
         self._writing: anyio.Lock | None = None
         self.failure: StoreError | None = None
 
@@ -278,6 +279,19 @@ class Journal:
                 changed = usage if usage != self.saved.usage else None
                 await self._append(Entry(calls=records, usage=changed), "unfinished")
 
+    async def write_children(
+        self, children: list[ChildEntry], usage: Usage, on_written: Callable[[], None]
+    ) -> None:
+        """Write entries of a subagent. `on_written` hears of it even if a cancellation follows."""
+        self._writing = self._writing or anyio.Lock(fast_acquire=True)
+        async with self._writing:
+            changed, seq = usage if usage != self.saved.usage else None, self.lease.seq
+            try:
+                await self._append(Entry(usage=changed, children=children), "unfinished")
+            finally:
+                if self.lease.seq > seq:
+                    on_written()
+
     async def _append(
         self,
         entry: Entry,
@@ -302,30 +316,16 @@ class Journal:
                 f"A message cannot be stored: {error}. Keep its text valid Unicode, and the "
                 "arguments of its tool calls plain JSON."
             ) from None
-        if (timer := self.saved.timer) and timer != entry.timer and entry.moves_on:
-            mail = structs.replace(
-                mail or MailChanges(), drop=[*(mail.drop if mail else ()), timer]
-            )
         seq = self.lease.seq
-        stands_alone = entry.format and not self.store.keeps_history
-        packed, parts = pack(data, seq + 1, {} if stands_alone else self.saved.parts)
         try:
-            lease, base = self.lease, bool(entry.format)
-            if mail is None:
-                await self.store.append(lease, packed, status, base=base, release=release)
-            else:
-                mailboxes = mailboxes_of(self.store)
-                await mailboxes.append(lease, packed, status, mail, base=base, release=release)
+            await self._put(entry, data, status, release, mail)
         except StoreError as error:
             self.failure = error  # it is not known what the store has: write no more
             raise
         finally:
             if self.lease.seq > seq:  # also when a cancellation came as the write finished
                 self.saved.apply(entry, len(data))
-                self.saved.parts |= parts
-                if timer and timer != self.saved.timer:
-                    for keeper in timer_keepers(self.store):
-                        keeper.forget_timer(timer)
+                self.saved.parts |= self._new_parts
                 if kept:
                     self._kept = {k: v for k, v in self._kept.items() if kept.get(k) is not v}
                 if entry.calls:
@@ -335,3 +335,23 @@ class Journal:
                         for n, record in self._records.items()
                         if written.get(n) is not record
                     }
+
+    async def _put(
+        self, entry: Entry, data: bytes, status: Status, release: bool, mail: MailChanges | None
+    ) -> None:
+        """Give an entry to the store. The lease's `seq` says whether that has it."""
+        lease, base, timer = self.lease, bool(entry.format), self.saved.timer
+        stands_alone = base and not self.store.keeps_history
+        packed, self._new_parts = pack(
+            data, lease.seq + 1, {} if stands_alone else self.saved.parts
+        )
+        if ends_pause := timer and timer != entry.timer and entry.moves_on:
+            mail = mail or MailChanges()
+            mail = structs.replace(mail, drop=[*mail.drop, timer])
+        if mail is None:
+            await self.store.append(lease, packed, status, base=base, release=release)
+        else:
+            mailboxes = mailboxes_of(self.store)
+            await mailboxes.append(lease, packed, status, mail, base=base, release=release)
+        for keeper in timer_keepers(self.store) if ends_pause else ():
+            keeper.forget_timer(timer)

@@ -2,7 +2,7 @@
 
 The first entry that has a part keeps its text, and later ones name that entry. This works on an
 entry's JSON and gives back the same bytes, so it reaches parts wherever they are: in messages,
-state, call records and the journals of paused subagents. Parts live inside ordinary entries, so a
+state, call records and the journals of subagents. Parts live inside ordinary entries, so a
 store erases, counts and encrypts them as it does the rest.
 """
 

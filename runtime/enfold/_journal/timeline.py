@@ -198,7 +198,8 @@ class Timeline:
 
     def _base(self, saved: Saved, step: int) -> Entry:
         """The first entry of a fork. It has the earlier states, so that it can itself be forked."""
-        saved.state, saved.settled, saved.timer = self._state_at(step), {}, ""
+        saved.state = self._state_at(step)
+        saved.settled, saved.children, saved.timer = {}, {}, ""
         base = saved.base()
         if saved.state:
             base.past = [Step(one.change) for one in self._steps[: step + 1]]

@@ -51,7 +51,7 @@ async def run_call(
             result = checked_result(result, agent.model.supports_file)
         result = run.record_result(result)
     except Pause as pause:
-        with anyio.CancelScope(shield=True):  # or the questions, and a paused child, are lost
+        with anyio.CancelScope(shield=True):  # or the questions are lost
             waiting = tuple([await stored_question(one, run) for one in pause.interrupts])
         run.record_pause(waiting)
         return Pause(waiting, pause.refusal)
@@ -133,7 +133,7 @@ def _mark_start(run: ToolRun, tool: Tool) -> Awaitable[None] | None:
     earlier = run.record
     if earlier is _STARTED or earlier.result is not None:  # a retry, or a hook has answered
         return None
-    run.set_record(_REPEATABLE if tool.idempotent else _STARTED)
+    run.set_record(_REPEATABLE if tool.idempotent or tool.delegates else _STARTED)
     return None if turn.journal is None else _write_mark(run, turn.journal, earlier)
 
 

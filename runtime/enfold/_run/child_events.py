@@ -16,7 +16,7 @@ from .plan import Plan
 from .streamer import Sink, Streamer
 
 _OF_REPLIES = (TextDelta, ReasoningDelta, ToolCallDelta, Withdrawn, Reply)
-_ON_RESULTS = ("wrap_tool_call", "wrap_tool_attempt")
+ON_RESULTS = ("wrap_tool_call", "wrap_tool_attempt")
 _ON_REPLIES = ("wrap_model_call", "after_model", "transform_stream")
 
 
@@ -26,14 +26,14 @@ def child_streamer(sink: Sink, step: str, parent: Plan, child: Plan) -> Streamer
     A child's answer is a tool's result to the parent, and its events come before the parent's
     guards see that result. So they are shown only where the same guards have screened them.
     """
-    guards = _guards(parent, *_ON_RESULTS, *_ON_REPLIES)
-    if not guards <= _guards(child, *child.hooks):
+    guards = guards_of(parent, *ON_RESULTS, *_ON_REPLIES)
+    if not guards <= guards_of(child, *child.hooks):
         return None
-    shows_replies = _guards(parent, *_ON_RESULTS) <= _guards(child, *_ON_REPLIES)
+    shows_replies = guards_of(parent, *ON_RESULTS) <= guards_of(child, *_ON_REPLIES)
     return Streamer(_ChildSink(sink, step, shows_replies))
 
 
-def _guards(plan: Plan, *kinds: str) -> set[int]:
+def guards_of(plan: Plan, *kinds: str) -> set[int]:
     return {id(hook.owner) for kind in kinds for hook in plan.hooks[kind] if hook.owner.guard}
 
 

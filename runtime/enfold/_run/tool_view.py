@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Raw
 
 from .._journal.format import UNTOUCHED, CallRecord
 from .._values.input import to_messages
@@ -29,14 +29,14 @@ class ToolRun(RunView):
     _notes: dict[Any, str] | None = None
     _kept_seen: Mapping[str, Any] = NOTHING
     _body_questions: Questions | None = None
+    _children: Counter[str] | None = None
 
     def __init__(self, turn: Turn, position: int, call: ToolCall, state: State | None) -> None:
         self.turn, self.call = turn, call
-        self._position, self._state = position, state
+        self.position, self._state = position, state
         # The records are those of this round, which a hook's background task may outlive.
         self._records = turn.calls.records
         self.earlier = self._records.get(position, UNTOUCHED)  # from before a resume
-        self.children = self.earlier.children  # the journals of paused subagents
         self._updates: tuple[Changes, ...] = ()
 
         # These follow the call's attempts, and `_loop/tool_call.py` sets them.
@@ -64,7 +64,7 @@ class ToolRun(RunView):
 
     @property
     def idempotency_key(self) -> str:
-        return f"{self.id}:{self.step}:{self._position}"
+        return f"{self.id}:{self.step}:{self.position}"
 
     @property
     def result_notes(self) -> dict[Any, str]:
@@ -98,7 +98,7 @@ class ToolRun(RunView):
 
     def begin_attempt(self) -> tuple[tuple[Changes, ...], State | None]:
         """Give what this returns to `undo_attempt`, if the function fails."""
-        self._body_questions = None
+        self._body_questions = self._children = None
         return self._updates, self._state
 
     def undo_attempt(self, before: tuple[tuple[Changes, ...], State | None]) -> None:
@@ -107,7 +107,7 @@ class ToolRun(RunView):
     # Pauses
 
     def questions(self) -> Questions:
-        place = f"{self.step}:tools:{self._position}"
+        place = f"{self.step}:tools:{self.position}"
         if self.in_tool_body:
             self._body_questions = self._body_questions or Questions(f"{place}:body", shared=False)
             return self._body_questions
@@ -139,21 +139,42 @@ class ToolRun(RunView):
         answered = journal is not None and id in journal.saved.answers
         return answered or any(one.id == id for one in self.earlier.waiting)
 
-    def set_child(self, key: str, journal: Raw | None) -> None:
-        """Keep a paused subagent's journal with this call, or drop that of one which has ended."""
-        others = {other: saved for other, saved in self.children.items() if other != key}
-        self.children = others if journal is None else {**others, key: journal}
+    # Subagents
+
+    def child_key(self, key: str) -> str:
+        """Tells apart the children to which one attempt gives the same task."""
+        self._children = self._children or Counter()
+        self._children[key] += 1
+        return key if self._children[key] == 1 else f"{key}/{self._children[key]}"
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the run waits for this call. A task that it started may outlive it."""
+        is_current = self.turn.calls.records is self._records and not self.turn.ended
+        return is_current and self.record.result is None
+
+    @property
+    def runs_by_itself(self) -> bool:
+        """Whether the run could stop now, and lose no call: only this one is under way."""
+        started = [one for one in self._records.values() if one.started]
+        return self.record.repeatable and len(started) == 1
+
+    def stand_in(self) -> ToolRun:
+        """A view of the same call that cannot pause, and whose updates come to nothing."""
+        other = ToolRun(self.turn, self.position, self.call, self._state)
+        other.may_pause = False
+        return other
 
     # The call's record
 
     @property
     def record(self) -> CallRecord:
-        return self._records.get(self._position, UNTOUCHED)
+        return self._records.get(self.position, UNTOUCHED)
 
     def set_record(self, record: CallRecord) -> None:
-        self._records[self._position] = record
+        self._records[self.position] = record
         if self.turn.journal is not None:
-            self.turn.journal.note(self._position, record)
+            self.turn.journal.note(self.position, record)
 
     def record_result(self, result: ToolMessage) -> ToolMessage:
         call = self.call
@@ -170,7 +191,7 @@ class ToolRun(RunView):
 
     def record_pause(self, waiting: tuple[Interrupt, ...]) -> None:
         by_hook = self._body_questions is None
-        self.set_record(CallRecord(waiting=waiting, asked_by_hook=by_hook, children=self.children))
+        self.set_record(CallRecord(waiting=waiting, asked_by_hook=by_hook))
 
 
 def recorded_changes(turn: Turn, changes: Changes) -> Changes:

@@ -245,4 +245,5 @@ class Delivery(Work):
 def _progress(saved: Saved) -> int:
     """A tool that kills its process leaves an error for a result, and that is no progress."""
     results = [*saved.messages, *(record.result for record in saved.calls.values())]
-    return sum(isinstance(one, ToolMessage) and not one.is_error for one in results)
+    below = sum(_progress(one) for children in saved.children.values() for one in children.values())
+    return below + sum(isinstance(one, ToolMessage) and not one.is_error for one in results)
