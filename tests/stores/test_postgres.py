@@ -35,6 +35,7 @@ async def test_connections_are_bounded_and_closed(postgres, dsn):
         async with anyio.create_task_group() as group:
             for number in range(30):
                 group.start_soon(write, store, str(number), b"x")
+                group.start_soon(store.threads)
         assert 1 < len(connections(postgres, "bounded")) <= 3
     with anyio.fail_after(30):
         while connections(postgres, "bounded"):

@@ -151,6 +151,7 @@ async def test_a_commit_that_lands_after_the_thaw_is_reported_and_kept_once(post
     def freeze_first(db):
         monkeypatch.undo()
         db.execute("SET LOCAL idle_in_transaction_session_timeout = 0")  # or it may be rolled back
+        db.flush()
         frozen.enter_context(postgres.frozen())
         db.commit()
 

@@ -25,6 +25,12 @@ def find_binaries():
     return next((folder for folder in folders if (folder / "postgres").exists()), None)
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 class Postgres:
     """A server on a free loopback port, with its data in a temporary folder."""
 
@@ -40,9 +46,7 @@ class Postgres:
             nobody = pwd.getpwnam("nobody")
             self._as_user |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
             os.chown(self._folder, nobody.pw_uid, nobody.pw_gid)
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.dsn = f"postgresql://enfold:{PASSWORD}@127.0.0.1:{self.port}/postgres"
 
     def create(self):
@@ -55,19 +59,22 @@ class Postgres:
         assert done.returncode == 0, done.stderr
 
     def start(self):
-        import psycopg
-
         # fsync guards against a crash of the machine, which no test brings about.
         options = f"-D data -h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync=off"
         with open(self._folder / "log", "a") as log:
             command = [self._binaries / "postgres", *options.split()]
             self._process = subprocess.Popen(command, stdout=log, stderr=log, **self._as_user)
+        self._wait_for(self._process, self.dsn)
+
+    def _wait_for(self, process, dsn):
+        import psycopg
+
         deadline = time.monotonic() + 60
-        while self._process.poll() is None and time.monotonic() < deadline:
+        while process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(psycopg.OperationalError):
-                return self.execute("SELECT 1")
+                return self.execute("SELECT 1", dsn)
             time.sleep(0.02)
-        raise RuntimeError(f"PostgreSQL did not start:\n{(self._folder / 'log').read_text()}")
+        raise RuntimeError(f"The server did not start:\n{(self._folder / 'log').read_text()}")
 
     def crash(self):
         """Stop without a checkpoint, so that the next start has to recover from the log."""
@@ -93,6 +100,41 @@ class Postgres:
             for process in stopped:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.resume()
+
+    @contextlib.contextmanager
+    def behind_pgbouncer(self):
+        """The DSN of a new schema, through a pool of three connections in transaction mode."""
+        binary = shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+        if binary is None:
+            pytest.skip("PgBouncer is not installed")
+        schema, port = self.fresh_dsn().rpartition("%3D")[2], free_port()
+        files = {
+            "users": f'"enfold" "{PASSWORD}"\n',
+            "pgbouncer.ini": f"""[databases]
+postgres = host=127.0.0.1 port={self.port} connect_query='SET search_path = {schema}'
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = plain
+auth_file = users
+pool_mode = transaction
+default_pool_size = 3
+server_round_robin = 1
+""",
+        }
+        for name, text in files.items():
+            (self._folder / name).write_text(text)
+            (self._folder / name).chmod(0o644)
+        dsn = self.dsn.replace(f":{self.port}/", f":{port}/")
+        with open(self._folder / "log", "a") as log:
+            pool = subprocess.Popen([binary, "pgbouncer.ini"], stderr=log, **self._as_user)
+        try:
+            self._wait_for(pool, dsn)
+            yield dsn
+        finally:
+            pool.kill()
+            pool.wait(60)
 
     def remove(self):
         self.crash()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from ..errors import StoreError
 
@@ -14,6 +14,11 @@ class Cursor(Protocol):
     def rowcount(self) -> int: ...
     def fetchone(self) -> Any: ...
     def fetchall(self) -> list[Any]: ...
+
+
+T = TypeVar("T")
+Steps = Generator[Cursor, Cursor, T]
+"""Work that yields each cursor before it reads it, so that other work can catch up."""
 
 
 class Undo(Exception):
@@ -38,13 +43,21 @@ class Database(ABC):
     format = 0
     """As last read. It is behind only while an old store is read with `create=False`."""
 
+    lane: object = None
+    """Statements that are executed in different lanes may change places, up to a `flush`."""
+
+    is_in_doubt = False
+    """Whether a commit of writes has been sent. If that fails, it may still have been made."""
+
     @property
     def has_mail(self) -> bool:
         return self.format >= 2
 
     @abstractmethod
-    def begin(self, write: bool, deadline: float) -> None:
+    def begin(self, write: bool, deadline: float, names: Iterable[bytes] = ()) -> set[bytes]:
         """Start a transaction. Connect first if need be, and create or migrate the tables.
+
+        Lock the names until it ends, and return those that another transaction has.
 
         No wait for a lock or a server, here or up to the commit, lasts past `deadline`, which is
         on the clock of `time.monotonic`.
@@ -56,11 +69,16 @@ class Database(ABC):
 
         `{folder}` is a thread's id up to its first slash, or empty if it has none. `{unlocked}`
         ends a SELECT, which then locks its rows and leaves out those that others have locked.
+        The statement may be held back until a result is read, and fail only then.
         """
 
     @abstractmethod
-    def lock(self, name: bytes) -> None:
-        """Keep other writers that lock this name waiting, until the transaction ends."""
+    def flush(self) -> None:
+        """Run the statements that have been held back."""
+
+    @abstractmethod
+    def gave_way(self, error: Exception) -> bool:
+        """Whether it only says that another transaction was in the way."""
 
     @abstractmethod
     def set_format(self, number: int) -> None:
@@ -72,6 +90,10 @@ class Database(ABC):
 
     @abstractmethod
     def commit(self) -> None: ...
+
+    @abstractmethod
+    def rollback(self) -> None:
+        """Never fails: if need be, it closes the connection."""
 
     @abstractmethod
     def close(self) -> None:

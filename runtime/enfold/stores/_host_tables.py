@@ -13,6 +13,10 @@ from ._tables import decode_id
 _EXPIRED_AT_ONCE = 2000
 _HOSTS = "SELECT id, agent, signature, leaving, holder, expires - {now} FROM enfold_hosts"
 _HELD_BY = f"substr(token, 1, {HOST_ID_LENGTH})"
+_LEASES_OF = (
+    f"SELECT key FROM enfold_threads WHERE {_HELD_BY} = ? AND id IN "
+    "(SELECT thread FROM enfold_mail WHERE agent = ? AND expires = 0 AND due <= {now})"
+)
 _MAY_TAKE = (
     "stop <> '' OR keeper NOT IN "
     "(SELECT id FROM enfold_hosts WHERE id <> ? AND leaving = 0 AND expires > {now})"
@@ -39,7 +43,8 @@ def beat(db: Database, host: Host, ttl: int) -> bool:
         if _is_dead(id, holder, time_left):
             leave(db, id, agent)
     expired = db.execute(
-        "SELECT id FROM enfold_mail WHERE expires > 0 AND expires < {now} LIMIT ?",
+        "SELECT id FROM enfold_mail WHERE expires > 0 AND expires < {now} "
+        "ORDER BY expires LIMIT ? {unlocked}",
         (_EXPIRED_AT_ONCE,),
     )
     ids = sorted(id for (id,) in expired.fetchall())
@@ -50,12 +55,20 @@ def beat(db: Database, host: Host, ttl: int) -> bool:
 
 
 def leave(db: Database, host_id: str, agent: str) -> None:
-    """Its leases end too. The store's thread would renew them even while its loop is stuck."""
-    if db.execute("DELETE FROM enfold_hosts WHERE id = ?", (host_id,)).rowcount:
+    """Its leases end too. The store's thread would renew them even while its loop is stuck.
+
+    A frozen host may have rows locked. Waiting for them would cost this host its own heartbeat, so
+    the dead one stays listed, and a later beat does the rest.
+    """
+    if db.execute("SELECT 1 FROM enfold_hosts WHERE id = ? {unlocked}", (host_id,)).fetchone():
         db.execute(
-            f"UPDATE enfold_threads SET token = 'revoked', expires = 0 WHERE {_HELD_BY} = ? AND id "
-            "IN (SELECT thread FROM enfold_mail WHERE agent = ? AND expires = 0 AND due <= {now})",
+            "UPDATE enfold_threads SET token = 'revoked', expires = 0 "
+            f"WHERE key IN ({_LEASES_OF} {{unlocked}})",
             (host_id, agent),
+        )
+        db.execute(
+            f"DELETE FROM enfold_hosts WHERE id = ? AND NOT EXISTS ({_LEASES_OF})",
+            (host_id, host_id, agent),
         )
 
 

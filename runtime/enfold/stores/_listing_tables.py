@@ -80,7 +80,6 @@ def update_metadata(
     db: Database, thread_id: str, changes: Mapping[str, Any], expected: bool
 ) -> dict[str, Any] | None:
     thread, name = encode_id(thread_id), _name(thread_id)
-    db.lock(thread)
     exists = db.execute("SELECT 1 FROM enfold_threads WHERE id = ?", (thread,)).fetchone()
     if not (exists or expected):
         return None

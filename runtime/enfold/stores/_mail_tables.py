@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from ._base import Lease, stale
-from ._database import Database, Undo
+from ._database import Database, Steps, Undo
 from ._mail import (
     CLAIMED_AT_ONCE,
     KEYED,
@@ -39,16 +39,15 @@ _LISTINGS = {
 }
 
 
-def post(db: Database, mail: MailRow, size: int) -> MailRow | Refusal:
+def post(db: Database, mail: MailRow, size: int) -> Steps[MailRow | Refusal]:
     thread = encode_id(mail.thread_id)
-    db.lock(thread)
-    if mail.id.startswith(KEYED) and (found := get(db, [mail.id])):
+    if mail.id.startswith(KEYED) and (found := (yield from get(db, [mail.id]))):
         return found[0]
-    refusal, last_place = _room(db, mail, size, passing_only=False)
+    refusal, last_place = yield from _room(db, mail, size, passing_only=False)
     # Mail that waits behind a pause must not keep out the answer that ends the pause.
     paused = "SELECT 1 FROM enfold_threads WHERE id = ? AND status = 'paused'"
     if refusal and mail.passes_pause and db.execute(paused, (thread,)).fetchone():
-        refusal, _ = _room(db, mail, size, passing_only=True)
+        refusal, _ = yield from _room(db, mail, size, passing_only=True)
     if refusal is None:
         _insert(db, mail, last_place)
     return refusal or mail
@@ -56,16 +55,17 @@ def post(db: Database, mail: MailRow, size: int) -> MailRow | Refusal:
 
 def _room(
     db: Database, mail: MailRow, size: int, *, passing_only: bool
-) -> tuple[Refusal | None, int]:
+) -> Steps[tuple[Refusal | None, int]]:
     """Why there is no room, if there is none, and the place that the message must follow."""
     due = round(mail.due * 1000)
-    waiting, running, last_place = db.execute(
+    counts = yield db.execute(
         "SELECT count(CASE WHEN state = 'waiting' AND passes >= ? THEN 1 END), "
         "count(CASE WHEN state = 'running' THEN 1 END), "
         "max(CASE WHEN timer = 0 OR due = ? THEN place END) FROM enfold_mail "
         "WHERE thread = ? AND expires = 0 AND (timer = ? OR state = 'running')",
         (int(passing_only), due, encode_id(mail.thread_id), int(bool(due))),
-    ).fetchone()
+    )
+    waiting, running, last_place = counts.fetchone()
     return refusal_of(mail, size, waiting, running), last_place or 0
 
 
@@ -85,10 +85,10 @@ def _insert(db: Database, mail: MailRow, last_place: int) -> None:
     _put(db, mail.id, BODY, mail.body)
 
 
-def get(db: Database, ids: Sequence[str]) -> list[MailRow]:
+def get(db: Database, ids: Sequence[str]) -> Steps[list[MailRow]]:
     rows: list[Any] = []
     for some, marks in in_groups(ids):
-        rows += db.execute(f"{_ANY_ROW} WHERE id IN ({marks})", some).fetchall()
+        rows += (yield db.execute(f"{_ANY_ROW} WHERE id IN ({marks})", some)).fetchall()
     return [*map(_row, rows)]
 
 
@@ -103,12 +103,15 @@ def find(
     return [*map(_row, rows.fetchall())]
 
 
-def stop(db: Database, ids: Sequence[str], why: str, outcome: bytes, force: bool) -> list[MailRow]:
+def stop(
+    db: Database, ids: Sequence[str], why: str, outcome: bytes, force: bool
+) -> Steps[list[MailRow]]:
     ended = []
-    for mail in sorted(get(db, ids), key=lambda mail: mail.id):
+    for mail in sorted((yield from get(db, ids)), key=lambda mail: mail.id):
         if mail.state == "parked":
             revive(db, structs.replace(mail, state="waiting"))
-        if _end(db, structs.replace(mail, state="ended", outcome=outcome), only_waiting=not force):
+        stopped = structs.replace(mail, state="ended", outcome=outcome)
+        if (yield from _end(db, stopped, only_waiting=not force)):
             ended.append(mail)
         else:
             db.execute(
@@ -131,29 +134,31 @@ def revive(db: Database, mail: MailRow) -> None:
         _put(db, mail.id, BODY, mail.body)
 
 
-def claimed(db: Database, thread_id: str, agent: str) -> list[MailRow]:
+def claimed(db: Database, thread_id: str, agent: str) -> Steps[list[MailRow]]:
     values = encode_id(thread_id), agent
-    rows = db.execute(f"{_CLAIM} ORDER BY place LIMIT {CLAIMED_AT_ONCE}", values).fetchall()
+    rows = (yield db.execute(f"{_CLAIM} ORDER BY place LIMIT {CLAIMED_AT_ONCE}", values)).fetchall()
     if len(rows) == CLAIMED_AT_ONCE:
         first = {row[0] for row in rows}
         others = f"{_CLAIM} AND (urgent = 1 OR state = 'running') ORDER BY place"
-        rows += [row for row in db.execute(others, values).fetchall() if row[0] not in first]
+        rows += [
+            row for row in (yield db.execute(others, values)).fetchall() if row[0] not in first
+        ]
     return [*map(_row, rows)]
 
 
-def check_lease(db: Database, lease: Lease) -> None:
+def check_lease(db: Database, lease: Lease) -> Steps[None]:
     """Check it by a write, which keeps others out until the commit."""
     held = "UPDATE enfold_threads SET token = token WHERE id = ? AND token = ?"
-    if not db.execute(held, (encode_id(lease.thread_id), lease.token)).rowcount:
+    if not (yield db.execute(held, (encode_id(lease.thread_id), lease.token))).rowcount:
         raise stale(lease)
 
 
-def change(db: Database, changes: MailChanges) -> None:
+def change(db: Database, changes: MailChanges) -> Steps[None]:
     for mail in changes.save:
         if not mail.is_open:
-            _end(db, mail, only_waiting=False)
+            yield from _end(db, mail, only_waiting=False)
             continue
-        saved = db.execute(
+        saved = yield db.execute(
             "UPDATE enfold_mail SET state = ?, turn = ?, keeper = ?, notes = ? "
             "WHERE id = ? AND expires = 0",
             (mail.state, mail.turn, mail.keeper, mail.notes, mail.id),
@@ -161,16 +166,19 @@ def change(db: Database, changes: MailChanges) -> None:
         if not saved.rowcount and mail.state == "running":
             raise Undo(withdrawn(mail))
     for id in changes.drop:
-        if db.execute("DELETE FROM enfold_mail WHERE id = ? AND state = 'waiting'", (id,)).rowcount:
+        dropped = yield db.execute(
+            "DELETE FROM enfold_mail WHERE id = ? AND state = 'waiting'", (id,)
+        )
+        if dropped.rowcount:
             db.execute(f"{db.erase_contents} WHERE mail = ?", (id,))
     for mail in changes.add:
         _insert(db, mail, 0)
     if changes.events is not None:
-        _put_events(db, changes.events)
+        yield from _put_events(db, changes.events)
 
 
-def _end(db: Database, mail: MailRow, *, only_waiting: bool) -> bool:
-    ended = db.execute(
+def _end(db: Database, mail: MailRow, *, only_waiting: bool) -> Steps[bool]:
+    ended = yield db.execute(
         "UPDATE enfold_mail SET state = ?, turn = ?, notes = ?, expires = {now} + ? "
         "WHERE id = ? AND state IN ('waiting', ?)",
         (mail.state, mail.turn, mail.notes, round(mail.keep * 1000), mail.id,
@@ -183,16 +191,17 @@ def _end(db: Database, mail: MailRow, *, only_waiting: bool) -> bool:
     return bool(ended.rowcount)
 
 
-def write_events(db: Database, batches: Sequence[EventBatch]) -> None:
-    for batch in sorted(batches):
-        held = "UPDATE enfold_threads SET token = token WHERE id = ? AND token = ?"
-        if db.execute(held, (encode_id(batch.thread_id), batch.token)).rowcount:
-            _put_events(db, batch)
+def write_events(db: Database, batches: Sequence[EventBatch]) -> Steps[None]:
+    held = "UPDATE enfold_threads SET token = token WHERE id = ? AND token = ?"
+    checks = [db.execute(held, (encode_id(one.thread_id), one.token)) for one in batches]
+    for batch, check in zip(batches, checks, strict=True):
+        if check.rowcount:
+            yield from _put_events(db, batch)
 
 
-def _put_events(db: Database, batch: EventBatch) -> None:
+def _put_events(db: Database, batch: EventBatch) -> Steps[None]:
     newest = "SELECT max(number) FROM enfold_contents WHERE mail = ?"
-    number = max(db.execute(newest, (batch.turn,)).fetchone()[0] or 0, OUTCOME) + 1
+    number = max((yield db.execute(newest, (batch.turn,))).fetchone()[0] or 0, OUTCOME) + 1
     if batch.replaces:
         db.execute(f"{db.erase_contents} WHERE mail = ? AND number > ?", (batch.turn, OUTCOME))
     _put(db, batch.turn, number, batch.data)
@@ -200,7 +209,6 @@ def _put_events(db: Database, batch: EventBatch) -> None:
 
 def erase(db: Database, thread_id: str, only_outcomes: bool) -> None:
     thread = encode_id(thread_id)
-    db.lock(thread)
     which = "thread = ? AND state = 'ended'" if only_outcomes else "thread = ?"
     ids = f"SELECT id FROM enfold_mail WHERE {which}"
     db.execute(f"{db.erase_contents} WHERE mail IN ({ids})", (thread,))

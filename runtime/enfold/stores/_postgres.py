@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._support.extras import needs_extra
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
 _FOLDER = "substr(id, 1, position('/' IN id))"
 _NOW = "(extract(epoch FROM statement_timestamp()) * 1000)::bigint"
 _SETUP_LOCK = int.from_bytes(b"enfold")
+_TRY_LOCKS = (
+    "SELECT key FROM unnest(?::text::bigint[]) key WHERE NOT pg_try_advisory_xact_lock(key)"
+)
+# The last two free the rows of a client that has frozen in mid-transaction, or stopped reading.
+_TIMEOUTS = "statement_timeout", "idle_in_transaction_session_timeout", "tcp_user_timeout"
 
 
 class PostgresStore(SQLStore):
@@ -39,6 +45,9 @@ class PostgresStore(SQLStore):
         lease_ttl: Seconds after which a holder that has stopped renewing loses its thread.
         lease_wait: Seconds that a run waits for a thread which another process holds.
     """
+
+    _group = 64  # the locks that the server has room for, by default, for each connection
+    _is_concurrent = True
 
     def __init__(
         self,
@@ -98,7 +107,8 @@ def _in_dialect(statement: str) -> bytes:
         greatest="greatest",
         unlocked="FOR UPDATE SKIP LOCKED",
     )
-    return statement.replace("?", "%s").encode()
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", statement).encode()
 
 
 class _Postgres(Database):
@@ -120,47 +130,66 @@ class _Postgres(Database):
             "keepalives_count": 3,
             "tcp_user_timeout": milliseconds,
             **settings,
+            "client_encoding": "UTF8",
         }
-        # The second timeout frees the rows of a client that froze in mid-transaction.
-        self._begin = (
-            "BEGIN ISOLATION LEVEL READ COMMITTED; "
-            f"SET LOCAL statement_timeout = {milliseconds}; "
-            f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds}"
-        ).encode()
+        limits = "".join(f", set_config('{name}', '{milliseconds}', true)" for name in _TIMEOUTS)
+        self._configure = (
+            f"SELECT set_config('lock_timeout', ?, true), set_config('jit', 'off', true){limits}"
+        )
+        # A writer waits for no lock for long: it lets its own go, and tries again. So it cannot
+        # stay in a deadlock, nor make its neighbours wait for a row that they do not need.
+        self._lock_timeout = str(min(200, math.ceil(milliseconds / 10)))
         self._connection: Connection | None = None
-        self._writing = self._in_doubt = False
+        self._writing = False
 
-    def begin(self, write: bool, deadline: float) -> None:
-        self._in_doubt, self._writing = False, write
-        self._begin_or_connect(deadline)
-        # Reading with create=False, as `enfold threads` does, must not shut older replicas out.
-        while self.format < _migrations.FORMAT and (write or self._create):
-            self._migrate()
-
-    def _begin_or_connect(self, deadline: float) -> None:
+    def begin(self, write: bool, deadline: float, names: Iterable[bytes] = ()) -> set[bytes]:
         import psycopg
 
         from ._psycopg import connect
 
-        if self._connection is not None:
+        self.is_in_doubt, self._writing = False, write
+        keys = {name: _SETUP_LOCK + 1 + zlib.crc32(name) for name in names}
+        # Reading with create=False, as `enfold threads` does, must not shut older replicas out.
+        wanted = _migrations.FORMAT if write or self._create else 0
+        if self._connection is not None and self.format >= wanted:
             self._connection.deadline = deadline
             try:
-                self._connection.execute(self._begin, prepare=False)
-                return
+                return self._start(write, keys)
             except psycopg.Error:
-                self.close()  # it broke while idle, as in a restart, and nothing is lost
+                pass  # it broke while idle, as in a restart, and nothing is lost
+        self.close()
         self._connection = connect(self._settings, deadline)
-        self._connection.execute(self._begin, prepare=False)
+        self._start(False, {})
         self.format = self._read_format()
         if not self.format and not self._create:
             raise StoreError(f"There is no store in {self.name}: it has no enfold tables.")
+        while self.format < wanted:
+            self._migrate()
+        self.execute("COMMIT")
+        self.flush()
+        return self._start(write, keys)
+
+    def _start(self, gives_way: bool, keys: dict[bytes, int]) -> set[bytes]:
+        self.lane = None
+        self.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        self.execute(self._configure, (self._lock_timeout if gives_way else "0",))
+        if not keys:
+            self.flush()
+            return set()
+        array = f"{{{','.join(map(str, keys.values()))}}}"
+        busy = {key for (key,) in self.execute(_TRY_LOCKS, (array,)).fetchall()}
+        return {name for name, key in keys.items() if key in busy}
 
     def execute(self, statement: str, values: Sequence[object] = ()) -> Cursor:
         assert self._connection is not None
-        return self._connection.execute(_in_dialect(statement), values, binary=True)
+        return self._connection.queue(_in_dialect(statement), values, self.lane)
 
-    def lock(self, name: bytes) -> None:
-        self.execute("SELECT pg_advisory_xact_lock(?)", (_SETUP_LOCK + 1 + zlib.crc32(name),))
+    def flush(self) -> None:
+        assert self._connection is not None
+        self._connection.flush()
+
+    def gave_way(self, error: Exception) -> bool:
+        return getattr(error, "sqlstate", None) in ("55P03", "40P01")  # lock timeout, deadlock
 
     def set_format(self, number: int) -> None:
         if number == 1:
@@ -181,9 +210,22 @@ class _Postgres(Database):
         )
 
     def commit(self) -> None:
+        self.flush()  # first, so that only a failure of the commit itself leaves any doubt
+        self.is_in_doubt = self._writing
+        self.execute("COMMIT")
+        self.flush()
+        self.is_in_doubt = False
+
+    def rollback(self) -> None:
+        import psycopg
+
         assert self._connection is not None
-        self._in_doubt = self._writing
-        self._connection.commit()
+        self._connection.drop_queued()
+        try:
+            self.execute("ROLLBACK")
+            self.flush()
+        except (psycopg.Error, TimeoutError):
+            self.close()
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -217,13 +259,15 @@ class _Postgres(Database):
 
     def _migrate(self) -> None:
         """Run the next migration, unless another connection was quicker, and begin anew."""
-        assert self._connection is not None
         self.execute("SELECT pg_advisory_xact_lock(?)", (_SETUP_LOCK,))
         self.format = self._read_format()
         if self.format < _migrations.FORMAT:
             _migrations.migrate(self, self.format + 1)
+            self.flush()
             self.format += 1
-        self._connection.execute(b"COMMIT; " + self._begin, prepare=False)
+        self.execute("COMMIT")
+        self.flush()
+        self._start(False, {})
 
     def explain(self, error: Exception) -> StoreError:
         """The driver's error is not chained: it, and its frames, hold the password."""
@@ -241,7 +285,7 @@ class _Postgres(Database):
                 "the server is up and that no transaction locks the enfold tables, or raise the "
                 "timeout."
             )
-            return StoreTimeoutError(f"{message} {in_doubt}" if self._in_doubt else message)
+            return StoreTimeoutError(f"{message} {in_doubt}" if self.is_in_doubt else message)
         if state == "53100":
             remedy = "Free some space on the server, then try again."
         elif state == "42501" and 0 < self.format < _migrations.FORMAT:
@@ -250,7 +294,7 @@ class _Postgres(Database):
             remedy = "Grant this role the enfold tables, and CREATE on the schema for first use."
         elif not isinstance(error, psycopg.OperationalError) or state[:2] not in ("", "08", "57"):
             remedy = ""
-        elif self._in_doubt:
+        elif self.is_in_doubt:
             remedy = in_doubt
         else:
             remedy = "Check that the server is up and that the DSN is right, then try again."

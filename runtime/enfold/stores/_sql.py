@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import threading
 import time
@@ -11,20 +10,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar, TypeVarTuple, cast
 
+from msgspec import structs
+
 from ..errors import StoreTimeoutError
 from . import _listing_tables, _mail_tables, _tables, _tally_rows
 from ._base import Lease, Status, ThreadInfo
-from ._database import Database
+from ._database import Database, Steps
 from ._holders import live_tokens
+from ._jobs import Job, Kind
 from ._mail import Mailboxes
 from ._mailboxes import HasMailboxes
+from ._signals import Signal
 from ._sql_mail import SQLMailboxes
 from ._tally_rows import Addition, TallyRow, TallyRows
-from ._workers import Job, Kind, Signal, Workers
+from ._workers import Workers
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-Extra = Callable[[Database, Lease], None]
+Work = Callable[[Database], Steps[T]] | Callable[[Database], T]
+Extra = Callable[[Database, Lease], Steps[None]]
 
 _TIDY_EVERY = 3600.0
 
@@ -47,6 +51,7 @@ class SQLStore(HasMailboxes, TallyRows):
     keeps_history = True
     _group = 1  # jobs in one transaction
     _size = 1  # connections
+    _is_concurrent = False  # whether the database lets transactions write side by side
 
     def __init__(self, *, create: bool, timeout: float, lease_ttl: float, lease_wait: float):
         if not (0 < timeout <= 86_400 and 0 < lease_ttl <= 86_400):
@@ -130,7 +135,8 @@ class SQLStore(HasMailboxes, TallyRows):
         self, thread_id: str, changes: Mapping[str, Any], *, expected: bool = False
     ) -> dict[str, Any] | None:
         return await self.transact(
-            lambda db: _listing_tables.update_metadata(db, thread_id, changes, expected)
+            lambda db: _listing_tables.update_metadata(db, thread_id, changes, expected),
+            names=[_tables.encode_id(thread_id)],
         )
 
     async def prune(self, lease: Lease) -> None:
@@ -143,7 +149,7 @@ class SQLStore(HasMailboxes, TallyRows):
         return await self.query(lambda db: _tally_rows.read(db, id))
 
     async def add_to_tally(self, id: bytes, ends: float | None, addition: Addition) -> bool:
-        return await self.transact(lambda db: _tally_rows.add(db, id, ends, addition))
+        return await self.transact(lambda db: _tally_rows.add(db, id, ends, addition), names=[id])
 
     def mailboxes(self) -> Mailboxes:
         return SQLMailboxes(self)
@@ -157,10 +163,10 @@ class SQLStore(HasMailboxes, TallyRows):
         finally:
             self._use.extras.pop(lease.token, None)
 
-    async def transact(self, work: Callable[[Database], T], kind: Kind = "write") -> T:
-        """Run a write that needs no lease, to its end."""
+    async def transact(self, work: Work[T], kind: Kind = "write", names: Sequence[bytes] = ()) -> T:
+        """Run a write that needs no lease, to its end. `names` are as for a `Job`."""
         done = Signal()
-        job = Job(kind, work, done)
+        job = Job(kind, work, done, names)
         workers = self._enter()
         try:
             if workers.stalled:
@@ -187,6 +193,7 @@ class SQLStore(HasMailboxes, TallyRows):
                     self._database,
                     size=self._size,
                     group=self._group,
+                    is_concurrent=self._is_concurrent,
                     ttl=self.lease_ttl,
                     timeout=self.timeout,
                 )
@@ -204,7 +211,7 @@ class SQLStore(HasMailboxes, TallyRows):
             live_tokens.difference_update(workers.held)
             await workers.aclose()
 
-    async def query(self, work: Callable[[Database], T]) -> T:
+    async def query(self, work: Work[T]) -> T:
         """Run work that changes nothing, and that the caller may therefore abandon."""
         done = Signal()
         job = Job("read", work, done)
@@ -220,21 +227,25 @@ class SQLStore(HasMailboxes, TallyRows):
         return cast(T, _outcome(job))
 
     async def write_under_lease(
-        self, kind: Kind, write: Callable[[Database, Lease, *Args], T], lease: Lease, *args: *Args
+        self,
+        kind: Kind,
+        write: Callable[[Database, Lease, *Args], Steps[T]],
+        lease: Lease,
+        *args: *Args,
     ) -> T:
         """Run a write to its end. It works on a copy of the lease, which counts once committed."""
         draft, extra = lease, self._use.extras.pop(lease.token, None)
 
-        def work(db: Database) -> T:
+        def work(db: Database) -> Steps[T]:
             nonlocal draft
-            draft = copy.copy(lease)
-            result = write(db, draft, *args)
+            draft = structs.replace(lease)
+            result = yield from write(db, draft, *args)
             if extra is not None:
-                extra(db, draft)
+                yield from extra(db, draft)
             return result
 
         done = Signal()
-        job = Job(kind, work, done)
+        job = Job(kind, work, done, (_tables.encode_id(lease.thread_id),))
         workers = self._enter()
         live_tokens.add(lease.token)  # before others can see it, or they would take it for dead
         try:
@@ -277,13 +288,13 @@ def _read(db: Database, thread_id: str, everything: bool) -> tuple[ThreadInfo, l
     return found and (_listing_tables.with_metadata(db, [found[0]])[0], found[1])
 
 
-def _prune(db: Database, lease: Lease) -> None:
-    _tables.prune(db, lease)
+def _prune(db: Database, lease: Lease) -> Steps[None]:
+    yield from _tables.prune(db, lease)
     _mail_tables.erase(db, lease.thread_id, only_outcomes=True)
 
 
-def _delete(db: Database, lease: Lease) -> None:
-    _tables.delete(db, lease)
+def _delete(db: Database, lease: Lease) -> Steps[None]:
+    yield from _tables.delete(db, lease)
     _mail_tables.erase(db, lease.thread_id, only_outcomes=False)
     _listing_tables.erase_metadata(db, lease.thread_id)
 

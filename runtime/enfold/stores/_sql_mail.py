@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from . import _host_tables, _mail_tables, _tables
 from ._base import Lease, Status
-from ._database import Database
+from ._database import Database, Steps
 from ._holders import live_tokens
 from ._mail import (
     EventBatch,
@@ -22,7 +23,9 @@ from ._mail import (
 )
 
 if TYPE_CHECKING:
-    from ._sql import SQLStore
+    from ._sql import SQLStore, Work
+
+_BATCHES_AT_ONCE = 64  # each takes a lock
 
 
 class SQLMailboxes(Mailboxes):
@@ -34,7 +37,10 @@ class SQLMailboxes(Mailboxes):
         self._store, self.heartbeat = store, store.lease_ttl / 4
 
     async def post(self, mail: MailRow, size: int) -> MailRow | Refusal:
-        return await self._store.transact(lambda db: _mail_tables.post(db, mail, size))
+        thread = _tables.encode_id(mail.thread_id)
+        return await self._store.transact(
+            lambda db: _mail_tables.post(db, mail, size), names=[thread]
+        )
 
     async def get(self, ids: Sequence[str]) -> list[MailRow]:
         return await self._store.query(lambda db: _mail_tables.get(db, ids))
@@ -59,8 +65,10 @@ class SQLMailboxes(Mailboxes):
     async def claim(self, lease: Lease, agent: str) -> tuple[list[bytes], list[MailRow]] | None:
         mail: list[MailRow] = []
 
-        def read(db: Database, draft: Lease) -> None:
-            mail[:] = _mail_tables.claimed(db, lease.thread_id, agent) if draft.held else []
+        def read(db: Database, draft: Lease) -> Steps[None]:
+            mail[:] = (
+                (yield from _mail_tables.claimed(db, lease.thread_id, agent)) if draft.held else []
+            )
 
         with self._store.along_with_next_write(lease, read):
             entries = await self._store.acquire(lease)
@@ -76,18 +84,18 @@ class SQLMailboxes(Mailboxes):
         base: bool,
         release: bool,
     ) -> None:
-        def change(db: Database, draft: Lease) -> None:
-            _mail_tables.change(db, changes)
+        def change(db: Database, draft: Lease) -> Steps[None]:
+            return _mail_tables.change(db, changes)
 
         with self._store.along_with_next_write(lease, change):
             await self._store.append(lease, entry, status, base=base, release=release)
 
     async def update(self, lease: Lease, changes: MailChanges, *, release: bool) -> None:
-        def update(db: Database, draft: Lease) -> None:
-            _mail_tables.check_lease(db, draft)
-            _mail_tables.change(db, changes)
+        def update(db: Database, draft: Lease) -> Steps[None]:
+            yield from _mail_tables.check_lease(db, draft)
+            yield from _mail_tables.change(db, changes)
             if release:
-                _tables.release(db, draft)
+                yield from _tables.release(db, draft)
 
         await self._store.write_under_lease("write", update, lease)
 
@@ -109,7 +117,11 @@ class SQLMailboxes(Mailboxes):
         await self._store.transact(lambda db: _host_tables.watch(db, turns, round(seconds * 1000)))
 
     async def write_events(self, batches: Sequence[EventBatch]) -> None:
-        await self._store.transact(lambda db: _mail_tables.write_events(db, batches))
+        for start in range(0, len(batches), _BATCHES_AT_ONCE):
+            some = batches[start : start + _BATCHES_AT_ONCE]
+            threads = [_tables.encode_id(batch.thread_id) for batch in some]
+            work: Work[None] = partial(_mail_tables.write_events, batches=some)
+            await self._store.transact(work, names=threads)
 
     def erase(self, thread_id: str, *, only_outcomes: bool) -> None:
         """`SQLStore.delete` and `SQLStore.prune` have done it."""

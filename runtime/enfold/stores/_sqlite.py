@@ -8,7 +8,7 @@ import math
 import os
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..errors import StoreError, StoreFormatError, StoreTimeoutError
@@ -87,7 +87,7 @@ class _SQLite(Database):
         self._connection: sqlite3.Connection | None = None
         self._busy_timeout = 0  # in milliseconds
 
-    def begin(self, write: bool, deadline: float) -> None:
+    def begin(self, write: bool, deadline: float, names: Iterable[bytes] = ()) -> set[bytes]:
         if self._connection is None:
             self._connect(deadline)
         # Reading with create=False, as `enfold threads` does, must not shut older replicas out.
@@ -95,6 +95,7 @@ class _SQLite(Database):
             self._migrate(deadline)
         self._wait_until(deadline)
         self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+        return set()  # A writer has the whole file.
 
     def _wait_until(self, deadline: float) -> None:
         """Bound SQLite's waits for locks. The bound moves in steps, so that it seldom changes."""
@@ -109,8 +110,11 @@ class _SQLite(Database):
         assert self._connection is not None
         return self._connection.execute(_in_dialect(statement), values)
 
-    def lock(self, name: bytes) -> None:
-        """A writer has the whole file."""
+    def flush(self) -> None:
+        """Nothing is held back."""
+
+    def gave_way(self, error: Exception) -> bool:
+        return False
 
     def set_format(self, number: int) -> None:
         self.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
@@ -125,6 +129,12 @@ class _SQLite(Database):
 
     def commit(self) -> None:
         self.execute("COMMIT")
+
+    def rollback(self) -> None:
+        try:
+            self.execute("ROLLBACK")
+        except sqlite3.Error:
+            self.close()
 
     def close(self) -> None:
         connection, self._connection = self._connection, None

@@ -3,6 +3,7 @@
 These functions block: each runs on a worker thread, inside a transaction. They raise a
 `StoreError` only before they have changed anything, so that a refusal cannot spoil the other
 jobs that share the transaction. None relies on a lock: every write names what it expects to find.
+Those that every turn needs are `Steps`, which `_jobs` explains.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 from ..errors import StoreFormatError
 from . import _holders
 from ._base import Lease, Status, ThreadInfo, stale
-from ._database import Database
+from ._database import Database, Steps
 from ._migrations import writer
 
 INFO = "id, status, t.seq - first + 1, updated, token, holder, expires - {now}"
@@ -26,17 +27,17 @@ _APPEND_AND_KEEP, _APPEND_AND_FREE = _APPEND % "", _APPEND % f", {_FREE}"
 ROWS_AT_ONCE = 400  # old SQLite takes 999 parameters
 
 
-def acquire(db: Database, lease: Lease, ttl: int) -> list[bytes] | None:
+def acquire(db: Database, lease: Lease, ttl: int) -> Steps[list[bytes] | None]:
     thread_id, me = encode_id(lease.thread_id), _holders.this_process()
-    row = db.execute(
+    found = yield db.execute(
         "SELECT key, epoch, base, seq, token, holder, expires, {now} "
         "FROM enfold_threads WHERE id = ?",
         (thread_id,),
-    ).fetchone()
+    )
     entries: list[bytes] = []
-    if row is None:
+    if (row := found.fetchone()) is None:
         epoch, seq = lease.token, 0
-        taken = db.execute(
+        taken = yield db.execute(
             "INSERT INTO enfold_threads (id, epoch, token, writer, holder, expires) "
             "VALUES (?, ?, ?, ?, ?, {now} + ?) ON CONFLICT (id) DO NOTHING",
             (thread_id, epoch, lease.token, writer(lease.token), me, ttl),
@@ -49,7 +50,7 @@ def acquire(db: Database, lease: Lease, ttl: int) -> list[bytes] | None:
         known = lease.seq if lease.epoch == epoch and lease.seq <= seq else 0
         start = max(known + 1, base)
         if start <= seq and not lease.to_delete:
-            found = db.execute(
+            found = yield db.execute(
                 "SELECT entry FROM enfold_entries WHERE thread = ? AND seq BETWEEN ? AND ? "
                 "ORDER BY seq",
                 (key, start, seq),
@@ -62,7 +63,7 @@ def acquire(db: Database, lease: Lease, ttl: int) -> list[bytes] | None:
                     raise _damaged(db, lease.thread_id)
                 return None
         epoch, lease.taken_over = epoch if seq else lease.token, token not in ("", lease.token)
-        taken = db.execute(
+        taken = yield db.execute(
             "UPDATE enfold_threads SET epoch = ?, token = ?, writer = ?, holder = ?, "
             "expires = {now} + ? WHERE key = ? AND seq = ? AND token = ? AND expires = ?",
             (epoch, lease.token, writer(lease.token), me, ttl, key, seq, token, expires),
@@ -75,9 +76,9 @@ def acquire(db: Database, lease: Lease, ttl: int) -> list[bytes] | None:
 
 def append(
     db: Database, lease: Lease, entry: bytes, status: Status, base: bool, release: bool
-) -> None:
+) -> Steps[None]:
     thread_id, seq = encode_id(lease.thread_id), lease.seq + 1
-    moved = db.execute(
+    moved = yield db.execute(
         _APPEND_AND_FREE if release else _APPEND_AND_KEEP,
         (seq if base else None, status, thread_id, lease.token, lease.seq),
     )
@@ -91,24 +92,38 @@ def append(
     lease.seq, lease.held = seq, not release
 
 
-def release(db: Database, lease: Lease) -> None:
+def release(db: Database, lease: Lease) -> Steps[None]:
     mine = encode_id(lease.thread_id), lease.token
     free = f"UPDATE enfold_threads SET {_FREE} WHERE id = ? AND token = ? AND seq > 0"
-    if not db.execute(free, mine).rowcount:
+    if not (yield db.execute(free, mine)).rowcount:
         db.execute("DELETE FROM enfold_threads WHERE id = ? AND token = ?", mine)
     lease.held = False
 
 
-def renew(db: Database, held: Sequence[tuple[str, str]], ttl: int) -> None:
-    """Extend the leases, given as (token, thread id), that are still this holder's."""
+def renew(db: Database, held: Sequence[tuple[str, str]], ttl: int) -> list[tuple[str, bytes]]:
+    """Extend the leases, given as (token, thread id), that are still this holder's.
+
+    Return those that were left out because another transaction has their row.
+    """
+    skipped = []
     for start in range(0, len(held), ROWS_AT_ONCE):
         tokens, ids = zip(*held[start : start + ROWS_AT_ONCE], strict=True)
-        marks = ", ".join("?" * len(ids))
-        db.execute(
-            "UPDATE enfold_threads SET expires = {now} + ? "
-            f"WHERE id IN ({marks}) AND token IN ({marks})",
-            (ttl, *map(encode_id, ids), *tokens),
+        marks, values = ", ".join("?" * len(ids)), (*map(encode_id, ids), *tokens)
+        mine = f"FROM enfold_threads WHERE id IN ({marks}) AND token IN ({marks})"
+        renewed = db.execute(
+            f"UPDATE enfold_threads SET expires = {{now}} + ? "
+            f"WHERE key IN (SELECT key {mine} {{unlocked}})",
+            (ttl, *values),
         )
+        if renewed.rowcount < len(ids):
+            old = f"SELECT token, id {mine} AND expires < {{now}} + ?"
+            skipped += db.execute(old, (*values, ttl * 5 // 6)).fetchall()
+    return skipped
+
+
+def renew_one(db: Database, token: str, thread: bytes, ttl: int) -> None:
+    renewal = "UPDATE enfold_threads SET expires = {now} + ? WHERE id = ? AND token = ?"
+    db.execute(renewal, (ttl, thread, token))
 
 
 def read(db: Database, thread_id: str, everything: bool) -> tuple[ThreadInfo, list[bytes]] | None:
@@ -140,22 +155,24 @@ def read_entries(db: Database, thread_id: str, numbers: Sequence[int]) -> list[b
     return entries
 
 
-def prune(db: Database, lease: Lease) -> None:
-    key, base = _forget_before_base(db, lease)
+def prune(db: Database, lease: Lease) -> Steps[None]:
+    key, base = yield from _forget_before_base(db, lease)
     db.execute(f"{db.erase} WHERE thread = ? AND seq < ?", (key, base))
 
 
-def delete(db: Database, lease: Lease) -> None:
-    key, _ = _forget_before_base(db, lease)
+def delete(db: Database, lease: Lease) -> Steps[None]:
+    key, _ = yield from _forget_before_base(db, lease)
     db.execute(f"{db.erase} WHERE thread = ?", (key,))
     db.execute("DELETE FROM enfold_threads WHERE key = ?", (key,))
     lease.held, lease.epoch, lease.seq = False, "", 0
 
 
-def _forget_before_base(db: Database, lease: Lease) -> tuple[int, int]:
+def _forget_before_base(db: Database, lease: Lease) -> Steps[tuple[int, int]]:
     """Check the lease by a write, which keeps others out, and return the key and the base."""
     mine = encode_id(lease.thread_id), lease.token
-    moved = db.execute("UPDATE enfold_threads SET first = base WHERE id = ? AND token = ?", mine)
+    moved = yield db.execute(
+        "UPDATE enfold_threads SET first = base WHERE id = ? AND token = ?", mine
+    )
     if not moved.rowcount:
         raise stale(lease)
     key, base = db.execute("SELECT key, base FROM enfold_threads WHERE id = ?", mine[:1]).fetchone()

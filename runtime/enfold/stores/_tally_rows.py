@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from ._base import Store
-from ._database import Database
+from ._database import Database, Steps
 
 Hold = tuple[int, Mapping[str, float]]  # when it lapses, and the amounts
 
@@ -100,9 +100,8 @@ def read(db: Database, id: bytes) -> TallyRow:
     return _decode(db.execute(_READ, (id,)).fetchone() if db.has_mail else None)
 
 
-def add(db: Database, id: bytes, ends: float | None, addition: Addition) -> bool:
-    db.lock(id)
-    found = db.execute(_READ, (id,)).fetchone()
+def add(db: Database, id: bytes, ends: float | None, addition: Addition) -> Steps[bool]:
+    found = (yield db.execute(_READ, (id,))).fetchone()
     if (row := _decode(found).after(addition)) is None:
         return False
     db.execute(
