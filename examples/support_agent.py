@@ -1,28 +1,53 @@
-"""A shop's support agent: it looks up orders, and refunds them once a person has approved.
+"""A shop's support service. Start any number of replicas on one database, and kill any of them.
 
-    export ENFOLD_SECRET_KEY=$(openssl rand -hex 32)  # seals the addresses in the database
-    python examples/support_agent.py --model openai:gpt-5.5
+A helpdesk posts each customer's message to it, perhaps twice. The agent answers by email. A refund
+waits for a manager, and is declined if none decides in time. A day after a refund, the agent asks
+whether the money has arrived. There is no queue or scheduler to run: all of that is in the store.
 
-Try "I am ada@example.com. Please refund my kettle." The conversation is kept in SQLite, so you
-can quit while a refund waits for approval, and be asked again at the next start.
+    export ENFOLD_SECRET_KEY=$(openssl rand -hex 32)  # seals the addresses in the threads
+    export HELPDESK_TOKEN=$(openssl rand -hex 16) MANAGER_TOKEN=$(openssl rand -hex 16)
+    python examples/support_agent.py --model openai:gpt-5.5 --port 8001 &
+    python examples/support_agent.py --model openai:gpt-5.5 --port 8002 &
+
+The helpdesk's webhook. Deliver it again, to either replica, and it gets the same receipt:
+
+    curl localhost:8001/threads/ticket-1/messages -H "Authorization: Bearer $HELPDESK_TOKEN" \\
+      -H "Idempotency-Key: delivery-1" \\
+      --json '{"input": "I am ada@example.com. Please refund my kettle.", "wait": false}'
+
+The manager lists the open questions, and answers one by its id:
+
+    curl localhost:8002/approvals -H "Authorization: Bearer $MANAGER_TOKEN"
+    curl localhost:8002/approvals -H "Authorization: Bearer $MANAGER_TOKEN" --json \\
+      '{"owner": "helpdesk", "thread_id": "ticket-1", "answers": {"ID": {"type": "approve"}}}'
+
+Refunds and emails end up in shop.db. For replicas on several machines, give --store a
+postgresql:// address.
 """
 
 import argparse
-from dataclasses import dataclass, field
+import os
+import secrets
+import sqlite3
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import timedelta
 
-import anyio
+import uvicorn
 from anyio.to_thread import run_sync
+from fastapi import FastAPI, Header, HTTPException
 
-from enfold import Agent, Model, Run, RunResult
-from enfold.stores import SQLiteStore
+from enfold import Agent, Model, Run, tool
+from enfold.actors import Actors
+from enfold.serve import add_routes
+from enfold.stores import open_store
 from enfold_middleware import (
     PII,
-    Approve,
     Budget,
     HumanInTheLoop,
     ModelCallLimit,
     ModelRetry,
-    Reject,
     Summarization,
     ToolCallLimit,
 )
@@ -36,86 +61,134 @@ ORDERS = {
 
 @dataclass
 class Shop:
-    """Stands in for the shop's database. Tools get it as the run's context."""
+    """Stands in for a payment and an email service. Like real ones, they act once for each key."""
 
-    refunded: set[str] = field(default_factory=set)
+    database: str
+
+    async def do_once(self, key: str, action: str) -> None:
+        def insert() -> None:
+            with closing(sqlite3.connect(self.database, timeout=30)) as db, db:
+                db.execute("CREATE TABLE IF NOT EXISTS actions (key PRIMARY KEY, action)")
+                db.execute("INSERT OR IGNORE INTO actions VALUES (?, ?)", (key, action))
+
+        await run_sync(insert)
 
 
+@dataclass
+class Services:
+    """The context of each turn. It is not stored, so every replica must be able to make it."""
+
+    shop: Shop
+    actors: Actors[str]
+    follow_up_after: timedelta
+
+
+# Every tool is idempotent, so a call that a crash has cut off simply runs again.
+
+
+@tool(idempotent=True)
 async def find_orders(email: str) -> dict[str, object]:
     """List a customer's orders, by their ids."""
     return {id: order for id, order in ORDERS.items() if order["email"] == email.lower()}
 
 
+@tool(idempotent=True)
 async def refund(order_id: str, run: Run) -> str:
     """Refund an order in full."""
-    shop: Shop = run.context
+    services: Services = run.context
     if order_id not in ORDERS:
         return f"There is no order {order_id}."
-    if order_id in shop.refunded:
-        return f"Order {order_id} has been refunded already."
-    shop.refunded.add(order_id)
-    return f"Refunded ${ORDERS[order_id]['price']} for order {order_id}."
+    await services.shop.do_once(f"refund/{order_id}", f"refund {order_id}")
+    assert run.thread_id is not None
+    await services.actors.tell(
+        run.thread_id,
+        f"Reminder: ask the customer whether the refund of {order_id} has arrived.",
+        delay=services.follow_up_after,
+        key=f"follow-up/{order_id}",
+    )
+    return f"Order {order_id} is refunded: ${ORDERS[order_id]['price']}."
 
 
-def build_agent(model: Model | str, database: str) -> Agent[str]:
+@tool(idempotent=True)
+async def send_email(to: str, text: str, run: Run) -> str:
+    """Write to the customer."""
+    services: Services = run.context
+    if not any(order["email"] == to.lower() for order in ORDERS.values()):
+        return "That is no customer's address, so nothing was sent."
+    await services.shop.do_once(run.idempotency_key, f"email {to}: {text}")
+    return "Sent."
+
+
+def build_agent(model: Model | str, store: str, approve_within: timedelta) -> Agent[str, Services]:
     return Agent(
         model,
-        name="support",
+        name="support",  # Replicas share the mail of the agent that has this name.
         system_prompt=(
-            "You help the customers of a kitchen shop. Look an order up before you refund it. "
-            "Email addresses appear as placeholders: pass them to tools as they are. Be brief."
+            "You help the customers of a kitchen shop, who read only what you send by email. "
+            "Look an order up before you refund it. Email addresses appear as placeholders: pass "
+            "them to tools as they are. Be brief."
         ),
-        tools=[find_orders, refund],
+        tools=[find_orders, refund, send_email],
         middleware=[
-            PII("email", strategy="reversible"),  # tools get the address; the model never does
-            PII("credit_card", strategy="mask"),  # nothing needs a card's number, so none is kept
+            PII("email", strategy="reversible"),  # Tools get the address; the model never does.
+            PII("credit_card", strategy="mask"),  # Nothing needs a card's number, so none is kept.
             Summarization(trigger=("messages", 30), keep=("messages", 10)),
-            HumanInTheLoop({"refund": True}),
+            HumanInTheLoop([refund], expires_in=approve_within),
             ToolCallLimit(tool_name="refund", thread_limit=3),
             ModelCallLimit(run_limit=8),
             Budget(tokens=200_000, per="thread"),
             ModelRetry(),
         ],
-        store=SQLiteStore(database),
-        context_schema=Shop,
+        store=open_store(store),
+        context_schema=Services,
     )
 
 
-async def ask(prompt: str) -> str:
-    return await run_sync(input, prompt, abandon_on_cancel=True)
+def signed_in_as(name: str, token: str) -> Callable[[str], Awaitable[str]]:
+    """Stands in for your login: a FastAPI dependency that gives the caller's id."""
+
+    async def caller(authorization: str = Header("")) -> str:
+        if not token or not secrets.compare_digest(
+            authorization.encode(), f"Bearer {token}".encode()
+        ):
+            raise HTTPException(401)
+        return name
+
+    return caller
 
 
-async def settle(agent: Agent[str], result: RunResult[str], thread_id: str, shop: Shop) -> str:
-    """Put each waiting call to the person at the terminal, until the run has an answer."""
-    while result.status == "paused":
-        answers = {}
-        for question in result.interrupts:
-            said = await ask(f"Allow {question.payload['tool']} {question.payload['args']}? [y/N] ")
-            answers[question.id] = Approve() if said.strip().lower() == "y" else Reject()
-        result = await agent.resume(thread_id, answers, context=shop)
-    if result.status == "incomplete":
-        return f"{result.output}\n[This is not a whole answer: {result.stop_reason}.]"
-    return result.output
-
-
-async def chat(agent: Agent[str], thread_id: str, shop: Shop) -> None:
-    async with agent:
-        try:
-            thread = await agent.threads.get(thread_id)
-            if thread is not None and thread.status != "done":
-                result = await agent.resume(thread_id, context=shop)
-                print(await settle(agent, result, thread_id, shop))
-            while message := await ask("> "):
-                result = await agent.run(message, thread_id=thread_id, context=shop)
-                print(await settle(agent, result, thread_id, shop))
-        except EOFError:
-            print()
+def build_app(
+    model: Model | str,
+    store: str,
+    shop: Shop,
+    approve_within: timedelta = timedelta(hours=4),
+    follow_up_after: timedelta = timedelta(days=1),
+) -> FastAPI:
+    actors: Actors[str] = Actors(
+        build_agent(model, store, approve_within),
+        context_factory=lambda mail: Services(shop, actors, follow_up_after),
+        on_full="reject",  # The helpdesk delivers a refused webhook again later.
+        max_restarts=3,
+    )
+    app = FastAPI(title="Support")
+    add_routes(
+        app,
+        actors,
+        identity=signed_in_as("helpdesk", os.environ["HELPDESK_TOKEN"]),
+        approver=signed_in_as("manager", os.environ["MANAGER_TOKEN"]),
+    )
+    return app
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Chat with a shop's support agent.")
+    parser = argparse.ArgumentParser(description="Run one replica of a shop's support service.")
     parser.add_argument("--model", default="local", help='"local", or such as openai:gpt-5.5')
-    parser.add_argument("--database", default="support.db", help="the SQLite file")
-    parser.add_argument("--thread", default="customer-1", help="the conversation to continue")
+    parser.add_argument("--store", default="support.db", help="a SQLite file or a PostgreSQL DSN")
+    parser.add_argument("--shop", default="shop.db", help="the file for refunds and emails")
+    parser.add_argument("--port", type=int, default=8000)
     options = parser.parse_args()
-    anyio.run(chat, build_agent(options.model, options.database), options.thread, Shop())
+    for name in "ENFOLD_SECRET_KEY", "HELPDESK_TOKEN", "MANAGER_TOKEN":
+        if not os.environ.get(name):
+            parser.error(f"Set {name}, to the same value in all replicas: openssl rand -hex 32")
+    app = build_app(options.model, options.store, Shop(options.shop))
+    uvicorn.run(app, port=options.port, timeout_graceful_shutdown=5)

@@ -1,79 +1,129 @@
-import io
-import re
+"""The support service, as real processes on one database."""
 
+import re
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import httpx2
 import pytest
 
-from enfold.testing import FunctionModel, ScriptedModel
-from support.agents import assert_valid, call, results
-
-pytestmark = pytest.mark.anyio
-
+TESTS = Path(__file__).resolve().parents[1]
+HELPDESK, MANAGER = {"authorization": "Bearer h"}, {"authorization": "Bearer m"}
 CARD = "4111 1111 1111 1111"
 
 
-@pytest.fixture
-def chat(example, tmp_path, monkeypatch):
-    """Start the program anew, on the same database, and type some lines."""
+@pytest.fixture(autouse=True)
+def secrets(monkeypatch):
     monkeypatch.setenv("ENFOLD_SECRET_KEY", "secret")
-    names = example("support_agent.py")
-
-    async def chat(model, *lines):
-        monkeypatch.setattr("sys.stdin", io.StringIO("".join(f"{line}\n" for line in lines)))
-        agent, shop = names["build_agent"](model, tmp_path / "support.db"), names["Shop"]()
-        await names["chat"](agent, "t", shop)
-        return agent, shop
-
-    return chat
+    monkeypatch.setenv("HELPDESK_TOKEN", "h")
+    monkeypatch.setenv("MANAGER_TOKEN", "m")
 
 
-@pytest.mark.parametrize("answer", ["y", "n"])
-async def test_a_refund_waits_for_approval_across_a_restart(chat, tmp_path, capsys, answer):
-    seen = []
+@pytest.fixture
+def start():
+    with ExitStack() as stack:
 
-    def clerk(request):
-        seen.extend(map(repr, request.messages))
-        address = re.search(r"I am (\S+) ", request.messages[0].text)[1]
-        match results(request.messages):
-            case []:
-                return call("find_orders", email=address)
-            case [orders]:
-                return call("refund", order_id=re.search(r"A-\d+", orders.text)[0])
-            case [_, outcome]:
-                return f"{address}: {outcome.text}"
+        def start(*arguments, **pipes):
+            command = [sys.executable, *map(str, arguments)]
+            process = stack.enter_context(subprocess.Popen(command, cwd=TESTS, text=True, **pipes))
+            stack.callback(process.kill)
+            return process
 
-    model = FunctionModel(clerk)
-    agent, shop = await chat(model, f"I am ada@example.com and paid with {CARD}. Refund me.")
-    assert ((await agent.threads.get("t")).status, shop.refunded) == ("paused", set())
-
-    agent, shop = await chat(model, answer)
-    assert shop.refunded == ({"A-1001"} if answer == "y" else set())
-    said = "Refunded $39" if answer == "y" else "A person declined"
-    assert f"ada@example.com: {said}" in capsys.readouterr().out
-    assert not any("ada@example.com" in text or CARD in text for text in seen)
-    assert CARD.encode() not in b"".join(path.read_bytes() for path in tmp_path.iterdir())
-    assert_valid(await agent.history("t"))
+        start.client = lambda port: stack.enter_context(
+            httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)
+        )
+        yield start
 
 
-async def test_a_long_conversation_is_summarized(chat):
-    model = FunctionModel(lambda request: "Yes." if request.purpose == "reply" else "The gist.")
-    agent, _ = await chat(model, *(f"Question {n}?" for n in range(20)))
-    history = await agent.history("t")
-    assert len(history) < 30
-    assert any("The gist." in message.text for message in history)
+def eventually(look):
+    deadline = time.monotonic() + 30
+    while not (found := look()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
 
 
-async def test_a_model_that_goes_in_circles_is_stopped(chat, capsys):
-    model = ScriptedModel([call("find_orders", email="x")] * 20)
-    await chat(model, "Hello")
-    assert len(model.requests) == 8
-    assert "limit of 8 model call" in capsys.readouterr().out
+def deliver(replica, ticket, text):
+    body, once = {"input": text, "wait": False}, {"idempotency-key": f"delivery-{ticket}"}
+    response = replica.post(f"/threads/{ticket}/messages", json=body, headers=HELPDESK | once)
+    assert response.status_code == 202
+    return response.json()
+
+
+def approval_of(replica, ticket):
+    pending = replica.get("/approvals", headers=MANAGER).json()["approvals"]
+    for one in (one for one in pending if one["thread_id"] == ticket):
+        answers = {one["interrupts"][0]["id"]: {"type": "approve"}}
+        return {"owner": one["owner"], "thread_id": ticket, "answers": answers}
+    return None
+
+
+def test_two_replicas_serve_the_tickets_though_one_is_killed(start, tmp_path):
+    store, shop = tmp_path / "support.db", tmp_path / "shop.db"
+
+    def replica():
+        arguments = "-m", "support.support_replica", store, shop, 6, 3  # seconds
+        return start(*arguments, stdout=subprocess.PIPE)
+
+    def actions():
+        with closing(sqlite3.connect(shop, timeout=30)) as db:
+            return sorted(action for (action,) in db.execute("SELECT action FROM actions"))
+
+    processes = replica(), replica()
+    one, other = (start.client(int(process.stdout.readline())) for process in processes)
+    for client in one, other:
+        assert client.get("/approvals", headers=HELPDESK).status_code == 401
+
+    text = f"I am ada@example.com, and paid with {CARD}. Refund me."
+    assert deliver(one, "ada", text) == deliver(other, "ada", text)
+    approval = eventually(lambda: approval_of(other, "ada"))
+    own = one.post("/threads/ada/resume", json={"answers": approval["answers"]}, headers=HELPDESK)
+    assert own.status_code == 403
+    for client in one, other:  # The manager clicks twice.
+        assert client.post("/approvals", json=approval, headers=MANAGER).json()["status"] == "done"
+
+    deliver(one, "lin", "I am lin@example.com, and want my money back.")
+    late = eventually(lambda: approval_of(one, "lin"))
+    processes[0].kill()
+
+    eventually(lambda: len(actions()) >= 4)
+    assert other.post("/approvals", json=late, headers=MANAGER).status_code == 409
+    assert actions() == [
+        "email ada@example.com: Order A-1001 is refunded: $39.",
+        "email ada@example.com: Reminder: ask the customer whether the refund of A-1001 has "
+        "arrived.",
+        "email lin@example.com: Nobody approved this call in time, so refund was not run. Do not "
+        "repeat it.",
+        "refund A-1001",
+    ]
+    ada = other.get("/threads/ada", headers=HELPDESK).json()
+    assert (ada["turns"], [answer["by"] for answer in ada["answers"]]) == (2, ["manager"])
+    stored = b"".join(path.read_bytes() for path in tmp_path.glob("support.db*"))
+    assert b"Refund me." in stored
+    assert not re.search(rb"\w@example\.com|4111 1111", stored)
+
+
+def test_the_script_names_a_secret_that_is_missing(example, monkeypatch, capsys):
+    monkeypatch.delenv("MANAGER_TOKEN")
+    with pytest.raises(SystemExit):
+        example("support_agent.py", "--port", 0)
+    assert "Set MANAGER_TOKEN" in capsys.readouterr().err
 
 
 @pytest.mark.real_model
 @pytest.mark.timeout(900)
-def test_the_script_runs_on_the_embedded_model(example, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("ENFOLD_SECRET_KEY", "secret")
-    monkeypatch.setattr("sys.stdin", io.StringIO("Refund the order A-1002.\ny\n"))
-    example("support_agent.py", "--database", tmp_path / "support.db")
-    assert re.match(r"> \w", capsys.readouterr().out)
-    assert b"Refund the order A-1002." in (tmp_path / "support.db").read_bytes()
+def test_the_script_serves_the_embedded_model(start, tmp_path):
+    script = TESTS.parent / "examples" / "support_agent.py"
+    files = "--store", tmp_path / "support.db", "--shop", tmp_path / "shop.db"
+    process = start(script, *files, "--port", 0, stderr=subprocess.PIPE)
+    port = next(found[1] for line in process.stderr if (found := re.search(r"\.1:(\d+)", line)))
+    replica = start.client(port)
+    turn = f"/threads/t/turns/{deliver(replica, 't', 'Refund the order A-1002.')['id']}?wait=30"
+    while (outcome := replica.get(turn, headers=HELPDESK)).status_code == 202:
+        pass
+    assert outcome.status_code == 200
+    assert outcome.json()["usage_metadata"]["output_tokens"] > 0

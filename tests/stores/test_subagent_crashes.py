@@ -24,7 +24,6 @@ async def test_children_go_on_and_repeat_no_call(location, story, tmp_path, anyi
     log, deep = tmp_path / "effects", story == "family"
     with child(crash_everywhere, location, log, anyio_backend_name, story) as process:
         killed = report(process)
-    print(f"killed at {killed} steps")
     assert killed >= (50 if deep else 25)
 
     store, labels = open_store(location), ["charge 0", "email 1", *["refund 0"] * deep]
