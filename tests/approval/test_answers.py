@@ -5,7 +5,7 @@ import time
 import anyio
 import pytest
 
-from enfold import Agent, AssistantMessage, Run, ToolCall, before_model
+from enfold import Agent, AssistantMessage, Run, ToolCall, before_model, wrap_tool_call
 from enfold.actors import Actors, MessageStuckError, TurnCancelledError
 from enfold.errors import ResumeError
 from enfold.stores import MemoryStore, SQLiteStore
@@ -250,6 +250,25 @@ async def test_an_expiry_turn_that_lacks_its_context_waits_and_is_reported(store
         assert (await shop.thread()).status == "paused"
         await actors.retry(failure.id, context="ann")
         assert (await until_done(shop.agent)).answers[0].expired
+
+
+async def test_an_expiry_that_no_hook_reads_is_reported_once():
+    @wrap_tool_call
+    async def confirm(request):
+        request.run.interrupt("Sure?", expires_in=0.01)
+        yield request
+
+    async def refund(amount: int) -> None:
+        raise AssertionError("Nobody has agreed.")
+
+    new, failures = Agent(FunctionModel(reply), tools=[refund]), []
+    await new.with_middleware(confirm).run("5", thread_id="t")
+    await anyio.sleep(0.02)
+    async with Actors(new, on_error=failures.append) as actors:
+        with anyio.fail_after(10):
+            await actors.drain()
+    assert [type(failure.error) for failure in failures] == [ResumeError]
+    assert (await new.threads.get("t")).status == "paused"
 
 
 async def test_bad_options_are_refused():

@@ -89,6 +89,7 @@ async def resume(run: RunView) -> Result:
         return await past_guards(run, result_of(turn))
     _check_controls(turn, saved.at)
     if settled or saved.cancelled:
+        turn.note_expired({one.question.id for one in settled if one.expired})
         entry = Entry(answers={one.question.id: one.value for one in settled}, settled=settled)
         entry.cancelled = False if saved.cancelled else None
         await journal.write(entry, "unfinished")

@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 
 def timer_for(turn: Turn, questions: Sequence[Interrupt]) -> MailRow | None:
-    deadlines = [one.expires_at for one in questions if one.expires_at is not None]
+    # One that has just expired and is open again had no hook to read that. A timer would only
+    # repeat this turn, at once and for ever.
+    fresh = (one for one in questions if one.id not in turn.expired)
+    deadlines = [one.expires_at for one in fresh if one.expires_at is not None]
     agent, journal, spec = turn.plan.agent, turn.journal, turn.spec
     if not deadlines or agent is None or journal is None or spec.expired is not None:
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._api.run import Run
@@ -35,6 +35,8 @@ class Turn:
 
     Each part keeps its own invariants, and only the methods here assign the turn's attributes.
     """
+
+    expired: Collection[str] = ()  # the ids of the questions that this resume found expired
 
     def __init__(
         self,
@@ -121,6 +123,9 @@ class Turn:
         self.conversation.load(journal)
         self.cursor = Cursor.at(saved.at)
         self.calls.load(saved)
+
+    def note_expired(self, ids: Collection[str]) -> None:
+        self.expired = ids
 
     def recall(self, saved: Saved) -> None:
         """Become an earlier run of the thread, only to be read. Its journal holds no lease."""
