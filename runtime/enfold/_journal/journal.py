@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import os
-import threading
-from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from typing import Any, Protocol
-from weakref import WeakKeyDictionary
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 import anyio
 from msgspec import structs
 
-from ..errors import StateError, StoreError, StoreTimeoutError, ThreadBusyError, ThreadNotFoundError
+from ..errors import StateError, StoreError, ThreadBusyError, ThreadNotFoundError
 from ..messages import Usage
 from ..stores import Lease, Status, Store
-from ..stores._mail import MailChanges, MailRow
+from ..stores._mail import MailChanges
 from ..stores._mailboxes import mailboxes_of
 from .format import FORMAT, CallRecord, ChildEntry, Entry, Saved, encode
+from .local import Line, local_of, timer_keepers
 from .parts import Unpacker, pack
 
 MAX_THREAD_ID = 512
-CACHED_THREADS = 256
-CACHED_BYTES = 32 * 2**20
 SMALL_THREAD = 16 * 2**10
 
 
@@ -40,85 +35,6 @@ def not_found(thread_id: str) -> ThreadNotFoundError:
     )
 
 
-class _Line:
-    """The runs that want one thread, served in order."""
-
-    __slots__ = ("length", "lock", "timed_out", "timeouts")
-
-    def __init__(self) -> None:
-        self.lock = anyio.Lock(fast_acquire=True)
-        self.length = self.timeouts = 0
-        self.timed_out = ""
-
-    async def __aenter__(self) -> None:
-        before = self.timeouts
-        await self.lock.acquire()
-        if self.timeouts != before:  # Or each run in line would wait out the timeout in its turn.
-            self.lock.release()
-            raise StoreTimeoutError(
-                f"This run was not started, as the store failed the one before it. {self.timed_out}"
-            )
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.note(error)
-        self.lock.release()
-
-    def note(self, error: BaseException | None) -> None:
-        if isinstance(error, StoreTimeoutError):
-            self.timeouts, self.timed_out = self.timeouts + 1, str(error)
-
-
-class TimerKeeper(Protocol):
-    """Open actors, which keep for a pause's timer what cannot be stored of the run that paused."""
-
-    def keep_timer(self, row: MailRow, turn: Any) -> None: ...
-    def forget_timer(self, id: str) -> None: ...
-
-
-class _Local(threading.local):
-    """What one event loop knows of a store: who is waiting, and the threads that it ran last."""
-
-    def __init__(self) -> None:
-        self.lines: dict[str, _Line] = {}
-        self.on_release: list[Callable[[str], None]] = []
-        self.timer_keepers: list[TimerKeeper] = []
-        self._recent: OrderedDict[str, Journal] = OrderedDict()
-        self._size = 0
-
-    def take(self, thread_id: str) -> Journal | None:
-        journal = self._recent.pop(thread_id, None)
-        if journal is not None:
-            self._size -= journal.saved.size
-        return journal
-
-    def keep(self, journal: Journal) -> None:
-        self._recent[journal.lease.thread_id] = journal
-        self._size += journal.saved.size
-        while len(self._recent) > CACHED_THREADS or (
-            self._size > CACHED_BYTES and len(self._recent) > 1
-        ):
-            self.take(next(iter(self._recent)))
-
-
-_LOCALS: WeakKeyDictionary[Store, _Local] = WeakKeyDictionary()
-
-
-def timer_keepers(store: Store) -> list[TimerKeeper]:
-    """Those on this loop. They add and remove themselves."""
-    return _LOCALS.setdefault(store, _Local()).timer_keepers
-
-
-@contextmanager
-def on_release(store: Store, callback: Callable[[str], None]) -> Iterator[None]:
-    """Give `callback` the id of each thread that a plain run on this loop lets go."""
-    callbacks = _LOCALS.setdefault(store, _Local()).on_release
-    callbacks.append(callback)
-    try:
-        yield
-    finally:
-        callbacks.remove(callback)
-
-
 @asynccontextmanager
 async def hold(
     store: Store,
@@ -129,8 +45,8 @@ async def hold(
 ) -> AsyncIterator[Journal]:
     """Wait for the thread, first behind this loop's other runs and then for its lease."""
     check_thread_id(thread_id)
-    local = _LOCALS.get(store) or _LOCALS.setdefault(store, _Local())
-    line = local.lines.get(thread_id) or local.lines.setdefault(thread_id, _Line())
+    local = local_of(store)
+    line = local.lines.get(thread_id) or local.lines.setdefault(thread_id, Line())
     line.length += 1
     try:
         async with line, store:

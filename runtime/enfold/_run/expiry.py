@@ -12,7 +12,7 @@ from hashlib import sha256
 from typing import TYPE_CHECKING
 
 from .._api.run import AgentSettings
-from .._journal.journal import timer_keepers
+from .._journal.local import timer_keepers
 from .._journal.mail import A_DAY, Body, encode
 from ..events import Interrupt
 from ..stores._mail import MailRow

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 from anyio.lowlevel import checkpoint
 
-from .._journal.journal import on_release, timer_keepers
+from .._journal.local import on_release, timer_keepers
 from .._launch.runner import Runnable
 from .._support.concurrency import run_to_end, task_group
 from ..errors import StoreError
