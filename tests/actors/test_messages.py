@@ -9,7 +9,6 @@ from enfold import (
     ContextError,
     Middleware,
     Paused,
-    ResumeError,
     Run,
     TextDelta,
     ThreadBusyError,
@@ -104,19 +103,16 @@ async def test_streams_pause_and_two_approvals_run_the_tool_once():
         assert isinstance(last, Paused)
         with pytest.raises(ThreadPausedError):
             await actors.ask("t", "hello?")
-        answers, texts, errors = {last.interrupts[0].id: "yes"}, [], []
+        answers, texts = {last.interrupts[0].id: "yes"}, []
 
         async def approve():
-            try:
-                async with actors.stream_resume("t", answers) as events:
-                    texts.extend([e.text async for e in events if isinstance(e, TextDelta)])
-            except ResumeError as error:
-                errors.append(error)
+            async with actors.stream_resume("t", answers) as events:
+                texts.append("".join([e.text async for e in events if isinstance(e, TextDelta)]))
 
         async with anyio.create_task_group() as group:
             group.start_soon(approve)
             group.start_soon(approve)
-    assert (paid, "".join(texts), len(errors)) == (["yes"], "It is paid.", 1)
+    assert (paid, texts) == (["yes"], ["It is paid."] * 2)
 
 
 async def test_leaving_a_stream_cancels_its_turn_and_frees_the_thread():
