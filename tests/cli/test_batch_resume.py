@@ -212,6 +212,7 @@ def test_a_deleted_line_runs_again_and_a_deleted_output_starts_over(batch):
 def test_the_summary_says_when_settings_are_mixed(batch):
     batch.rows("a", "b", "c")
     assert "mixes" not in batch("--limit", 1, "--temperature", 0)
+    assert " by " not in batch("--limit", 1, "--setting", "temperature=0")
     said = batch("--setting", "top_p=0.5", "--setting", f"extra={'secret' * 20}")
     assert "mixes models or settings" in said
     assert re.search(r'1 by \S+ {"temperature":0', said)

@@ -120,11 +120,13 @@ class Maker:
 
 def _recorded(settings: Mapping[str, Any]) -> Raw:
     """A long setting may hold a secret or a whole tool, so only its digest is recorded."""
-    short = {}
+    short: dict[str, Any] = {}
     for name, value in settings.items():
         text = as_text(value)
         if len(text) > _LONGEST_SETTING:
             short[name] = _short_digest(text)
+        elif isinstance(value, float) and value.is_integer():
+            short[name] = int(value)  # A temperature of 0.0 is the same setting as one of 0.
         elif value is not None:
             short[name] = value
     data = msgspec.json.encode(short, enc_hook=str, order="sorted")
