@@ -18,7 +18,7 @@ from ._job import complete, open_job
 from ._options import add_arguments
 from ._progress import Progress
 from ._provider_batch import cancel_batches, reporting_batches, with_provider_batch
-from ._runner import Runner
+from ._runner import Runner, imports_frozen
 
 __all__ = ["add_arguments", "main"]
 
@@ -49,7 +49,7 @@ def _run(args: argparse.Namespace, job: Job, options: EngineOptions) -> int:
     with closing(Progress(job)) as progress:
         runner, stopped = Runner(job, progress), None
         try:
-            with runner.catching_signals():
+            with runner.catching_signals(), imports_frozen():
                 if job.remaining:
                     run_on(args.loop, runner.run, options)
         except CapReachedError as error:

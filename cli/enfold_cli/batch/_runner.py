@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import signal
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,19 @@ from enfold.batch import Batch
 from enfold.batch.jobs import EngineOptions, Job, JobBatch
 
 from ._progress import Progress
+
+
+@contextmanager
+def imports_frozen() -> Iterator[None]:
+    """Spare the garbage collector all that exists now, such as pyarrow and the price list.
+
+    Walking through those again and again takes a tenth of the time of a job with quick rows.
+    """
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 class Runner(Struct):

@@ -19,7 +19,7 @@ from .._provider_batches import batch_model_of
 from ._job import Job
 
 _UNWRITTEN = 4096  # No row starts while more results than this wait for the disk.
-_GATHER = 0.01  # seconds between writes, since each costs a trip to a thread
+_GATHER = 0.03  # seconds between writes, since each costs a trip to a thread
 
 
 class JobBatch(Batch[OutputT]):
