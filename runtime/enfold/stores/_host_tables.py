@@ -8,14 +8,15 @@ from . import _holders
 from ._database import Database
 from ._mail import HOST_ID_LENGTH, Host, News, Notice, Query, Ready
 from ._mail_tables import OUTCOME, in_groups
+from ._migrations import OPEN_BY_AGENT
 from ._tables import decode_id
 
 _EXPIRED_AT_ONCE = 2000
 _HOSTS = "SELECT id, agent, signature, leaving, holder, expires - {now} FROM enfold_hosts"
 _HELD_BY = f"substr(token, 1, {HOST_ID_LENGTH})"
 _LEASES_OF = (
-    f"SELECT key FROM enfold_threads WHERE {_HELD_BY} = ? AND id IN "
-    "(SELECT thread FROM enfold_mail WHERE agent = ? AND expires = 0 AND due <= {now})"
+    f"SELECT DISTINCT thread FROM enfold_mail WHERE agent = ? AND {OPEN_BY_AGENT} "
+    f"AND due <= {{now}} AND (SELECT {_HELD_BY} FROM enfold_threads t WHERE t.id = thread) = ?"
 )
 _MAY_TAKE = (
     "stop <> '' OR keeper NOT IN "
@@ -26,7 +27,7 @@ _READY = f"""SELECT * FROM (
         count(CASE WHEN {_MAY_TAKE} THEN 1 END) AS mine, max(length(stop)) AS stopped,
         CASE WHEN coalesce(max(t.expires), 0) <= {{now}} THEN 1 ELSE 0 END AS free
     FROM enfold_mail m LEFT JOIN enfold_threads t ON t.id = thread
-    WHERE agent = ? AND m.expires = 0 AND due <= {{now}}
+    WHERE agent = ? AND m.{OPEN_BY_AGENT} AND due <= {{now}}
         AND (coalesce(status, '') <> 'paused' OR passes = 1 OR state = 'running')
     GROUP BY thread
 ) threads WHERE free * mine >= ? ORDER BY oldest LIMIT ?"""
@@ -60,16 +61,18 @@ def leave(db: Database, host_id: str, agent: str) -> None:
     A frozen host may have rows locked. Waiting for them would cost this host its own heartbeat, so
     the dead one stays listed, and a later beat does the rest.
     """
-    if db.execute("SELECT 1 FROM enfold_hosts WHERE id = ? {unlocked}", (host_id,)).fetchone():
-        db.execute(
-            "UPDATE enfold_threads SET token = 'revoked', expires = 0 "
-            f"WHERE key IN ({_LEASES_OF} {{unlocked}})",
-            (host_id, agent),
-        )
-        db.execute(
-            f"DELETE FROM enfold_hosts WHERE id = ? AND NOT EXISTS ({_LEASES_OF})",
-            (host_id, host_id, agent),
-        )
+    if not db.execute("SELECT 1 FROM enfold_hosts WHERE id = ? {unlocked}", (host_id,)).fetchone():
+        return
+    threads = [thread for (thread,) in db.execute(_LEASES_OF, (agent, host_id)).fetchall()]
+    revoked = 0
+    for some, marks in in_groups(threads):
+        revoked += db.execute(
+            "UPDATE enfold_threads SET token = 'revoked', expires = 0 WHERE key IN (SELECT key "
+            f"FROM enfold_threads WHERE id IN ({marks}) AND {_HELD_BY} = ? {{unlocked}})",
+            (*some, host_id),
+        ).rowcount
+    if revoked == len(threads):
+        db.execute("DELETE FROM enfold_hosts WHERE id = ?", (host_id,))
 
 
 def poll(db: Database, query: Query) -> News:
@@ -92,7 +95,7 @@ def poll(db: Database, query: Query) -> News:
         urgent = db.execute(
             "SELECT m.id, thread, stop, watched - {now} FROM enfold_mail m "
             "JOIN enfold_threads t ON t.id = thread WHERE agent = ? AND urgent = 1 "
-            f"AND m.expires = 0 AND due <= {{now}} AND {_HELD_BY} = ? ORDER BY place",
+            f"AND m.{OPEN_BY_AGENT} AND due <= {{now}} AND {_HELD_BY} = ? ORDER BY place",
             (me.agent, me.id),
         )
         for id, thread, stop, watched_for in urgent.fetchall():

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from ._base import Lease, stale
-from ._database import Database, Steps, Undo
+from ._database import Database, Steps, T, Undo
 from ._mail import (
     CLAIMED_AT_ONCE,
     KEYED,
@@ -20,6 +20,7 @@ from ._mail import (
     refusal_of,
     withdrawn,
 )
+from ._migrations import OPEN_BY_AGENT
 from ._tables import ROWS_AT_ONCE, decode_id, encode_id
 
 BODY, OUTCOME = 0, 1  # numbers in enfold_contents; batches of events follow
@@ -35,7 +36,7 @@ _CLAIM = f"{_OPEN_ROW} WHERE thread = ? AND agent = ? AND {_DUE}"
 _LISTINGS = {
     "due": _DUE,
     "timers": "expires = 0 AND timer = 1 AND due > {now}",
-    "parked": "expires > 0 AND state = 'parked'",
+    "parked": "state = 'parked'",
 }
 
 
@@ -95,12 +96,31 @@ def get(db: Database, ids: Sequence[str]) -> Steps[list[MailRow]]:
 def find(
     db: Database, what: Listing, agent: str | None, thread_id: str | None, limit: int
 ) -> list[MailRow]:
-    where, values = _LISTINGS[what], list[object]()
-    for column, value in ("agent", agent), ("thread", thread_id and encode_id(thread_id)):
-        if value is not None:
-            where, values = f"{where} AND {column} = ?", [*values, value]
-    rows = db.execute(f"{_ANY_ROW} WHERE {where} ORDER BY place, id LIMIT ?", (*values, limit))
-    return [*map(_row, rows.fetchall())]
+    if thread_id is None and what != "parked":
+        # The index of open mail is by agent and time, so each agent's first are merged.
+        when = "due <= {now}" if what == "due" else "timer = 1 AND due > {now}"
+        first = f"{_ROW % 'place'} WHERE agent = ? AND {OPEN_BY_AGENT} AND {when}"
+        rows = [
+            row
+            for name in (_agents(db) if agent is None else [agent])
+            for row in db.execute(f"{first} ORDER BY due, place LIMIT ?", (name, limit)).fetchall()
+        ]
+        rows.sort(key=lambda row: (row[-1], row[0]))
+        return [_row((*row[:-1], None)) for row in rows[:limit]]
+    where, values = f"{_LISTINGS[what]} AND agent = coalesce(?, agent)", list[object]([agent])
+    if thread_id is not None:
+        where, values = f"{where} AND thread = ?", [agent, encode_id(thread_id)]
+    found = db.execute(f"{_ANY_ROW} WHERE {where} ORDER BY place, id LIMIT ?", (*values, limit))
+    return [*map(_row, found.fetchall())]
+
+
+def _agents(db: Database) -> Iterator[str]:
+    """Those with open mail. DISTINCT would read all of that mail."""
+    lowest = f"SELECT min(agent) FROM enfold_mail WHERE {OPEN_BY_AGENT}"
+    (agent,) = db.execute(lowest).fetchone()
+    while agent is not None:
+        yield agent
+        (agent,) = db.execute(f"{lowest} AND agent > ?", (agent,)).fetchone()
 
 
 def stop(
@@ -220,7 +240,7 @@ def _put(db: Database, id: str, number: int, data: bytes) -> None:
     db.execute("INSERT INTO enfold_contents VALUES (?, ?, ?)", (id, number, data))
 
 
-def in_groups(ids: Sequence[str]) -> Iterator[tuple[Sequence[str], str]]:
+def in_groups(ids: Sequence[T]) -> Iterator[tuple[Sequence[T], str]]:
     """Some of the ids at a time, with their placeholders."""
     for start in range(0, len(ids), ROWS_AT_ONCE):
         some = ids[start : start + ROWS_AT_ONCE]

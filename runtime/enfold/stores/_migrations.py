@@ -75,6 +75,10 @@ TALLIES = """CREATE TABLE enfold_tallies (
     sums {bytes} NOT NULL
 )"""
 
+# Only a statement that says "open" in these words can use the indexes of an agent's open mail. Else
+# a planner that last saw them empty would read them whole, to find one message or one thread.
+OPEN_BY_AGENT = "expires + 0 = 0"
+
 MIGRATIONS = {
     1: [THREADS, ENTRIES],
     2: [
@@ -84,10 +88,11 @@ MIGRATIONS = {
         "WHERE seq > 0",
         MAIL,
         "CREATE INDEX enfold_mail_thread ON enfold_mail (thread, expires, place)",
-        "CREATE INDEX enfold_mail_due ON enfold_mail (agent, due) WHERE expires = 0",
+        f"CREATE INDEX enfold_mail_due ON enfold_mail (agent, due) WHERE {OPEN_BY_AGENT}",
         "CREATE INDEX enfold_mail_urgent ON enfold_mail (agent, urgent, due) "
-        "WHERE expires = 0 AND urgent = 1",
+        f"WHERE {OPEN_BY_AGENT} AND urgent = 1",
         "CREATE INDEX enfold_mail_expires ON enfold_mail (expires) WHERE expires > 0",
+        "CREATE INDEX enfold_mail_parked ON enfold_mail (place) WHERE state = 'parked'",
         CONTENTS,
         HOSTS,
         TALLIES,

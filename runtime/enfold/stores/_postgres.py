@@ -28,6 +28,9 @@ _TRY_LOCKS = (
 )
 # The last two free the rows of a client that has frozen in mid-transaction, or stopped reading.
 _TIMEOUTS = "statement_timeout", "idle_in_transaction_session_timeout", "tcp_user_timeout"
+# Every statement is written for an index. Statistics cannot show how little of the mail is due, and
+# would have the planner read whole tables at each poll.
+_OFF = "enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"
 
 
 class PostgresStore(SQLStore):
@@ -132,9 +135,9 @@ class _Postgres(Database):
             **settings,
             "client_encoding": "UTF8",
         }
-        limits = "".join(f", set_config('{name}', '{milliseconds}', true)" for name in _TIMEOUTS)
-        self._configure = (
-            f"SELECT set_config('lock_timeout', ?, true), set_config('jit', 'off', true){limits}"
+        local = {**dict.fromkeys(_TIMEOUTS, milliseconds), **dict.fromkeys(_OFF, "off")}
+        self._configure = "SELECT set_config('lock_timeout', ?, true)" + "".join(
+            f", set_config('{name}', '{value}', true)" for name, value in local.items()
         )
         # A writer waits for no lock for long: it lets its own go, and tries again. So it cannot
         # stay in a deadlock, nor make its neighbours wait for a row that they do not need.
