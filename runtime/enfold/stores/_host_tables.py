@@ -18,9 +18,11 @@ _LEASES_OF = (
     f"SELECT DISTINCT thread FROM enfold_mail WHERE agent = ? AND {OPEN_BY_AGENT} "
     f"AND due <= {{now}} AND (SELECT {_HELD_BY} FROM enfold_threads t WHERE t.id = thread) = ?"
 )
+# With `id > ''` the hosts are read by their index. A scan, which PostgreSQL is told to avoid, would
+# get so high a cost that all plans for the rest of the statement looked alike.
 _MAY_TAKE = (
     "stop <> '' OR keeper NOT IN "
-    "(SELECT id FROM enfold_hosts WHERE id <> ? AND leaving = 0 AND expires > {now})"
+    "(SELECT id FROM enfold_hosts WHERE id > '' AND id <> ? AND leaving = 0 AND expires > {now})"
 )
 _READY = f"""SELECT * FROM (
     SELECT thread, count(*) AS size, min(place) AS oldest, max(place) AS newest,
