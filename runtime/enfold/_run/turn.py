@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from .._journal.format import Entry, Position, Saved
 from .._journal.journal import Journal
 from .._support.asyncio_backend import watch_native_cancels
 from .._support.connections import Connections
+from .._values.ids import random_hex
 from .._values.state import NOTHING
 from ..events import Interrupt
 from ..messages import NO_USAGE, Usage
@@ -65,7 +65,7 @@ class Turn:
 
     @property
     def id(self) -> str:
-        self._id = self._id or os.urandom(8).hex()
+        self._id = self._id or random_hex(8)
         return self._id
 
     @property

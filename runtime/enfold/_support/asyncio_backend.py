@@ -9,7 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from asyncio import Task
+    from asyncio import AbstractEventLoop, Event, Task
 
     from .asyncio_cancels import NativeCancels
 
@@ -22,6 +22,12 @@ def native_task() -> Task[Any] | None:
         return asyncio.current_task()  # type: ignore[no-any-return]
     except RuntimeError:  # no asyncio loop is running
         return None
+
+
+def native_event() -> tuple[Event, AbstractEventLoop] | None:
+    """A new event and its loop, at a fraction of the cost of anyio's. None on trio."""
+    task = native_task()
+    return None if task is None else (sys.modules["asyncio"].Event(), task.get_loop())
 
 
 def cancel_requests() -> int:

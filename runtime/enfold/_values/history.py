@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -12,6 +11,7 @@ from typing import TypeVar
 
 from ..errors import ThreadError
 from ..messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
+from .ids import random_hex
 
 M = TypeVar("M", bound=Message)
 
@@ -88,7 +88,7 @@ def with_distinct_ids(reply: AssistantMessage) -> AssistantMessage:
     taken = {""}
     calls = []
     for call in reply.tool_calls:
-        calls.append(call.replace(id=f"call_{os.urandom(8).hex()}") if call.id in taken else call)
+        calls.append(call.replace(id=f"call_{random_hex(8)}") if call.id in taken else call)
         taken.add(call.id)
     return reply.replace(tool_calls=tuple(calls))
 
@@ -109,7 +109,7 @@ def stamped(messages: Sequence[M], history: Sequence[Message], now: float | None
         if id in taken:
             id = created_at = None
         if id is None or message.id is None:
-            id, created_at = id or os.urandom(12).hex(), now if created_at is None else created_at
+            id, created_at = id or random_hex(12), now if created_at is None else created_at
             message = message.replace(id=id, created_at=created_at)  # type: ignore[assignment]
         elif created_at is None and not id.startswith(_DERIVED):
             message = message.replace(created_at=now)  # type: ignore[assignment]

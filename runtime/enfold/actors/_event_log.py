@@ -7,7 +7,6 @@ journal has. A reader whose place is in a summary gets what it has missed by cou
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 from itertools import dropwhile, groupby
@@ -17,6 +16,7 @@ from msgspec import Struct
 
 from .._support.channel import BUFFER
 from .._support.notifier import Notifier
+from .._values.ids import random_hex
 from ..events import (
     Event,
     Progress,
@@ -96,7 +96,7 @@ class EventLog:
     pacer: Place | None = None  # the place of the one reader, if any, for whom the turn waits
 
     def __init__(self, attempt: str = "") -> None:
-        self.attempt = attempt or os.urandom(4).hex()
+        self.attempt = attempt or random_hex(4)
         self.summary: list[Event] = []
         self.start = 0  # the number of the last event in the summary
         self.recent: list[Event] = []

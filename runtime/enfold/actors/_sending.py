@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hmac
-import os
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -25,6 +24,7 @@ from .._launch.runner import PreparedRun
 from .._run.plan import Plan
 from .._run.spec import RunSpec
 from .._run.tool_view import ToolRun
+from .._values.ids import random_hex
 from .._values.schema import plain
 from .._values.state import SPECIAL_KEYS
 from ..errors import StateError, ThreadBusyError
@@ -146,7 +146,7 @@ class Sender:
             digest = _digest("", draft.spec)[:length]
             row.id, row.keep = await self._id_in_tool(run, row, digest), A_DAY
         else:  # Ids that rise with the time keep the writes to an index close together.
-            row.id = f"m{time.time_ns() >> 20:x}{os.urandom(10).hex()}"
+            row.id = f"m{time.time_ns() >> 20:x}{random_hex(10)}"
 
     async def _id_in_tool(self, run: ToolRun, row: MailRow, digest: str) -> str:
         """The same when the tool runs again, unless the message that it sent before has failed."""

@@ -8,13 +8,13 @@ the newest one. A thread's first entry is a base.
 from __future__ import annotations
 
 import heapq
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 from msgspec import Struct, field
 
+from .._values.ids import random_hex
 from ..errors import StaleWriterError, StoreError
 
 Status = Literal["done", "paused", "unfinished", "cancelled"]
@@ -51,7 +51,7 @@ class Lease(Struct):
     thread_id: str
     epoch: str = ""
     seq: int = 0
-    token: str = field(default_factory=lambda: os.urandom(12).hex())
+    token: str = field(default_factory=lambda: random_hex(12))
     held: bool = False
     to_delete: bool = False
     taken_over: bool = False

@@ -72,11 +72,8 @@ class JobQueue:
         is_single = self._is_concurrent and not (job.names and job.kind == "write")
         return self._single if is_single else self._grouped
 
-    def add(self, job: Job) -> bool:
-        """Return whether an idle worker has to know. If not, one has been told of the group."""
-        line = self._line_for(job)
-        line.append(job)
-        return line is self._single or len(line) in (1, self.group)
+    def add(self, job: Job) -> None:
+        self._line_for(job).append(job)
 
     def add_first(self, job: Job) -> None:
         """It must not hold up the jobs behind it past their time."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import anyio
 import anyio.lowlevel
+
+from .._support.asyncio_backend import native_event
 
 
 class Signal:
@@ -17,14 +19,22 @@ class Signal:
     __slots__ = ("event", "loop")
 
     def __init__(self) -> None:
-        self.event = anyio.Event()
-        self.loop: Any = anyio.lowlevel.current_token().native_token
+        self.event: Any
+        self.loop: Any
+        self.event, self.loop = native_event() or (
+            anyio.Event(),
+            anyio.lowlevel.current_token().native_token,
+        )
+
+    def call_soon(self, function: Callable[[Any], None]) -> None:
+        """Call it with the loop, on the loop, after the tasks that are ready now."""
+        (getattr(self.loop, "call_soon", None) or self.loop.run_sync_soon)(function, self.loop)
 
     async def wait_to_end(self, seconds: float = math.inf) -> None:
         """Wait through any cancellation, `seconds` at most. A native one is raised afterwards."""
         cancelled = None
-        deadline = anyio.current_time() + seconds
-        while not self.event.is_set() and anyio.current_time() < deadline:
+        deadline = seconds if seconds == math.inf else anyio.current_time() + seconds
+        while not self.event.is_set() and (deadline == math.inf or anyio.current_time() < deadline):
             try:
                 # Shields the wait for a commit: the caller must learn whether it happened.
                 with anyio.CancelScope(deadline=deadline, shield=True):

@@ -172,7 +172,7 @@ class SQLStore(HasMailboxes, TallyRows):
             if workers.stalled:
                 await self._try_briefly(workers, job, done)
             else:
-                workers.submit(job)
+                workers.submit_soon(job, done)
                 await done.wait_to_end()
         finally:
             await self._leave()
@@ -252,7 +252,7 @@ class SQLStore(HasMailboxes, TallyRows):
             if workers.stalled and lease.token in workers.held:
                 await self._try_briefly(workers, job, done)
             else:
-                workers.submit(job)
+                workers.submit_soon(job, done)
                 await done.wait_to_end()
         finally:
             if job.committed:

@@ -17,6 +17,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from ..errors import StoreTimeoutError
 from . import _tables
@@ -50,6 +51,7 @@ class Workers:
         self._size, self._group, self._ttl, self._timeout = size, group, ttl, timeout
         self._changed = threading.Condition(threading.Lock())
         self._queue = JobQueue(group, is_concurrent=is_concurrent)
+        self._arriving: dict[Any, list[Job]] = {}  # by loop; each is touched by its loop only
         self._threads: list[threading.Thread] = []
         self._busy = self._ended = 0
         self._renew_at = time.monotonic() + ttl / 3
@@ -61,12 +63,30 @@ class Workers:
         """Whether a job timed out lately, and no write has got through since."""
         return time.monotonic() < self._stalled_until
 
-    def submit(self, job: Job) -> None:
+    def submit(self, *jobs: Job) -> None:
         with self._changed:
-            if not self._threads:
-                self._wake_one()  # first, so that nothing is queued if no thread can be started
-            if self._queue.add(job):
-                self._wake_one()
+            self._wake_one()  # first, so that nothing is queued if no thread can be started
+            for job in jobs:
+                self._queue.add(job)
+
+    def submit_soon(self, job: Job, done: Signal) -> None:
+        """Submit it together with those of the loop's other ready tasks. It cannot be withdrawn.
+
+        A worker that woke for the first would commit it alone, and vie with the loop for the GIL.
+        """
+        if not self._threads:
+            self.submit(job)
+        elif (jobs := self._arriving.get(done.loop)) is not None:
+            jobs.append(job)
+        else:
+            self._arriving[done.loop] = [job]
+            done.call_soon(self._submit_arrivals)
+
+    def _submit_arrivals(self, loop: Any) -> None:
+        jobs, now = self._arriving.pop(loop), time.monotonic()
+        for job in jobs:
+            job.queued_at = now  # A blocked loop is not a silent database.
+        self.submit(*jobs)
 
     def _wake_one(self) -> None:
         if self._busy == len(self._threads) < self._size and not self._closed:
