@@ -104,6 +104,7 @@ async def test_a_read_can_be_cancelled_behind_a_blocked_write(path):
         with transaction(path):
             group.start_soon(take, store)
             await anyio.wait_all_tasks_blocked()
+            await anyio.sleep(0.01)  # the write goes to the worker in the loop's next pass
             with anyio.move_on_after(0.01) as scope:
                 await store.threads()
     assert scope.cancelled_caught
