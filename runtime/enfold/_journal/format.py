@@ -122,6 +122,7 @@ class Entry(Struct, omit_defaults=True):
     settled: list[Answer] = []
     timer: str = ""
     children: list[ChildEntry] = []
+    kept: list[str] = []  # keys of the state that `run.keep` has set, and that no rewind undoes
 
     @property
     def moves_on(self) -> bool:
@@ -182,7 +183,7 @@ class Saved:
 
     __slots__ = (
         "_seed", "_unnamed", "agent", "answers", "at", "calls", "cancelled", "children", "format",
-        "messages", "parts", "settled", "size", "state", "timer", "usage",
+        "kept", "messages", "parts", "settled", "size", "state", "timer", "usage",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -202,6 +203,7 @@ class Saved:
         self.cancelled = False
         self.settled: dict[str, Answer] = {}  # by the id of the question, in the order given
         self.timer = ""
+        self.kept: tuple[str, ...] = ()
         self.parts: dict[str, int] = {}  # the number of the entry that keeps each large part
         self._seed, self._unnamed = "", 0
 
@@ -246,6 +248,8 @@ class Saved:
         for child in entry.children:
             self._child(child.call, child.key).apply(child.entry, 0)
         self.answers.update(entry.answers)
+        if entry.kept:
+            self.kept += tuple(entry.kept)
         for answer in entry.settled:
             self.settled[answer.question.id] = answer
         if entry.timer or (self.timer and entry.moves_on):
@@ -312,6 +316,7 @@ class Saved:
             cancelled=self.cancelled or None,
             settled=[*self.settled.values()],
             timer=self.timer,
+            kept=[*self.kept],
             children=[
                 ChildEntry(position, key, child.base())
                 for position, children in self.children.items()

@@ -223,6 +223,7 @@ class Journal:
             await self.write_base(self.saved.status())
         if kept := self._kept:
             self.saved.note_state(entry, kept)
+            entry.kept += [key for key in kept if key not in self.saved.kept]
         if self.agent is not None and self.agent != self.saved.agent:
             entry.agent = self.agent
         try:

@@ -10,7 +10,7 @@ from msgspec import structs
 from .._values.history import OUTCOME_UNKNOWN, error_result, open_calls, repaired, stamped
 from ..errors import ThreadError
 from ..messages import Message, ToolCall, ToolMessage
-from .format import UNTOUCHED, CallRecord, Entry, Position, Saved, Step, decode
+from .format import FORMAT, UNTOUCHED, CallRecord, Entry, Position, Saved, Step, decode
 
 
 class Timeline:
@@ -116,9 +116,11 @@ class Timeline:
         for number, (entry, size) in enumerate(self._entries):
             messages, state, at = saved.messages, dict(saved.state), saved.at
             has_updates = any(record.updates for record in saved.calls.values())
+            had_no_ids = saved.format < FORMAT
             added = saved.apply(entry, size)
-            if entry.format and number:  # It repeats what the entries before it add up to.
-                self._rename(messages, saved.messages)
+            if entry.format and number:  # It repeats messages of the entries before it.
+                if had_no_ids:
+                    self._rename(messages, saved.messages)
                 added = []
             self._originals += added
             if number == 0 and entry.past:
@@ -178,7 +180,10 @@ class Timeline:
     def _add_step(self, old: dict[str, bytes], new: dict[str, bytes]) -> None:
         if new != old:
             saved, change = Saved(), Entry()
-            saved.state = old
+            if old.keys() <= new.keys():
+                saved.state = old
+            else:  # Only a rewind removes keys, and only a base can say so.
+                change.format = FORMAT
             saved.note_state(change, new)
             self._steps.append(Step(change))
 
