@@ -58,6 +58,17 @@ def slow(session):
     pytest(session, "-m", "slow and not real_model")
 
 
+@nox.session
+def front_ends(session):
+    """Run the npm clients of the AI SDK and of AG-UI, and the React example in Chromium."""
+    quietly = "--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"
+    for folder in "tests/serve/npm", "examples/react_chat":
+        with session.chdir(folder):
+            session.run("npm", "install", *quietly, external=True)
+    session.run("npm", "--prefix", "examples/react_chat", "run", "build", external=True)
+    pytest(session, "-m", "npm", "tests/serve")
+
+
 @nox.session(python="3.13")
 @nox.parametrize("loop", ["plain", "uvloop", "eager"])
 def variants(session, loop):

@@ -119,7 +119,7 @@ def test_the_routes_shown_exist(pages):
     app = create_app(Agent(ScriptedModel([])), allow=["list_threads"], approver=lambda: "boss")
     paths = app.openapi()["paths"]
     served = {(method.upper(), shape(path)) for path in paths for method in paths[path]}
-    found = shown(pages, r"^(GET|POST|DELETE) (/[\w/{}]*)")
+    found = shown(pages, r"^(GET|POST|PATCH|DELETE) (/[\w/{}-]*)")
     assert {(method, shape(path)) for method, path in found} <= served
 
 

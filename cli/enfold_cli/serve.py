@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["system_messages", "tool_calls", "image_urls", "state", "context", "edits"],
         help="let clients send these too (repeatable)",
     )
+    add("--client-tools", action="store_true", help="let front ends declare and run tools")
     repeated: dict[str, Any] = {"action": "append", "default": []}
     add("--allow-host", metavar="NAME", help="a Host to answer to, behind a proxy", **repeated)
     add("--allow-origin", metavar="URL", help="a web page's origin that may call", **repeated)
@@ -105,10 +106,10 @@ def _load(args: argparse.Namespace) -> Any:
         raise UsageError("--model is for the demo agent. Your own agent names its model.")
     served = load_object(args.target) if args.target else _demo(args.model or "local")
     if not isinstance(served, Agent):
-        if args.store or args.context_factory:
+        if args.store or args.context_factory or args.client_tools:
             raise UsageError(
-                "--store and --context-factory are for an Agent. Actors bring their own, and a "
-                "function has no threads."
+                "--store, --context-factory and --client-tools are for an Agent. Actors bring "
+                "their own, and a function has no threads."
             )
         return served
     factory = load_object(args.context_factory) if args.context_factory else None
@@ -116,6 +117,10 @@ def _load(args: argparse.Namespace) -> Any:
         raise UsageError(f"{args.context_factory} is no function, so it cannot make a context.")
     if args.store:
         served = served.replace(store=open_store(args.store))
+    if args.client_tools:
+        from enfold.serve import ClientTools
+
+        served = served.replace(middleware=[*served.middleware, ClientTools()])
     return Actors(
         served if args.no_playground else _profiled(served),
         on_full="reject",

@@ -67,8 +67,12 @@ def test_refusals(connect, agent):
     client = connect(agent)
     with pytest.raises(openai.UnprocessableEntityError, match="--allow system_messages"):
         client.chat.completions.create(model="m", messages=[{"role": "system", "content": "x"}])
-    with pytest.raises(openai.UnprocessableEntityError, match="its own tools"):
-        chat(client, "x", tools=[{"type": "function", "function": {"name": "f"}}])
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    for choice in "required", tools[0]:
+        with pytest.raises(openai.UnprocessableEntityError, match="its own tools"):
+            chat(client, "x", tools=tools, tool_choice=choice)
+    for extra in {}, {"tool_choice": "auto"}:
+        assert chat(client, "x", tools=tools, **extra).choices[0].message.content == "1: x"
 
 
 def test_the_key_is_the_token(connect, agent):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from enfold.serve import create_app
+from enfold.serve import ClientTools, create_app
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance"
 EVERYTHING = [
@@ -28,7 +28,10 @@ async def repeat(words: list[str], times: int = 1) -> dict[str, int]:
 @pytest.mark.parametrize("served", ["agent", "lenient agent", "function"])
 def test_generated_requests(serve, agent, served, tmp_path, caplog):
     allow = EVERYTHING if served == "lenient agent" else []
-    client = serve(create_app(repeat if served == "function" else agent, allow=allow), "")
+    options = {"allow": allow}
+    if served == "lenient agent":
+        agent, options["approver"] = agent.with_middleware(ClientTools()), lambda: "boss"
+    client = serve(create_app(repeat if served == "function" else agent, **options), "")
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{client.base_url}/openapi.json"]
     command += ["--checks", f"{CHECKS},response_schema_conformance", "--seed", "1"]
     command += ["--max-examples", "25", "--phases", "examples,coverage,fuzzing", "--no-color"]

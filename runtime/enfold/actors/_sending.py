@@ -140,7 +140,7 @@ class Sender:
         # Trying every phone number must not find the one that a guard has removed.
         length = 4 if is_guarded else 32
         if draft.key is not None:
-            row.id, row.keep = _keyed_id(row, draft.key), A_DAY
+            row.id, row.keep = keyed_id(row, draft.key), A_DAY
             row.digest = _digest(draft.key, draft.spec)[:length]
         elif isinstance(run, ToolRun):
             digest = _digest("", draft.spec)[:length]
@@ -154,7 +154,7 @@ class Sender:
         while True:
             sent[run.attempts, row.thread_id, digest] += 1
             count = sent[run.attempts, row.thread_id, digest]
-            id = _keyed_id(row, f"\0{run.idempotency_key}/{digest}/{count}")
+            id = keyed_id(row, f"\0{run.idempotency_key}/{digest}/{count}")
             earlier = await self._replica.mailboxes.get([id])
             if not (earlier and earlier[0].outcome and decode_outcome(earlier[0].outcome).error):
                 return id
@@ -252,7 +252,7 @@ def _encoded(body: Body) -> bytes:
         ) from None
 
 
-def _keyed_id(row: MailRow, key: str) -> str:
+def keyed_id(row: MailRow, key: str) -> str:
     name = f"{row.agent}\0{row.thread_id}\0{key}".encode(errors="surrogatepass")
     return KEYED + sha256(name).hexdigest()[:32]
 

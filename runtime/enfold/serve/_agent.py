@@ -24,6 +24,7 @@ from ..messages import Message, SystemMessage
 from ..threads import Thread
 from ._admission import Admission
 from ._approvals import check_decisions, offered
+from ._client_tools import is_for_client
 from ._errors import Refusal
 from ._hosting import actors_for
 from ._incoming import input_schema, read_input
@@ -44,6 +45,7 @@ class RunRequest(Struct):
     messages: list[Message] | None = None
     state: Mapping[str, Any] | None = None
     answers: Mapping[str, Any] | None = None
+    discard_pause: bool = False
     by: str | None = None  # who gives the answers
     idempotency_key: str | None = None
     turn: str | None = None  # the id of its receipt, once that is known
@@ -54,7 +56,9 @@ class RunRequest(Struct):
 
     def options(self) -> dict[str, Any]:
         options = {"context": self.context, "key": self.idempotency_key}
-        return options | ({"by": self.by} if self.messages is None else {"state": self.state})
+        if self.messages is None:
+            return options | {"by": self.by}
+        return options | {"state": self.state, "discard_pause": self.discard_pause}
 
 
 def prefix_of(caller: Caller) -> str:
@@ -80,7 +84,7 @@ class AgentTarget(Target[RunRequest]):
     def __init__(
         self, actors: Actors[Any], policy: Policy, admission: Admission, *, has_approver: bool
     ) -> None:
-        self._actors, self.agent, self._has_approver = actors, actors.agent, has_approver
+        self._actors, self.agent, self.has_approver = actors, actors.agent, has_approver
         self.policy, self.admission = policy, admission
         self.followers = Admission(policy.limits.max_runs)  # the requests that only read a turn
         self.retries = Retries(self.agent.threads)
@@ -116,7 +120,7 @@ class AgentTarget(Target[RunRequest]):
         key = None if thread_id is None else key_of(caller, thread_id)
         if key is None and idempotency_key is not None:
             raise Refusal(422, "An Idempotency-Key is kept with a thread. Give a thread id.")
-        if self._has_approver and prefix_of(caller).startswith("#"):
+        if self.has_approver and prefix_of(caller).startswith("#"):
             raise Refusal(403, "The caller's id is too long for an approver to act in its name.")
         request = RunRequest(self._actors, thread_id, key, caller.context, messages)
         request.idempotency_key, request.by = idempotency_key, caller.identity
@@ -136,7 +140,7 @@ class AgentTarget(Target[RunRequest]):
         return request
 
     def needs_approver(self, question: Interrupt) -> bool:
-        return self._has_approver
+        return self.has_approver and not is_for_client(question)
 
     def take_answers(
         self,

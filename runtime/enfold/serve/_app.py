@@ -16,7 +16,9 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from ..actors import Actors, Mail
 from ..agent import Agent
 from ._admission import Admission
+from ._ag_ui import AGUIRoutes
 from ._agent import AgentTarget
+from ._ai_sdk import AISDKRoutes
 from ._approvers import ApproverRoutes
 from ._function import FunctionTarget
 from ._gate import Gate, gate_schema
@@ -93,6 +95,8 @@ def add_routes(
         ThreadRoutes(target).add_to(routes)
         MailRoutes(target).add_to(routes)
         OpenAIRoutes(target).add_to(routes)
+        AISDKRoutes(target).add_to(routes)
+        AGUIRoutes(target).add_to(routes)
         if approver is not None:
             theirs = Routes(router, path, gate, dependencies, approver, None, target.is_open)
             ApproverRoutes(target, has_owners=identity is not None).add_to(theirs)

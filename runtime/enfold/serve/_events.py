@@ -48,7 +48,7 @@ class EventResponse(SSEResponse):
 async def _write_events(stream: Stream, write: Write) -> None:
     async with stream as events:
         async for event in events:
-            data = _fields(event, list)
+            data = event_fields(event)
             await write(frame(data["type"], data))
     await write(frame("end", {"type": "end", "output": answer(events.result, None, list)}))
 
@@ -63,7 +63,7 @@ async def write_turn(
             is_accepted = True
             await write(frame("turn", {"type": "turn", "id": events.turn}, events.cursor))
             async for event in events:
-                data = _fields(event, offer)
+                data = event_fields(event, offer)
                 await write(frame(data["type"], data, events.cursor))
     except Exception as error:
         # The turn may go on in another replica, so the client keeps its place.
@@ -75,7 +75,7 @@ async def write_turn(
         await write(frame("end", {"type": "end", "output": end}, OVER))
 
 
-def _fields(event: Event, offer: Offer) -> dict[str, Any]:
+def event_fields(event: Event, offer: Offer = list) -> dict[str, Any]:
     match event:
         case Reply(reply):
             return {"type": "reply", "message": message(reply)}
@@ -86,7 +86,7 @@ def _fields(event: Event, offer: Offer) -> dict[str, Any]:
         case Paused(interrupts):
             return {"type": "paused", "interrupts": offer(interrupts)}
         case SubagentEvent(path, inner):
-            return {"type": "subagent", "path": path, "event": _fields(inner, offer)}
+            return {"type": "subagent", "path": path, "event": event_fields(inner, offer)}
         case Progress(data):
             return {"type": "progress", "data": progress_data(data)}
     fields: dict[str, Any] = msgspec.to_builtins(event)

@@ -41,14 +41,14 @@ class StreamOptions(Struct):
 
 
 class ChatRequest(Struct):
-    """Other fields, such as `temperature`, are ignored: the agent has its own settings."""
+    """Other fields, such as `temperature` and `tools`, are ignored: the agent has its own."""
 
     messages: Annotated[list[IncomingMessage], Meta(min_length=1)]
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Literal[1] | None = None
-    tools: list[Any] | None = None
+    tool_choice: str | dict[str, Any] | None = None
 
 
 class ChatMessage(Struct, tag_field="role", tag="assistant"):
@@ -155,8 +155,8 @@ class OpenAIRoutes:
         """
         target = self._target
         body = await target.policy.read(caller.request, ChatRequest)
-        if body.tools:
-            raise Refusal(422, "The agent calls its own tools. Send the request without `tools`.")
+        if _demands_tool(body.tool_choice):
+            raise Refusal(422, "The agent calls only its own tools. Leave out `tool_choice`.")
         messages = read_messages(body.messages, target.policy)
         if x_thread_id is not None:
             replies = [n for n, one in enumerate(messages) if isinstance(one, AssistantMessage)]
@@ -215,6 +215,13 @@ class OpenAIRoutes:
         if with_usage:
             await write(frame(None, {**head, "choices": [], "usage": _usage(result.usage)}))
         await write(b"data: [DONE]\n\n")
+
+
+def _demands_tool(choice: str | dict[str, Any] | None) -> bool:
+    match choice:
+        case None | "auto" | "none" | {"allowed_tools": {"mode": "auto"}}:
+            return False
+    return True
 
 
 def _own(end: Answer[Any]) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from .._journal.mail import notes_of
+from .._journal.mail import decode_outcome, notes_of
+from ..actors._sending import keyed_id
 from ..agent import Agent
 from ..stores._mail import MailRow
 from ..stores._mailboxes import mailboxes_of
@@ -30,6 +31,18 @@ async def find_message(agent: Agent[Any], key: str, id: str) -> MailRow | None:
     async with agent.store:
         rows = await mailboxes_of(agent.store).get([id])
     return next((row for row in rows if (row.thread_id, row.agent) == (key, agent.name)), None)
+
+
+async def find_keyed(agent: Agent[Any], key: str, idempotency_key: str) -> MailRow | None:
+    return await find_message(agent, key, keyed_id(MailRow("", key, agent.name), idempotency_key))
+
+
+async def ended_turn(agent: Agent[Any], key: str, id: str) -> Turn | None:
+    """A turn that has ended, as it was while it ran."""
+    row = await find_message(agent, key, id)
+    if row is None or not row.outcome:
+        return None
+    return Turn(id, "running", notes_of(row).since or decode_outcome(row.outcome).since or None)
 
 
 async def thread_and_turn(agent: Agent[Any], key: str) -> tuple[Thread | None, Turn | None]:
