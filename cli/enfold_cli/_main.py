@@ -24,7 +24,7 @@ COMMANDS = {
     "run": "send one prompt to an agent of yours",
     "chat": "talk to an agent in the terminal",
     "threads": "look into and manage stored threads",
-    "batch": "run an agent over a file of prompts",
+    "batch": "run an agent over a table's rows or a folder's files",
     "serve": "serve an agent over HTTP",
     "bench": "measure what each hook of an agent costs",
 }
