@@ -46,6 +46,9 @@ class Database(ABC):
     lane: object = None
     """Statements that are executed in different lanes may change places, up to a `flush`."""
 
+    known: dict[bytes, Any]
+    """What the open transaction's jobs have read or written under a name that it has locked."""
+
     is_in_doubt = False
     """Whether a commit of writes has been sent. If that fails, it may still have been made."""
 

@@ -140,8 +140,11 @@ class Connection:
             self._pq.send_prepare(b"", text)
             self._receive([None])
             for statement in equal:
+                started = time.monotonic()
                 self._pq.send_query_prepared(b"", statement.values, statement.formats, _BINARY)
                 self._receive([statement])
+                # On a slow link, large entries must not use up each other's time.
+                self.deadline += time.monotonic() - started
 
     def _receive(self, expected: list[Statement | None]) -> None:
         failure = None

@@ -101,15 +101,20 @@ def read(db: Database, id: bytes) -> TallyRow:
 
 
 def add(db: Database, id: bytes, ends: float | None, addition: Addition) -> Steps[bool]:
-    found = (yield db.execute(_READ, (id,))).fetchone()
-    if (row := _decode(found).after(addition)) is None:
+    """Many runs add to one tally, so it is read once for all those in a transaction."""
+    is_new = False
+    if id not in db.known:
+        found = (yield db.execute(_READ, (id,))).fetchone()
+        db.known[id], is_new = _decode(found), found is None
+    if (row := db.known[id].after(addition)) is None:
         return False
+    db.known[id] = row
     db.execute(
         "INSERT INTO enfold_tallies VALUES (?, ?, ?) "
         "ON CONFLICT (id) DO UPDATE SET sums = excluded.sums",
         (id, ends and round((ends + _GRACE) * 1000), msgspec.json.encode(row)),
     )
-    if found is None:
+    if is_new:
         db.execute(
             "DELETE FROM enfold_tallies WHERE id IN (SELECT id FROM enfold_tallies "
             f"WHERE expires < {{now}} AND id <> ? ORDER BY expires LIMIT {_SWEPT_AT_ONCE} "

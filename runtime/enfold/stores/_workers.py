@@ -200,7 +200,7 @@ class Workers:
         except Exception as error:
             db.close()
             return self._fail(db, jobs, error, earliest)
-        again = []
+        again, db.known = [], {}
         if busy:
             again = self._postpone([job for job in jobs if not busy.isdisjoint(job.names)])
             jobs = [job for job in jobs if busy.isdisjoint(job.names)]
