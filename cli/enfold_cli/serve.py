@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from enfold import Agent
 from enfold.actors import Actors
-from enfold.stores import open_store
+from enfold.stores import MemoryStore, open_store
 
 from ._errors import UsageError
 from ._loading import TARGET_HELP, load_object
@@ -125,6 +125,7 @@ def _load(args: argparse.Namespace) -> Any:
         served if args.no_playground else _profiled(served),
         on_full="reject",
         max_running=args.max_runs,
+        max_pending=max(args.max_runs, 0 if isinstance(served.store, MemoryStore) else 10_000),
         shutdown_timeout=args.drain,
         context_factory=factory,
     )

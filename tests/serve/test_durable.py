@@ -2,15 +2,17 @@
 
 import json
 import threading
+from contextlib import asynccontextmanager
 
 import anyio
+import httpx
 import pytest
 from fastapi import FastAPI, Header
 from fastapi.testclient import TestClient
 
 from enfold import Agent, AssistantMessage, Run, ToolCall, tool
 from enfold.actors import Actors
-from enfold.serve import add_routes
+from enfold.serve import Limits, add_routes
 from enfold.stores import SQLiteStore
 from enfold.testing import FunctionModel, ScriptedModel
 
@@ -238,3 +240,46 @@ def test_the_list_has_titles_recent_threads_and_incomplete_ones(serve):
         assert [
             one["id"] for one in client.get(f"/threads?status={status}").json()["threads"]
         ] == ids
+
+
+def test_mail_in_memory_counts_as_runs_though_no_client_waits(serve):
+    model = Halting()
+    client = serve(model.agent(), limits=Limits(max_runs=2))
+    statuses = [client.post(f"/threads/{id}/messages", json=LATER).status_code for id in "abc"]
+    model.free.set()
+    assert statuses == [202, 202, 429]
+
+
+@pytest.mark.parametrize("has_factory", [True, False])
+@pytest.mark.anyio
+async def test_a_turn_is_taken_over_only_with_its_context(tmp_path, has_factory, caplog):
+    async def account(x_user: str = Header("a")):
+        return {"account": x_user}
+
+    @asynccontextmanager
+    async def replica():
+        factory = (lambda mail: {"account": mail.caller}) if has_factory else None
+        app, agent = FastAPI(), model.agent(SQLiteStore(tmp_path / "db"))
+        add_routes(app, agent, identity=user, context=account, context_factory=factory)
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+        async with app.router.lifespan_context(app), client:
+            yield client
+
+    async def send_and_hang():
+        async with replica() as client:
+            await client.post("/threads/t/messages", json={"input": "x"})
+
+    model = Halting()
+    async with anyio.create_task_group() as group:
+        group.start_soon(send_and_hang)
+        while not model.calls:
+            await anyio.sleep(0.005)
+        group.cancel_scope.cancel()
+    model.free.set()
+    async with replica() as client:
+        if not has_factory:
+            while "no context_factory" not in caplog.text:
+                await anyio.sleep(0.005)
+            assert model.calls == 1
+            assert (await client.post("/threads/t/resume")).json()["content"] == "one two"
+    assert model.contexts == [{"account": "a"}]

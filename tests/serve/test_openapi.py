@@ -30,7 +30,8 @@ def test_generated_requests(serve, agent, served, tmp_path, caplog):
     allow = EVERYTHING if served == "lenient agent" else []
     options = {"allow": allow}
     if served == "lenient agent":
-        agent, options["approver"] = agent.with_middleware(ClientTools()), lambda: "boss"
+        agent = agent.with_middleware(ClientTools())
+        options |= {"approver": lambda: "boss", "context_factory": lambda mail: None}
     client = serve(create_app(repeat if served == "function" else agent, **options), "")
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{client.base_url}/openapi.json"]
     command += ["--checks", f"{CHECKS},response_schema_conformance", "--seed", "1"]

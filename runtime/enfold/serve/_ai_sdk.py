@@ -15,7 +15,8 @@ from .._values.typed_json import json_schema
 from ..events import Interrupt
 from ..threads import Thread
 from ._agent import AgentTarget, RunRequest, key_of
-from ._ai_sdk_chunks import Chunks, Part, reply_id, ui_messages
+from ._ai_sdk_chunks import Chunks
+from ._ai_sdk_messages import Part, reply_id, ui_messages
 from ._chats import (
     Stream,
     attachment,

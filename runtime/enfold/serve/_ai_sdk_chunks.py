@@ -1,16 +1,12 @@
-"""A turn's events as the chunks of the AI SDK's UI message stream, and a thread as its messages."""
+"""A turn's events as the chunks of the AI SDK's UI message stream."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from itertools import count
 from typing import Any
 
-import msgspec
-
 from .._api.requests import RunResult
-from .._values.files import data_url
 from ..events import (
     Event,
     Interrupt,
@@ -23,21 +19,15 @@ from ..events import (
     ToolEnd,
     Withdrawn,
 )
-from ..messages import AssistantMessage, Image, Message, ToolCall, ToolMessage, UserMessage
+from ..messages import Message, ToolCall
 from ._agent import AgentTarget
-from ._chats import Items, Translator, as_events, call_of
+from ._ai_sdk_messages import ASIDE, ON_SERVER, WAITING, Part, asked_calls, file_parts, tool_outcome
+from ._chats import Items, Translator, as_events
 from ._client_tools import is_for_client
 from ._errors import Refusal
 from ._events import event_fields, progress_data
 from ._outgoing import WITHDRAWN, tokens
 
-Part = dict[str, Any]
-
-# Without `providerExecuted`, the client takes a call for one that it has to run itself.
-_ON_SERVER = {"providerExecuted": True}
-_ASIDE = "question-"  # starts the id of a tool part that stands for a subagent's call
-# The client sends its approvals only once each other call of the step has an output.
-_WAITING = "This call waits for an answer."
 _FINISH_REASONS = {
     None: "stop",
     "length": "length",
@@ -75,9 +65,9 @@ class Chunks(Translator):
             id = part["toolCallId"]
             self._calls[id] = part["type"].removeprefix("tool-")
             if part.get("state") in ("output-available", "output-error", "output-denied"):
-                if not part.get("preliminary") and part.get("output") != _WAITING:
+                if not part.get("preliminary") and part.get("output") != WAITING:
                     self._ended.add(id)
-            elif id.startswith(_ASIDE):
+            elif id.startswith(ASIDE):
                 approved = (part.get("approval") or {}).get("approved")
                 if approved is not None:
                     kind = "tool-output-available" if approved else "tool-output-denied"
@@ -102,7 +92,7 @@ class Chunks(Translator):
                 if id not in self._streamed:
                     self._streamed[id] = name
                     yield from self._close_text()
-                    start = {"toolCallId": id, "toolName": name, **_ON_SERVER}
+                    start = {"toolCallId": id, "toolName": name, **ON_SERVER}
                     yield {"type": "tool-input-start", **start}
                 yield {"type": "tool-input-delta", "toolCallId": id, "inputTextDelta": text}
             case Withdrawn() if self._has_deltas:
@@ -120,10 +110,10 @@ class Chunks(Translator):
                 if call.id not in self._calls:
                     yield _input(call)
                 self._ended.add(call.id)
-                state, fields = _outcome(result, self._denied)
+                state, fields = tool_outcome(result, self._denied)
                 fields.pop("approval", None)
                 yield {"type": f"tool-{state}", "toolCallId": call.id, **fields}
-                yield from _files(result)
+                yield from file_parts(result)
             case Progress(data):
                 yield {"type": "data-progress", "data": progress_data(data), "transient": True}
             case SubagentEvent(path, inner):
@@ -164,7 +154,7 @@ class Chunks(Translator):
 
     def _drop_streamed(self) -> Items:
         for id, name in self._streamed.items():
-            call = {"toolCallId": id, "toolName": name, "input": {}, **_ON_SERVER}
+            call = {"toolCallId": id, "toolName": name, "input": {}, **ON_SERVER}
             yield {"type": "tool-input-error", **call, "errorText": "The call was withdrawn."}
         self._streamed = {}
 
@@ -176,7 +166,7 @@ class Chunks(Translator):
             for question, call in asked_calls(self._target, result.interrupts, open):
                 yield from _ask(question, call)
             for id in open:
-                yield {"type": "tool-output-available", "toolCallId": id, "output": _WAITING}
+                yield {"type": "tool-output-available", "toolCallId": id, "output": WAITING}
         else:
             yield from self._leave_step()
             if self._target.structured:
@@ -205,22 +195,6 @@ class Chunks(Translator):
         yield {"type": "error", "errorText": refusal.message}
 
 
-def asked_calls(
-    target: AgentTarget, questions: Iterable[Interrupt], open: dict[str, str]
-) -> Iterable[tuple[Interrupt, ToolCall | None]]:
-    """Each question, with the call on whose part the client answers it, if there is one.
-
-    Those calls are taken out of `open`, which has the names of calls by their ids.
-    """
-    for question in target.offered(questions):
-        call = None if target.needs_approver(question) else call_of(question)
-        if call is not None and open.get(call.id) != call.name:
-            call = call.replace(id=_ASIDE + question.id)
-        elif call is not None:
-            del open[call.id]
-        yield question, call
-
-
 def _ask(question: Interrupt, call: ToolCall | None) -> Items:
     if call is None:
         yield {"type": "data-question", "id": question.id, "data": question}
@@ -233,83 +207,4 @@ def _ask(question: Interrupt, call: ToolCall | None) -> Items:
 
 def _input(call: ToolCall) -> Part:
     fields = {"toolCallId": call.id, "toolName": call.name, "input": call.args}
-    return {"type": "tool-input-available", **fields, **_ON_SERVER}
-
-
-def _outcome(result: ToolMessage, denied: Mapping[str, str]) -> tuple[str, Part]:
-    if result.is_error and (id := denied.get(result.tool_call_id)):
-        return "output-denied", {"approval": {"id": id, "approved": False}}
-    if result.is_error:
-        return "output-error", {"errorText": result.text}
-    output: Any = result.text
-    if output.startswith(("{", "[")):  # A page draws a tool's data, which the model got as JSON.
-        with suppress(ValueError, RecursionError):
-            output = msgspec.json.decode(output)
-    return "output-available", {"output": output}
-
-
-def _files(message: Message) -> Items:
-    for part in () if isinstance(message.content, str) else message.content:
-        if isinstance(part, Image):
-            media_type = (part.inline() or ["image/*"])[0]
-            yield {"type": "file", "mediaType": media_type, "url": part.url}
-        elif not isinstance(part, str):
-            url = data_url(part)
-            yield {"type": "file", "mediaType": part.media_type, "url": url, "filename": part.name}
-
-
-def reply_id(messages: Sequence[Message]) -> str:
-    """The client's id for the replies to the last user's message."""
-    users = (one.id for one in reversed(messages) if isinstance(one, UserMessage))
-    return f"{next(users, None) or 'first'}-reply"
-
-
-def ui_messages(
-    target: AgentTarget,
-    messages: Sequence[Message],
-    questions: Sequence[Interrupt],
-    denied: Mapping[str, str],
-) -> list[Part]:
-    shown: list[Part] = []
-    calls: dict[str, Part] = {}
-    user: list[Message] = []
-    for one in messages:
-        if isinstance(one, UserMessage):
-            user, text = [one], [{"type": "text", "text": one.text}] if one.text else []
-            id = one.id or f"waiting-{len(shown)}"
-            shown.append({"id": id, "role": "user", "parts": [*_files(one), *text]})
-        elif isinstance(one, AssistantMessage):
-            if not shown or shown[-1]["role"] == "user":
-                shown.append({"id": reply_id(user), "role": "assistant", "parts": []})
-            texts = {"reasoning": one.reasoning, "text": one.content}
-            said = [{"type": k, "text": text, "state": "done"} for k, text in texts.items() if text]
-            calls = {call.id: _tool_part(call) for call in one.tool_calls}
-            shown[-1]["parts"] += [{"type": "step-start"}, *said, *calls.values()]
-        elif isinstance(one, ToolMessage) and (part := calls.pop(one.tool_call_id, None)):
-            part["state"], fields = _outcome(one, denied)
-            part |= fields
-            shown[-1]["parts"] += _files(one)
-    if questions and (not shown or shown[-1]["role"] == "user"):
-        shown.append({"id": reply_id(user), "role": "assistant", "parts": []})
-    open = {id: part["type"].removeprefix("tool-") for id, part in calls.items()}
-    for question, call in asked_calls(target, questions, open):
-        if call is None:
-            shown[-1]["parts"].append(
-                {"type": "data-question", "id": question.id, "data": question}
-            )
-            continue
-        if call.id not in calls:
-            shown[-1]["parts"].append(calls.setdefault(call.id, _tool_part(call)))
-        calls[call.id]["input"] = call.args
-        if is_for_client(question):
-            calls[call.id]["providerExecuted"] = False
-        else:
-            calls[call.id] |= {"state": "approval-requested", "approval": {"id": question.id}}
-    for id in open if questions else ():
-        calls[id] |= {"state": "output-available", "output": _WAITING}
-    return shown
-
-
-def _tool_part(call: ToolCall) -> Part:
-    fields = {"toolCallId": call.id, "state": "input-available", "input": call.args}
-    return {"type": f"tool-{call.name}", **fields, **_ON_SERVER}
+    return {"type": "tool-input-available", **fields, **ON_SERVER}

@@ -15,6 +15,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from ..actors import Actors, Mail
 from ..agent import Agent
+from ..stores._mailboxes import mailboxes_of
 from ._admission import Admission
 from ._ag_ui import AGUIRoutes
 from ._agent import AgentTarget
@@ -112,7 +113,14 @@ def _actors_of(
 ) -> Actors[Any]:
     if isinstance(served, Agent):
         most = policy.limits.max_runs
-        return Actors(served, on_full="reject", max_running=most, context_factory=context_factory)
+        return Actors(
+            served,
+            on_full="reject",
+            max_running=most,
+            # Mail whose client has left holds no request, and in memory it must still be bounded.
+            max_pending=max(most, 10_000) if mailboxes_of(served.store).durable else most,
+            context_factory=context_factory,
+        )
     if context_factory is not None:
         raise ValueError("Give context_factory to your own Actors(...), not to the routes.")
     return served
