@@ -2,6 +2,7 @@
 
 import json
 from itertools import count
+from random import Random
 
 import pytest
 from fastapi import Header
@@ -128,3 +129,45 @@ def test_a_chats_message_that_is_sent_twice_runs_once(serve, agent):
     late = items(client.get("/ai-sdk/t/stream", params={"turn": turn}))
     assert (late[0]["messageId"], late[-1]["type"]) == ("1-reply", "finish")
     assert "".join(one.get("delta", "") for one in late) == "1: x"
+
+
+def spoiled(value, random):
+    """A copy with one place, at any depth, replaced by something unfit."""
+    if not (value and isinstance(value, dict | list)) or random.random() < 0.08:
+        return random.choice([None, 0, True, "", "\0", "x" * 600, [], {}, [1], {"type": []}])
+    copy = value.copy()
+    place = random.choice([*copy] if isinstance(copy, dict) else range(len(copy)))
+    copy[place] = spoiled(copy[place], random)
+    return copy
+
+
+@pytest.mark.parametrize("rounds", [8, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.mark.timeout(600)
+def test_spoiled_histories_are_no_fault_of_the_server(serve, agent, caplog, rounds):
+    """A schema does not reach into the parts, or know the id of an open question."""
+    client, random = serve(agent.with_middleware(ClientTools()), allow=["edits"]), Random(1)
+    for _ in range(rounds):
+        client.delete("/threads/t")
+        paused = client.post("/threads/t/messages", json={"input": "pay"}).json()
+        id = paused["additional_kwargs"]["interrupts"][0]["id"]
+        call = {"type": "tool-pay", "toolCallId": "1", "state": "approval-responded"}
+        call["approval"] = {"id": id, "approved": True, "reason": "x"}
+        file = {"type": "file", "mediaType": "text/plain", "url": "data:text/plain;base64,aGk="}
+        source = {"type": "data", "mimeType": "text/plain", "value": "aGk="}
+        calls = [{"id": "1", "function": {"name": "pay"}}]
+        verdict = {"approved": True, "editedArgs": {"amount": 1}}
+        run = {"threadId": "t", "runId": "r", "tools": [{"name": "f", "parameters": {"a": 1}}]}
+        document = {"type": "document", "source": source, "metadata": {"filename": "a"}}
+        for route, body, message in [
+            ("/ai-sdk", {"id": "t"}, {"role": "assistant", "parts": [call]}),
+            (
+                "/ag-ui",
+                run | {"resume": [{"interruptId": id, "status": "resolved", "payload": verdict}]},
+                {"role": "assistant", "toolCalls": calls},
+            ),
+            ("/ai-sdk", {"id": "t", "tools": {"f": {}}}, {"role": "user", "parts": [file]}),
+            ("/ag-ui", run, {"role": "user", "content": [document]}),
+        ]:
+            whole = body | {"messages": [message | {"id": route}]}
+            assert client.post(route, json=spoiled(whole, random)).status_code < 500
+    assert not [one for one in caplog.records if one.levelname == "ERROR"]
