@@ -50,7 +50,7 @@ async def use(store):
         await actors.tell("t", "later", delay=60)
         await actors.timers("t")
         await agent.threads.mail(agent="a")
-        for prefix in "", "u/", "u/17":
+        for prefix in "", "u/", "u/1777":  # the last is no folder, and has few threads
             await agent.threads.list(order="recent", prefix=prefix, limit=2)
         await agent.threads.delete("t")
 
