@@ -88,4 +88,7 @@ def bench(session):
     """Run `bench/NAME.py ARGS...`; by default, the comparison with other runtimes."""
     session.install("-e", EVERYTHING, *group("bench"))
     name, *args = session.posargs or ["compare"]
+    if name == "deployed" and ("vercel" in args or "--rows" not in args):
+        with session.chdir("bench/peers/vercel"):
+            session.run("npm", "install", "--no-package-lock", "--ignore-scripts", external=True)
     session.run("python", f"bench/{name}.py", *args)

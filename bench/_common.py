@@ -2,10 +2,14 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
+from pathlib import Path
 
+HERE = Path(__file__).parent
 NO_TELEMETRY = {
     "AGNO_TELEMETRY": "false",
     "LANGSMITH_TRACING": "false",
@@ -28,6 +32,41 @@ def child(*args, python=sys.executable, timeout=300, cwd=None):
         command, env=env, cwd=cwd, timeout=timeout, stdout=subprocess.PIPE, check=True
     )
     return json.loads(done.stdout.splitlines()[-1])
+
+
+@contextmanager
+def provider():
+    """The port of `peers.provider`, in a process of its own."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-m", "peers.provider"], cwd=HERE, **pipes) as server:
+        yield int(server.stdout.readline())
+
+
+@contextmanager
+def server(*command):
+    """The URL of a child that serves on the socket whose descriptor is its last argument."""
+    with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        url, descriptor = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+        process = subprocess.Popen(
+            [*command, str(descriptor)],
+            pass_fds=[descriptor],
+            env=os.environ | NO_TELEMETRY,
+            stdout=subprocess.DEVNULL,
+        )
+    try:
+        yield url
+    finally:
+        process.kill()
+        process.wait()
+
+
+def print_table(*lines):
+    """Print a Markdown table, whose first line is its head."""
+    head, *body = lines
+    for cells in (head, ["---"] * len(head), *body):
+        print("|", " | ".join(cells), "|")
+    print(flush=True)
 
 
 async def cpu_per_call(function, seconds):

@@ -9,14 +9,12 @@ import json
 import os
 import platform
 import statistics
-import subprocess
 import sys
 from collections import defaultdict
-from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
-from _common import child, report
+from _common import child, provider, report
 from peers.rows import ROWS, SCALES, TARGETS
 
 HERE = Path(__file__).parent
@@ -42,13 +40,6 @@ except (StopIteration, RuntimeError):  # built; or built, and now in need of an 
 """,
 }
 TIMED = "import time; start = time.process_time()\n{}\nprint(time.process_time() - start)"
-
-
-@contextmanager
-def provider():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-m", "peers.provider"], cwd=HERE, **pipes) as server:
-        yield int(server.stdout.readline())
 
 
 def measure(column, rows, port, seconds):

@@ -1,11 +1,5 @@
 """The HTTP routes: what dropped streams leave behind, and `/invoke` beside LangServe.
 
-LangServe's server needs an environment of its own, since its pins clash with mcp's:
-
-    python -m venv ../langserve
-    ../langserve/bin/pip install "langserve[server]==0.3.3" langchain uvicorn httptools uvloop
-    python bench/serve.py --langserve ../langserve/bin/python
-
 Each server is a child process on 127.0.0.1, and only its own CPU time is counted. Both sides
 run on uvicorn at its best, with uvloop and httptools.
 """
@@ -13,15 +7,13 @@ run on uvicorn at its best, with uvloop and httptools.
 import argparse
 import asyncio
 import gc
-import os
 import socket
 import statistics
-import subprocess
 import sys
 import time
-from contextlib import contextmanager
 
-from _common import NO_TELEMETRY, report
+from _common import report
+from _common import server as child_server
 
 PROMPT, ANSWER = "Weather in Oslo?", "It is raining in Oslo."
 
@@ -134,20 +126,8 @@ def serve(which, option, descriptor):
         uvicorn.Server(uvicorn.Config(app, **settings)).run([socket.socket(fileno=descriptor)])
 
 
-@contextmanager
-def server(python, which, option):
-    with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        url, descriptor = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
-        command = [python, __file__, "--child", which, option, str(descriptor)]
-        process = subprocess.Popen(
-            command, pass_fds=[descriptor], env=os.environ | NO_TELEMETRY, stdout=subprocess.DEVNULL
-        )
-    try:
-        yield url
-    finally:
-        process.kill()
-        process.wait()
+def server(which, option):
+    return child_server(sys.executable, __file__, "--child", which, option)
 
 
 def session(url, **connector):
@@ -224,7 +204,6 @@ def main():
     )
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--requests", type=int, default=800, help="in each of three rounds")
-    parser.add_argument("--langserve", metavar="PYTHON", help="a Python that has LangServe")
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
@@ -236,16 +215,13 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, args.streams + 256), hard))
     met = []
     for name in "uvicorn", "hypercorn on trio":
-        with server(sys.executable, "streams", name) as url:
+        with server("streams", name) as url:
             met.append(asyncio.run(drop_streams(url, args.streams, name)))
     for work in "one reply", "one tool call":
-        with server(sys.executable, "enfold", work) as url:
+        with server("enfold", work) as url:
             ours = asyncio.run(requests_per_cpu_second(url, args.requests))
         claim = f"/invoke, {work}: {ours:,.0f} requests per CPU-second"
-        if not args.langserve:
-            print(f"{claim}; pass --langserve to compare")
-            continue
-        with server(args.langserve, "langserve", work) as url:
+        with server("langserve", work) as url:
             theirs = asyncio.run(requests_per_cpu_second(url, args.requests))
         ratio = ours / theirs
         met.append(

@@ -1,15 +1,19 @@
 """An OpenAI-compatible server that plays the reference run, cheaply enough to leave a core free.
 
-The base URL is /LATENCY_MS/DELTAS/HISTORY. It prints its port, and ends when its stdin does.
+The base URL is /LATENCY_MS/DELTAS/HISTORY; or /paced, for deltas that arrive one by one, as the
+prompt asks. It prints its port, and ends when its stdin does.
 """
 
 import asyncio
 import sys
+import time
+from itertools import cycle, islice
 
 import msgspec
+import uvloop
 from aiohttp import web
 
-from .work import ANSWER, WORD
+from .work import ANSWER, EMAIL, GAP, TOKENS, WORD
 
 HEAD = {"id": "reply", "created": 1, "model": "model"}
 USAGE = {"prompt_tokens": 50, "completion_tokens": 10, "total_tokens": 60}
@@ -33,6 +37,7 @@ CALL = whole(
 )
 TEXT = whole("stop", content=ANSWER)
 FIRST, NEXT, LAST = chunk(role="assistant", content=""), chunk(content=WORD), chunk("stop")
+DONE = b"data: [DONE]\n\n"
 
 
 async def complete(request):
@@ -48,13 +53,43 @@ async def complete(request):
     await response.prepare(request)
     for data in (FIRST, *[NEXT] * deltas, LAST):
         await response.write(data)
-    await response.write_eof(b"data: [DONE]\n\n")
+    await response.write_eof(DONE)
+    return response
+
+
+STREAMED_CALL = chunk(
+    tool_calls=[{"index": 0, "id": "c", "type": "function", "function": FUNCTION}]
+)
+PROSE, STAMPED = [chunk(content=token) for token in TOKENS], chunk(content="at%d ")
+
+
+async def paced(request):
+    """Stream what a prompt of `work.paced_prompt` asks for."""
+    messages = msgspec.json.decode(await request.read())["messages"]
+    prompts = [message["content"] for message in messages if message["role"] == "user"]
+    kind, deltas, earlier = prompts[-1].split()[:3]
+    if len(prompts) != int(earlier) + 1 or EMAIL.search("".join(prompts)):
+        raise web.HTTPBadRequest(text="The thread has lost a turn, or an address got through.")
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    if kind == "tool" and messages[-1]["role"] == "user":
+        await response.write_eof(FIRST + STREAMED_CALL + chunk("tool_calls") + DONE)
+        return response
+    await response.write(FIRST)
+    due = time.monotonic()
+    for data in islice(cycle(PROSE), int(deltas)):
+        due += GAP
+        await asyncio.sleep(due - time.monotonic())
+        # A stamp is the time when the delta was due, so a provider that lags hides no delay.
+        await response.write(STAMPED % (due * 1e6) if kind == "stamps" else data)
+    await response.write_eof(LAST + DONE)
     return response
 
 
 async def main():
     app = web.Application()
     app.router.add_post("/{l}/{d}/{h}/chat/completions", complete)
+    app.router.add_post("/paced/chat/completions", paced)
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
@@ -64,4 +99,4 @@ async def main():
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    uvloop.run(main())

@@ -2,11 +2,20 @@
 
 import logging
 import re
+from itertools import cycle, islice
 
 PROMPT = "What is the weather in Oslo? Write to ada@example.com."
 ANSWER = "It is sunny."
 WORD = "word "
 EMAIL = re.compile(r"[\w.+-]+@[\w-]+(?:\.[\w-]+)+")
+GAP = 0.02  # seconds between two deltas of a paced stream
+# Prose, cut as a tokenizer cuts it: with the space before each word.
+TOKENS = re.findall(
+    r" ?\w+|\W",
+    " It is sunny in Oslo today, with a light wind from the west and a high of 18 degrees. Clouds"
+    " move in toward the evening, so take a jacket if you plan to stay out late. Tomorrow looks"
+    " much the same, though there may be a shower or two.",
+)
 
 log = logging.getLogger("enfold")
 
@@ -80,6 +89,15 @@ class Work:
             assert self.prompt_seen.startswith(PROMPT[:20]), "the model did not get the prompt"
             assert bool(EMAIL.search(self.prompt_seen)) != self.stack, "redaction is wrong"
         assert not self.stack or self.records >= model_calls + self.tools, "calls were not logged"
+
+
+def paced_prompt(kind, deltas, earlier_turns=0):
+    """`kind` is "prose", "tool" for a tool call and then prose, or "stamps" for times."""
+    return f"{kind} {deltas} {earlier_turns} What is the weather in Oslo?"
+
+
+def prose(deltas):
+    return "".join(islice(cycle(TOKENS), deltas))
 
 
 def openai_client(url):
