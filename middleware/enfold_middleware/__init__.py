@@ -20,6 +20,7 @@ _GROUPS = {
         "RetryBudget RunTimeoutError Timeout ToolError ToolRetry ToolTimeoutError"
     ),
     "shell": "Shell ShellError",
+    "skills": "Skills",
     "subagents": "SubAgent SubAgents",
     "tooling": "ModelRouter SystemPrompt TodoList ToolEmulator ToolSearch ToolSelector",
 }
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from .rate_limits import *  # noqa: F403
     from .resilience import *  # noqa: F403
     from .shell import *  # noqa: F403
+    from .skills import *  # noqa: F403
     from .subagents import *  # noqa: F403
     from .tooling import *  # noqa: F403
 else:
