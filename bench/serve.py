@@ -184,7 +184,8 @@ async def drop_streams(url, count, name):
         kept = responses[1::2]
         for response in responses[::2]:
             response.close()
-        midway = await settled(probe, lambda held: held["runs"] == len(kept))
+        going_on = len(kept) + len(range(0, count, 4))  # A thread's run outlives its client.
+        midway = await settled(probe, lambda held: held["runs"] == going_on)
         await get(probe, "/release")
         whole = sum([(await one.content.read()).endswith(b"event: end\n\n") for one in kept])
         after = await settled(probe, lambda held: held == before)
@@ -194,7 +195,7 @@ async def drop_streams(url, count, name):
         f"{name}: {peak['runs']} streams at once, {peak['runs'] - midway['runs']} cancelled by "
         f"leaving, {whole} whole; "
         f"{left['tasks']} tasks and {left['files']} sockets left (target 0)",
-        after == before and peak["runs"] == count and midway["runs"] == whole == len(kept),
+        after == before and (peak["runs"], midway["runs"], whole) == (count, going_on, len(kept)),
     )
 
 
