@@ -52,6 +52,11 @@ class Ledger:
                 used[unit] = used.get(unit, 0) + amount
         if self.run.thread_id is not None:
             copy = {per: dict(used) for per, used in self.used.items()}
+            # A specialist's limit misses what is used while it is away, and must not undo that.
+            saved = self.run.state.get(self._key, {})
+            for per in copy if saved.get("run_id") == self.run.id else ():
+                for unit, amount in saved[per].items():
+                    copy[per][unit] = max(copy[per].get(unit, 0), amount)
             self.run.keep({self._key: {"run_id": self.run.id, "notes": dict(self.notes), **copy}})
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 from itertools import takewhile
@@ -79,6 +79,9 @@ class When(Middleware):
 
     def check_agent(self, agent: AgentSettings) -> None:
         self.middleware.check_agent(agent)
+
+    def specialists(self, agent: AgentSettings) -> Sequence[AgentSettings]:
+        return self.middleware.specialists(agent)
 
     def divided(self, parts: int) -> When:
         """For one of a batch's workers: a switched `RateLimit` is shared out like any other."""

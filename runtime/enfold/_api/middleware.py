@@ -134,6 +134,10 @@ class Middleware:
     def check_agent(self, agent: AgentSettings) -> None:
         """See the agent, with its store and model, as it is built. Raise to refuse it."""
 
+    def specialists(self, agent: AgentSettings) -> Sequence[AgentSettings]:
+        """The agents that may take over the runs of `agent`, by a jump to "agent:NAME"."""
+        return ()
+
     def reviews(self, tool_name: str) -> bool:
         """If it `approves`: whether it decides on calls to that tool. No cache may skip it."""
         return self.approves

@@ -30,7 +30,8 @@ class Position(Struct, frozen=True, omit_defaults=True):
 
     `controls` names those that the run had, and `context` says whether it had a context.
     `unsent` counts the newest messages, which a model refused for their size without ever
-    having accepted them.
+    having accepted them. `agents` names those who have had the run, in order, once a specialist
+    has; the first agent is "".
     """
 
     run: str = ""
@@ -48,6 +49,7 @@ class Position(Struct, frozen=True, omit_defaults=True):
     controls: tuple[str, ...] = ()
     context: bool = False
     unsent: int = 0
+    agents: tuple[str, ...] = ()
 
 
 class CallRecord(Struct, frozen=True, omit_defaults=True):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from .._api.driver import Call, compose, layers
 from .._api.hook_checks import check_hook, checked_hooks
@@ -21,6 +21,7 @@ from .._run.tools import ToolsByName, as_tool
 from .._support.introspection import locate
 from .._values.state import StateSchema
 from ..errors import MiddlewareError
+from .teams import as_team, in_place_of
 
 logger = logging.getLogger("enfold.tools")
 
@@ -33,11 +34,10 @@ class Plans:
 
     def __init__(self, fixed: Sequence[Middleware], agent: AgentSettings | None) -> None:
         self._fixed, self._agent = fixed, agent
-        self._tools = agent.tools if agent else ()
         output_type = agent and agent.output_type
         self._output = None if output_type is None else OutputSchema(output_type)
         self._kept: dict[tuple[int, ...], Plan] = {}
-        self.plain = self._build(fixed, (), ())
+        self.plain = self._with_specialists(self._build(agent, fixed, (), ()), (), ())
 
     def get(
         self,
@@ -58,23 +58,51 @@ class Plans:
             # inherited leave its call alone. They still cover the models and agents that it uses.
             passing = [] if self._agent else _others(inherited, (*scoped, *own))
             idle = [one for one in passing if one.control]
-            plan = self._kept[key] = self._build((*outer, *_others(own, outer)), inherited, idle)
+            plan = self._build(self._agent, (*outer, *_others(own, outer)), inherited, idle)
+            plan = self._kept[key] = self._with_specialists(plan, (*outer, *per_call), inherited)
         return plan
+
+    def _with_specialists(
+        self, first: Plan, of_run: Sequence[Middleware], inherited: Sequence[Middleware]
+    ) -> Plan:
+        if first.agent is None or not first.specialists:
+            return first
+        staying = [one for one in of_run if not one.specialists(first.agent)]
+        return as_team(first, [*self._specialists(first, staying, inherited)], tools_with)
+
+    def _specialists(
+        self, above: Plan, staying: Sequence[Middleware], inherited: Sequence[Middleware]
+    ) -> Iterator[Plan]:
+        """Controls, observers and what was given for the run stay, outside a specialist's own."""
+        assert above.agent is not None
+        carried: list[Middleware] = []
+        for one in above.middleware:
+            owners = {id(one): _distinct(hook.owner for hook in one.hooks())}
+            parts = (*_having("inherit", [one], owners), *_having("control", [one], owners))
+            carried += parts if _others([one], staying) else [one]
+        outer = _distinct(carried)
+        for specialist in above.specialists:
+            agent = in_place_of(above.agent, specialist)
+            listed = (*outer, *_others(agent.middleware, outer))
+            yield (plan := self._build(agent, listed, inherited, (), outer))
+            yield from self._specialists(plan, staying, inherited)
 
     def _build(
         self,
+        agent: AgentSettings | None,
         listed: Sequence[Middleware],
         inherited: Sequence[Middleware],
         idle_on_tools: Sequence[Middleware],
+        carried: Sequence[Middleware] = (),
     ) -> Plan:
-        agent = self._agent
-        toolsets = _others([item for item in self._tools if isinstance(item, Toolset)], listed)
+        tools = agent.tools if agent else ()
+        toolsets = _others([item for item in tools if isinstance(item, Toolset)], listed)
         middleware = _distinct((*listed, *toolsets))
         own_hooks = {id(one): checked_hooks(one) for one in middleware}
         owners = {key: _distinct(h.owner for h in found) for key, found in own_hooks.items()}
         hooks = _hooks_in_order([*listed, *toolsets], own_hooks, idle_on_tools)
 
-        sources = [("the agent", item) for item in self._tools if isinstance(item, Tool)]
+        sources = [("the agent", item) for item in tools if isinstance(item, Tool)]
         sources += [(one.name, as_tool(item)) for one in middleware for item in one.tools]
         holders: list[Any] = [agent, *middleware] if agent else [*middleware]
         lifespans = hooks["lifespan"] + _lifespans_of_models(middleware, agent)
@@ -110,6 +138,10 @@ class Plans:
             guarded=frozenset(kind for kind in HOOKS if any(h.owner.guard for h in hooks[kind])),
             guards_replies=bool(reply_guards),
             holds_stream=bool(_others(reply_guards, can_stream)),
+            specialists=[
+                s for one in _others(middleware, carried) if agent for s in one.specialists(agent)
+            ],
+            carried=carried,
         )
         if not plan.toolsets:
             _check_tools(plan, plan.tools)
@@ -163,10 +195,11 @@ def _by_name(sources: Iterable[tuple[str, Tool]], output: OutputSchema | None) -
 
 
 def _check_tools(plan: Plan, tools: ToolsByName) -> None:
-    """Inherited middleware have seen these tools already, when the parent was built."""
-    with_children = _with_those_of_subagents(tools)
-    for one in _others(plan.middleware, plan.inherited):
-        if (seen := with_children if one.inherit else tools) is not None:
+    """Inherited and carried middleware have seen these tools already, with their own agent's."""
+    with_children = _with_those_of_subagents(tools, plan.specialists)
+    for one in _others(plan.middleware, (*plan.inherited, *plan.carried)):
+        reaches_them = one.inherit or (plan.specialists and one.control)
+        if (seen := with_children if reaches_them else tools) is not None:
             one.check_tools(seen)
 
 
@@ -205,14 +238,17 @@ def _having(
     return _distinct(found)
 
 
-def _with_those_of_subagents(tools: Mapping[str, Tool]) -> Mapping[str, Tool] | None:
+def _with_those_of_subagents(
+    tools: Mapping[str, Tool], specialists: Sequence[AgentSettings]
+) -> Mapping[str, Tool] | None:
     """The tools at every depth; None if a subagent has a toolset, whose tools are not known."""
     found: dict[str, Tool] = {}
-    for child in (child for tool in tools.values() for child in tool.subagents):
+    for child in (*specialists, *(child for tool in tools.values() for child in tool.subagents)):
         own = [*child.tools, *(tool for one in child.middleware for tool in one.tools)]
         if any(isinstance(item, Toolset) for item in (*own, *child.middleware)):
             return None
-        if (below := _with_those_of_subagents(ToolsByName(map(as_tool, own)))) is None:
+        further = cast(Any, child).runner.plans.plain.specialists
+        if (below := _with_those_of_subagents(ToolsByName(map(as_tool, own)), further)) is None:
             return None
         found |= below
     return {**found, **tools} if found else tools

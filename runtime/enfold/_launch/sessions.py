@@ -73,8 +73,9 @@ class Sessions:
                 lifespans(plan.lifespans, outer.resources if outer else {}) as session.resources,
                 task_group() as session.tasks,
             ):
-                if plan.toolsets:
-                    tools_with(plan, session.resources)  # a clash of names fails here, not in a run
+                for one in plan.everyone:
+                    if one.toolsets:  # A clash of names fails here, not in a run.
+                        tools_with(one, session.resources)
                 self.open.append(session)
                 _ENTERED.set((session, *_ENTERED.get()))
                 try:

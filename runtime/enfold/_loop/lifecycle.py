@@ -9,6 +9,7 @@ from .._journal.format import Entry, Position, Saved
 from .._journal.journal import not_found
 from .._journal.reading import read_saved
 from .._run.answers import new_answers
+from .._run.plan import SPECIALIST
 from .._run.turn import Turn
 from .._run.view import RunView
 from .._values.files import check_input, has_files
@@ -17,6 +18,7 @@ from .._values.state import SPECIAL_KEYS
 from ..errors import ResumeError, StateError, ThreadPausedError
 from ..messages import Message
 from .agent_hooks import AgentHooks, past_guards
+from .handoff import begin_with_holder, check_holder
 from .loop import until_paused
 from .node_hooks import screened
 from .result import Result, result_of
@@ -30,6 +32,11 @@ def start(run: RunView) -> Awaitable[Result]:
     if turn.journal is not None:
         _leave_last_turn(turn, turn.journal.saved)
     if spec.state:
+        if turn.plan.team is not None and SPECIALIST in spec.state:
+            raise StateError(
+                f"`state` cannot set {SPECIALIST!r}. To choose the agent, return "
+                '{"jump_to": "agent:NAME"} from a before_agent hook.'
+            )
         if not spec.state.keys().isdisjoint(SPECIAL_KEYS):
             raise StateError("`state` sets ordinary keys only. Pass messages as the input.")
         turn.update(spec.state)
@@ -50,6 +57,8 @@ def _leave_last_turn(turn: Turn, saved: Saved) -> None:
             without_unsent(turn.conversation.messages, saved.at.unsent)
         )
     turn.begin_next()
+    if turn.plan.team is not None:
+        begin_with_holder(turn)
 
 
 async def _screen_and_start(run: RunView) -> Result:
@@ -77,6 +86,8 @@ async def resume(run: RunView) -> Result:
     saved = journal.saved
     if turn.spec.timer not in ("", saved.timer):
         raise ResumeError("The pause that this timer was to end is over, so it resumed nothing.")
+    if turn.cursor.agents:
+        check_holder(turn)
     settled = await new_answers(run, saved)
     if answers and not any(one.question.id in answers for one in settled):
         number = max(saved.settled[id].turn for id in answers)

@@ -14,6 +14,7 @@ from .._api.output import ANSWER_TOOL
 from .._api.requests import ModelRequest
 from .._api.run import AgentSettings
 from .._journal.format import Phase
+from .._run.cursor import TO_AGENT
 from .._run.turn import Turn
 from .._run.view import RunView
 from .._support.pause import Pause
@@ -28,6 +29,7 @@ from ..errors import (
     ToolCallError,
 )
 from ..messages import AssistantMessage, UserMessage
+from .handoff import Handoff
 from .node_hooks import run_node_hooks, screened
 from .result import Result, attempted_answer, result_of, stop_reason
 from .tool_round import close_calls, refuse_cut_off_calls, run_calls, take_answer
@@ -146,7 +148,7 @@ async def _loop(run: RunView) -> Result:
                     await turn.commit_on_entry()
                 await run_node_hooks(run, plan.after_agent)
             jump = cursor.jump
-            if jump == "model" or (jump == "tools" and open_calls(conversation.messages)):
+            if jump and jump != "end" and (jump != "tools" or open_calls(conversation.messages)):
                 cursor.step += jump == "tools"  # its calls need positions of their own
                 has_jumped |= _go(turn, agent, "done")
             else:
@@ -217,6 +219,10 @@ def _take_jump(turn: Turn, default: Phase) -> Phase:
         return "tools" if calls else default
     if calls:
         close_calls(turn, calls)
+    if jump and jump.startswith(TO_AGENT):
+        handoff = Handoff(turn, jump.removeprefix(TO_AGENT))
+        turn.cursor.phase, turn.cursor.jump = "before_model", jump
+        raise handoff
     return "before_model" if jump == "model" else "after_agent"
 
 

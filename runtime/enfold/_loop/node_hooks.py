@@ -78,7 +78,7 @@ async def screened(run: RunView, spec: RunSpec) -> list[Message]:
     for number, hook in enumerate(run.turn.plan.transform_input):
         # A guard must still see what an earlier hook has just changed.
         is_new = passed and hook.owner.guard and messages != [*spec.messages]
-        if passed and not is_new and screening_label(number, hook) in passed:
+        if passed and not is_new and screening_label(run, number, hook) in passed:
             continue
         changed = hook.function(messages, run)
         if inspect.isawaitable(changed):
@@ -89,5 +89,8 @@ async def screened(run: RunView, spec: RunSpec) -> list[Message]:
     return messages
 
 
-def screening_label(number: int, hook: Hook) -> str:
-    return f"{number}:{hook.label}"
+def screening_label(run: RunView, number: int, hook: Hook) -> str:
+    """Mail may wait while its thread changes hands, and specialists' hooks may be named alike."""
+    agents, carried = run.turn.cursor.agents, run.turn.plan.carried
+    is_own = agents and agents[-1] and not any(hook.owner is one for one in carried)
+    return f"{agents[-1]}/{number}:{hook.label}" if is_own else f"{number}:{hook.label}"

@@ -9,11 +9,14 @@ from .._journal.format import Phase, Position
 from ..errors import StateError
 from ..messages import Message
 
+TO_AGENT = "agent:"
 _JUMPS = {"model": "model", "tools": "tools", "end": "end", "__end__": "end"}
 
 
 class Cursor:
     """The loop moves it. `phase` always names what comes next, so a run can go on from anywhere."""
+
+    agents: tuple[str, ...] = ()  # as in `Position`
 
     def __init__(self) -> None:
         self.phase: Phase = "start"
@@ -32,6 +35,8 @@ class Cursor:
         cursor.phase, cursor.step, cursor.hook = position.phase, position.step, position.hook
         cursor.jump, cursor.corrections = position.jump, position.corrections
         cursor.replied, cursor.input = position.replied, position.input
+        if position.agents:
+            cursor.agents = position.agents
         return cursor
 
     def give_input(self, messages: Sequence[Message]) -> None:
@@ -52,6 +57,8 @@ def read_jump(changes: Mapping[str, Any]) -> str | None:
     target = changes.get("jump_to")
     if target is None:
         return None
+    if isinstance(target, str) and target.startswith(TO_AGENT):
+        return target
     if not isinstance(target, str) or target not in _JUMPS:
         raise StateError(f'Cannot jump to {target!r}. The targets are "model", "tools" and "end".')
     return _JUMPS[target]

@@ -26,11 +26,12 @@ def timer_for(turn: Turn, questions: Sequence[Interrupt]) -> MailRow | None:
     # repeat this turn, at once and for ever.
     fresh = (one for one in questions if one.id not in turn.expired)
     deadlines = [one.expires_at for one in fresh if one.expires_at is not None]
-    agent, journal, spec = turn.plan.agent, turn.journal, turn.spec
+    plan = turn.plan.everyone[0]  # Mail is for the first agent, whoever has the run.
+    agent, journal, spec = plan.agent, turn.journal, turn.spec
     if not deadlines or agent is None or journal is None or spec.expired is not None:
         return None
     body = Body(caller=spec.caller, expires=True, context=spec.context is not None)
-    body.middleware = (*turn.plan.controls, *(m.name for m in spec.middleware if not m.control))
+    body.middleware = (*plan.controls, *(m.name for m in spec.middleware if not m.control))
     body.signature = signature_of(agent)
     row = MailRow(f"x{os.urandom(16).hex()}", journal.lease.thread_id, agent.name, encode(body))
     row.due, row.passes_pause, row.keep = math.ceil(min(deadlines) * 1000) / 1000, True, A_DAY

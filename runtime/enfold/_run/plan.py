@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from .._api.driver import Around, Call
 from .._api.middleware import Hook, Middleware
@@ -12,6 +13,10 @@ from .._api.run import AgentSettings
 from .._api.tool import Tool, Toolset
 from .._values.state import StateSchema
 from .tools import ToolsByName
+
+SPECIALIST = (
+    "specialist"  # the state key that names who has the thread, unless the first agent does
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -50,3 +55,34 @@ class Plan:
     guarded: frozenset[str]  # the kinds of hook of which one belongs to a guard
     guards_replies: bool
     holds_stream: bool  # whether a guard of replies cannot work on a stream
+
+    specialists: Sequence[AgentSettings]  # those that its own middleware name
+    carried: Sequence[Middleware]  # of a specialist: those that stay from the agents above it
+    team: Team | None = None  # if the run may change hands
+
+    @property
+    def everyone(self) -> Sequence[Plan]:
+        """The plans that a run may come to have, with that of the first agent first."""
+        return (self,) if self.team is None else (*self.team.plans.values(),)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Team:
+    plans: dict[str, Plan]  # by the name of the specialist; the first agent's is under ""
+    tools_with: Callable[[Plan, Mapping[int, Any]], ToolsByName]
+
+    def plan_after(self, agents: Sequence[str]) -> Plan:
+        """The plan of the last of the agents that have had a run.
+
+        It lacks the `before_agent` hooks that have run, except those of guards that were away.
+        """
+        plan = self.plans[agents[-1] if agents else ""]
+        earlier = [self.plans[name] for name in agents[:-1] if name in self.plans]
+        done = {
+            id(hook.owner)
+            for one in earlier
+            for hook in one.before_agent.values()
+            if one is earlier[-1] or not hook.owner.guard
+        }
+        left = {label: h for label, h in plan.before_agent.items() if id(h.owner) not in done}
+        return replace(plan, before_agent=left) if done else plan

@@ -134,9 +134,13 @@ def _seconds(expires_in: float | timedelta | None) -> float | None:
 
 
 def redactors(run: RunView) -> list[Redactor]:
-    """Those of the middleware around tools, outermost first."""
-    owners = (hook.owner for hook in run.hooks["wrap_tool_call"])
-    return [one.redactor for one in owners if one.redactor is not None]
+    """Those of the middleware around tools, outermost first.
+
+    Those of all specialists count, since what is stored under one may be read under another.
+    """
+    hooks = (hook for plan in run.turn.plan.everyone for hook in plan.hooks["wrap_tool_call"])
+    found = {id(hook.owner): hook.owner.redactor for hook in hooks}
+    return [redactor for redactor in found.values() if redactor is not None]
 
 
 async def stored_question(asked: Interrupt, run: RunView) -> Interrupt:

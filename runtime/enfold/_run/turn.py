@@ -22,7 +22,7 @@ from .conversation import Conversation, Snapshot
 from .cursor import Cursor, read_jump
 from .expiry import timer_for
 from .inbox import Inbox
-from .plan import Plan
+from .plan import SPECIALIST, Plan
 from .spec import RunSpec
 from .tools import ToolsByName
 
@@ -84,6 +84,14 @@ class Turn:
         if tools is not None:
             self.calls = Calls(tools)
 
+    def give_to(self, agents: tuple[str, ...]) -> None:
+        """Take the plan and the tools of the last of `agents`, who have had the run in turn."""
+        team = self.plan.team
+        assert team is not None
+        self.plan = plan = team.plan_after(agents)
+        self.cursor.agents = agents
+        self.calls = Calls(team.tools_with(plan, self.resources) if plan.toolsets else plan.tools)
+
     def follow_current_task(self) -> None:
         """A `wrap_agent` hook may call the loop from another task, even after the run's end."""
         if self.cancels is not None:
@@ -122,6 +130,10 @@ class Turn:
         self._id, self.number, self.usage = saved.at.run, saved.at.turn, saved.usage
         self.conversation.load(journal)
         self.cursor = Cursor.at(saved.at)
+        if (team := self.plan.team) is not None:
+            journal.agent = team.plans[""].agent.name  # type: ignore[union-attr]
+            if (name := self.conversation.values[SPECIALIST] or "") in team.plans:
+                self.give_to((*saved.at.agents[:-1], name) if name or saved.at.agents else ())
         self.calls.load(saved)
 
     def note_expired(self, ids: Collection[str]) -> None:
@@ -189,4 +201,5 @@ class Turn:
             withheld=calls.withheld,
             controls=self.plan.controls if status != "done" else (),
             context=self.spec.context is not None and status != "done",
+            agents=cursor.agents if status != "done" else (),
         )

@@ -43,7 +43,8 @@ def show_thread(run: RunView, saved: Saved) -> None:
 
 
 def has_redactors(plan: Plan) -> bool:
-    return any(hook.owner.redactor is not None for hook in plan.hooks["wrap_tool_call"])
+    hooks = (hook for one in plan.everyone for hook in one.hooks["wrap_tool_call"])
+    return any(hook.owner.redactor is not None for hook in hooks)
 
 
 async def replay(run: RunView, streamer: Streamer, saved: Saved, since: str) -> None:

@@ -57,7 +57,7 @@ def stored_error(error: Exception, plan: Plan | None = None) -> bytes:
     """No guard has seen the text of an error that is not enfold's, so guards keep it out."""
     kinds = [kind.__name__ for kind in type(error).__mro__ if issubclass(kind, Exception)]
     is_own = type(error).__module__.partition(".")[0] in ("enfold", "enfold_middleware")
-    if plan is not None and plan.guarded and not is_own:
+    if plan is not None and any(one.guarded for one in plan.everyone) and not is_own:
         text = "Its text is not stored, as guards have not seen it. The process that ran it has it."
     else:
         text = str(error)[:_LONGEST_TEXT].encode(errors="replace").decode()

@@ -129,10 +129,11 @@ class Replica:
         """Have the timer run here, if the run that pauses has objects that cannot be stored."""
         assert turn.journal is not None
         is_own = turn.inbox is None or turn.journal.lease.token.startswith(self.host.id)
-        if row.keeper or not is_own or turn.plan.agent is not self.agent:
+        plan = turn.plan.everyone[0]
+        if row.keeper or not is_own or plan.agent is not self.agent:
             return
         spec, has_context = turn.spec, turn.spec.context is not None
-        needs_more = self.needs(turn.plan) != self.plan.controls
+        needs_more = self.needs(plan) != self.plan.controls
         if has_context or needs_more:
             spec = RunSpec(
                 thread_id=spec.thread_id,
@@ -241,7 +242,7 @@ class Replica:
     async def reading_spec(self, id: str, thread_id: str, caller: str | None) -> RunSpec:
         """For a run that only opens what guards have sealed, perhaps in a vault of the context."""
         spec = RunSpec(thread_id=thread_id, caller=caller, scoped=self.scoped)
-        if not self.plan.guarded:
+        if not any(one.guarded for one in self.plan.everyone):
             return spec
         mail = Mail(id, thread_id, self.agent.name, "ended", None, [], {}, caller)
         return spec.replace(context=await self.context_for(mail))

@@ -18,6 +18,7 @@ from .._journal.format import Saved
 from .._journal.mail import Body
 from .._journal.reading import read_saved
 from .._launch.runner import Runnable
+from .._loop.handoff import begin_with_holder
 from .._loop.node_hooks import run_node_hooks, screening_label
 from .._run.plan import Plan
 from .._run.questions import as_given, redactors, stored_answer
@@ -68,11 +69,13 @@ class _WatchedRun(RunView):
 
     async def read_thread(self) -> None:
         assert self.agent is not None and self.thread_id is not None
-        if not self.has_thread:
+        if self.turn.journal is None:
             show_thread(self, await read_saved(self.agent.store, self.thread_id) or Saved())
             self.turn.begin_next()
+            if self.turn.plan.team is not None:
+                begin_with_holder(self.turn)
             self.turn.update(self.turn.spec.state or {})
-            self.has_thread = True
+        self.has_thread = True
 
 
 async def screen(agent: Runnable, plan: Plan, spec: RunSpec, body: Body) -> RunSpec:
@@ -83,8 +86,9 @@ async def screen(agent: Runnable, plan: Plan, spec: RunSpec, body: Body) -> RunS
             body.answers = plain(spec.answers)
         except (TypeError, ValueError) as error:
             raise ResumeError(f"An answer must be storable as JSON: {error}.") from None
-    if spec.messages and (
-        plan.transform_input or not plan.guarded.isdisjoint(_BEFORE_FIRST_COMMIT)
+    if spec.messages and any(
+        one.transform_input or not one.guarded.isdisjoint(_BEFORE_FIRST_COMMIT)
+        for one in plan.everyone
     ):
         return await aside(agent, spec, lambda run: _screen_messages(_watch(run), body))
     if spec.answers and has_redactors(plan):
@@ -103,6 +107,9 @@ async def _seal_answers(run: _WatchedRun, body: Body) -> None:
 
 
 async def _screen_messages(run: _WatchedRun, body: Body) -> RunSpec:
+    if run.turn.plan.team is not None:
+        await run.read_thread()  # The guards are those of the agent that has the thread.
+        run.has_thread = False  # Other hooks that need the thread still wait for the turn.
     spec, hooks = run.turn.spec, run.turn.plan.transform_input
     done: dict[str, Hook] = {}
     for number, hook in enumerate(hooks):
@@ -114,7 +121,7 @@ async def _screen_messages(run: _WatchedRun, body: Body) -> RunSpec:
         if changed is not None:
             body.messages = changed
         if not run.was_used:
-            done[screening_label(number, hook)] = hook
+            done[screening_label(run, number, hook)] = hook
     body.screened, transformed = tuple(done), body.messages
     body.messages = await _past_later_guards(run, transformed)
     if hidden := {k: v for one in redactors(run) for k, v in one.values(run).items()}:

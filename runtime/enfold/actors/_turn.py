@@ -180,7 +180,7 @@ class ActorTurn(Inbox):
             return None
         batch, self._written = log.batch_after(self._written), log.end
         # No guard sees what a tool reports as its progress, so under guards it is not stored.
-        keeps_progress = not run.turn.plan.guarded
+        keeps_progress = not any(one.guarded for one in self.plan.everyone)
         batch.events = [_storable(event, keeps_progress) for event in batch.events]
         try:
             stored = encode([run.caller, batch])

@@ -43,6 +43,7 @@ class ClientTools(Middleware):
     """
 
     state_schema = _Declared
+    inherit = True  # for specialists; a subagent's own state declares no tools
 
     def before_agent(self, state: State, run: Run) -> Update:
         declared = state.get("client_tools")
