@@ -10,6 +10,7 @@ _GROUPS = {
     "context": "ContextEditing Summarization ToolResultLimit TrimMessages estimate_tokens",
     "files": "FileSearch Filesystem",
     "guards": "PII BlockedError ContentFilter Moderation OutputValidator",
+    "handoffs": "Handoffs",
     "observe": "Logging Profiler Sampled Tracing UsageTracker When switched_by_env",
     "providers": "PromptCaching ProviderToolSearch",
     "rate_limits": (
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from .context import *  # noqa: F403
     from .files import *  # noqa: F403
     from .guards import *  # noqa: F403
+    from .handoffs import *  # noqa: F403
     from .observe import *  # noqa: F403
     from .providers import *  # noqa: F403
     from .rate_limits import *  # noqa: F403
