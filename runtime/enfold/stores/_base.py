@@ -169,6 +169,26 @@ class Store(ABC):
             "one of enfold's stores."
         )
 
+    async def read_record(self, name: str) -> bytes | None:
+        """The record of that name, if any: a small value that belongs to no thread."""
+        raise self._keeps_no_records()
+
+    async def swap_record(
+        self, name: str, old: bytes | None, new: bytes | None, *, erase: bool = False
+    ) -> bool:
+        """Replace the record in one step, if it is still `old`. Return whether it was.
+
+        None stands for no record. With `erase`, leave no copy of its earlier values, as `delete`
+        leaves none of a thread. A record is never evicted.
+        """
+        raise self._keeps_no_records()
+
+    def _keeps_no_records(self) -> StoreError:
+        return StoreError(
+            f"{type(self).__name__} keeps no records. Give it the methods read_record and "
+            "swap_record, or use one of enfold's stores."
+        )
+
     @abstractmethod
     async def prune(self, lease: Lease) -> None:
         """Erase the entries before the newest base."""

@@ -13,6 +13,7 @@ from ..errors import ThreadEvictedError, ThreadFullError
 from . import _metadata
 from ._base import Lease, Status, Store, ThreadInfo, stale
 from ._evicted import EvictedIds
+from ._records import RecordsInMemory
 
 
 class _Thread:
@@ -85,6 +86,7 @@ class MemoryStore(Store):
         # and pauses that nobody answers would in time leave no room for conversations.
         self._failed, self._answered, self._paused = _Queue(0.01), _Queue(0.25), _Queue(0)
         self._evicted = EvictedIds()
+        self._records = RecordsInMemory(self.max_bytes)
 
     def __repr__(self) -> str:
         return f"MemoryStore(max_threads={self.max_threads}, max_bytes={self.max_bytes})"
@@ -222,6 +224,14 @@ class MemoryStore(Store):
                 # Some of the threads that were expected never came.
                 del self._metadata[next(id for id in self._metadata if id not in self._threads)]
             return _metadata.decoded(data)
+
+    async def read_record(self, name: str) -> bytes | None:
+        return self._records.read(name)
+
+    async def swap_record(
+        self, name: str, old: bytes | None, new: bytes | None, *, erase: bool = False
+    ) -> bool:
+        return self._records.swap(name, old, new)
 
     async def prune(self, lease: Lease) -> None:
         with self._lock:

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar, TypeVarTuple, cast
 from msgspec import structs
 
 from ..errors import StoreTimeoutError
-from . import _listing_tables, _mail_tables, _tables, _tally_rows
+from . import _listing_tables, _mail_tables, _records, _tables, _tally_rows
 from ._base import Lease, Status, ThreadInfo
 from ._database import Database, Steps
 from ._holders import live_tokens
@@ -144,6 +144,19 @@ class SQLStore(HasMailboxes, TallyRows):
 
     async def delete(self, lease: Lease) -> None:
         await self.write_under_lease("erase", _delete, lease)
+
+    async def read_record(self, name: str) -> bytes | None:
+        return await self.query(lambda db: _records.read(db, _records.key_of(name)))
+
+    async def swap_record(
+        self, name: str, old: bytes | None, new: bytes | None, *, erase: bool = False
+    ) -> bool:
+        await self.tidy()
+        key = _records.key_of(name)
+        kind: Kind = "erase" if erase else "write"
+        return await self.transact(
+            lambda db: _records.swap(db, key, old, new), kind, [key.encode()]
+        )
 
     async def read_tally(self, id: bytes) -> TallyRow:
         return await self.query(lambda db: _tally_rows.read(db, id))
