@@ -6,11 +6,12 @@ The names, listed in `_public`, are imported when the first one is used.
 TYPE_CHECKING = False  # type checkers know this name, and importing `typing` is slow
 
 if TYPE_CHECKING:
+    from ._blocking import BlockingAgent as BlockingAgent
     from ._public import *  # noqa: F403
     from .actors import Actors as Actors
     from .batch import BatchInput as BatchInput
 else:
-    _ELSEWHERE = {"Actors": "actors", "BatchInput": "batch"}
+    _ELSEWHERE = {"Actors": "actors", "BatchInput": "batch", "BlockingAgent": "_blocking"}
     _MODULES = ("actors", "batch", "langchain", "mcp", "serve", "testing")
 
     def __getattr__(name):

@@ -214,7 +214,8 @@ class PermitQueue:
         if not self.is_local() and not self.is_idle():
             raise RuntimeError(
                 "This RateLimit is in use on another thread's event loop. Run the agents on one "
-                "loop, or give each thread its own RateLimit with the same RedisBackend."
+                "loop, as a BlockingAgent does, or give each thread its own RateLimit with the "
+                "same RedisBackend."
             )
         self._thread = threading.get_ident()
 
