@@ -256,7 +256,17 @@ class MemoryMailboxes(Mailboxes):
             news.still_open = {id: self._open[id].turn for id in query.awaited if id in self._open}
             for turn, after in query.followed.items():
                 news.batches += self._ended.events(turn, after)
+        # A host finds out by a claim that its own mail is held up, but it claims no other's.
+        news.ready = [one for one in news.ready if not (one.is_kept and await self._held_up(one))]
         return news
+
+    async def _held_up(self, ready: Ready) -> bool:
+        """Whether all of the thread's mail waits behind a pause."""
+        due = await self.find("due", None, ready.thread_id, ready.size)
+        if any(one.passes_pause or one.turn for one in due):
+            return False
+        found = await self._store.read(ready.thread_id)
+        return found is not None and found[0].status == "paused"
 
     async def watch(self, turns: Sequence[str], seconds: float) -> None:
         with self._lock:
