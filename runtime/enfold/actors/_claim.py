@@ -24,7 +24,7 @@ class Claim(Journal):
         super().__init__(store, thread_id, cached)
         self.lease.token = host.id + self.lease.token[HOST_ID_LENGTH:]
         self.mail: list[MailRow] = []  # as it was when the thread was claimed
-        self.has_recorded = False  # whether an entry has taken any mail
+        self.recorded: list[str] = []  # the ids of the mail that its entries have taken
         self._agent, self._mailboxes = host.agent, mailboxes_of(store)
         self._to_take: list[tuple[MailRow, str, str]] = []
         self._last: Entry | None = None
@@ -38,6 +38,11 @@ class Claim(Journal):
     def take(self, row: MailRow, turn: str, since: str) -> None:
         """Have the run's next entry, which records the message, mark it as running."""
         self._to_take.append((row, turn, since))
+
+    async def record_taken(self) -> None:
+        """A run that resumes in the middle of a step has written no entry to take its message."""
+        if self._to_take:
+            await self.write(Entry(), "unfinished")
 
     async def write(
         self,
@@ -78,7 +83,8 @@ class Claim(Journal):
             await super().write(entry, status, release=release, mail=mail)
         finally:
             if to_take and self.lease.seq > seq and self.saved.at.run == run:
-                self._to_take, self.has_recorded = [], True
+                self._to_take = []
+                self.recorded += [row.id for row, _, _ in to_take]
 
     async def close(self) -> None:
         self.mail, self._to_take = [], []  # The journal may stay in the cache of recent threads.

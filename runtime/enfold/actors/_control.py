@@ -15,7 +15,7 @@ from .._run.spec import RunSpec
 from ..errors import ThreadError
 from ..stores._mail import MailRow
 from ._envelopes import Envelope, Waiter
-from ._errors import not_found
+from ._errors import closed, not_found
 from ._hosting import Hosting
 from ._replica import Replica
 from ._screening import unseal
@@ -61,7 +61,16 @@ async def cancel(host: Hosting, thread_id: str, turn: str | None, queued: bool) 
     ids = [*{id: None for row in rows for id in (row.id, row.turn) if id}]
     with ExitStack() as stack:
         waiters = [stack.enter_context(replica.waiting(id, thread_id)) for id in ids]
-        await stop(host.supervisor, thread_id, ids, "it was cancelled")
+        to_stop, stopped = ids, {""}
+        while to_stop:
+            if replica.has_left:
+                raise closed(to_stop[0])
+            await stop(host.supervisor, thread_id, to_stop, "it was cancelled")
+            stopped.update(to_stop)
+            # A message that was waiting may have been steered into a turn meanwhile.
+            still_open = [one.id for one in waiters if not one.is_done]
+            rows = await replica.mailboxes.get(still_open) if still_open else []
+            to_stop = [*{row.turn for row in rows if row.is_open} - stopped]
         for waiter in waiters:
             await until_done(waiter)
     return bool(ids)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import anyio
 from msgspec import structs
 
 from .._api.requests import RunResult
@@ -88,6 +90,8 @@ class Delivery(Work):
                 replica.ended(*ended)
 
     def _may_pass(self, error: StoreError) -> bool:
+        if isinstance(error, MailWithdrawnError):  # The turn can go on without that message.
+            return True
         is_lasting = isinstance(error, ThreadFullError | StoreFormatError)
         return self._replica.mailboxes.durable and not is_lasting
 
@@ -176,7 +180,7 @@ class Delivery(Work):
             turn.withdraw(id)
         await turn.run(self)
         if (failure := claim.failure) is not None and self._may_pass(failure):
-            raise failure
+            raise failure  # Another delivery goes on from the journal.
         if turn.result is not None:
             try:
                 await self._end(claim, turn.rows, turn.result, None, turn.outcome)
@@ -238,8 +242,21 @@ class Delivery(Work):
         if self.turn is not None and kept is None:
             self.turn.log.is_complete = True
             changes.events = await self.turn.new_events()
-        await claim.finish(changes, cancelled=cancelled)
+        # Shields the news of the commit, so that a shutdown costs no failure its report.
+        with anyio.CancelScope(shield=True):
+            await claim.finish(changes, cancelled=cancelled)
+            if error is not None:
+                rows = await self._not_withdrawn(claim, rows)
         self._ended += [(row, result, error) for row in rows]
+
+    async def _not_withdrawn(self, claim: Claim, rows: list[MailRow]) -> list[MailRow]:
+        """A cancel may have ended an unrecorded message first, and has then reported it."""
+        ids = [row.id for row in rows if row.state == "waiting" and row.id not in claim.recorded]
+        with suppress(StoreError):
+            stored = await self._replica.mailboxes.get(ids) if ids else ()
+            withdrawn = {row.id for row in stored if not row.turn}
+            return [row for row in rows if row.id not in withdrawn]
+        return rows
 
 
 def _progress(saved: Saved) -> int:

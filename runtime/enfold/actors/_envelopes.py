@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from contextvars import Context, ContextVar
 from typing import Any
 
 from .._api.requests import RunResult
+from .._journal.mail import body_of
 from .._run.spec import RunSpec
 from .._support.notifier import Notifier
 from ..stores._mail import MailRow
@@ -53,6 +55,19 @@ class Envelope:
 
     def __init__(self, row: MailRow, spec: RunSpec, *, asked: bool) -> None:
         self.row, self.spec, self.asked = row, spec, asked
+
+    def stands_for(self, stored: MailRow) -> bool:
+        """A repeated key gives the same id, but perhaps other content or fewer controls."""
+        if self.row.body == stored.body:
+            return True
+        own, sent = body_of(self.row), body_of(stored)
+        lacks = Counter(sent.middleware) - Counter(own.middleware) or sent.context > own.context
+        return self.has_content_of(stored) and not lacks
+
+    def has_content_of(self, stored: MailRow) -> bool:
+        """The digest of a message that a guard has changed is cut short."""
+        own, other = self.row.digest, stored.digest
+        return own.startswith(other) or other.startswith(own)
 
 
 class Waiter:

@@ -42,6 +42,10 @@ def cancelled(thread_id: str, why: str) -> TurnCancelledError:
     )
 
 
+def closed(id: str) -> ActorsClosedError:
+    return ActorsClosedError(f"The actors have shut down. Message {id} stays in the store.")
+
+
 def not_found(id: str) -> MessageNotFoundError:
     return MessageNotFoundError(
         f"The store has nothing of message {id!r}. Check the id. An outcome is kept for a day, and "

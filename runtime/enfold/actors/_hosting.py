@@ -14,7 +14,7 @@ from .._journal.local import on_release, timer_keepers
 from .._launch.runner import Runnable
 from .._support.concurrency import run_to_end, task_group
 from ..errors import StoreError
-from ._errors import ActorsClosedError, cancelled
+from ._errors import cancelled, closed
 from ._poller import BUSY_INTERVAL, Poller
 from ._replica import Replica, Settings
 from ._reports import log
@@ -107,12 +107,12 @@ class Hosting:
         except StoreError as error:
             log.warning("The actors have closed, and could not tell their store. %s", error)
         finally:
-            for waiter in [*replica.waiters.values()]:
-                closed = ActorsClosedError(
-                    f"The actors have shut down. Message {waiter.id} stays in the store."
-                )
-                is_ended = waiter.id in rows
-                waiter.finish(None, cancelled(waiter.thread_id, _SHUT_DOWN) if is_ended else closed)
+            while replica.stops_under_way:  # What they end has yet to be reported.
+                await replica.changed.wait()
+            replica.has_left = True
+            for id, waiter in [*replica.waiters.items()]:
+                why = cancelled(waiter.thread_id, _SHUT_DOWN) if id in rows else closed(id)
+                waiter.finish(None, why)
             self.poller.close()
             replica.changed.notify()
 

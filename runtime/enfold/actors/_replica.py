@@ -60,7 +60,9 @@ class Replica:
         self.waiters: dict[str, Waiter] = {}
         self.logs: dict[str, EventLog] = {}  # of the messages whose turn runs here
         self.backlog = 0  # messages that are due: as last counted, with those sent and ended since
-        self.is_closed = False
+        self.is_closed = False  # whether it has stopped running turns
+        self.has_left = False  # whether it has also let go of all who waited
+        self.stops_under_way = 0
         self.stop_at = math.inf  # when it takes no further step that another process could take
         self.last_attempt: Work | None = None  # the turn that is parked if this process dies
         self._room: dict[str, Notifier] = {}
@@ -119,9 +121,16 @@ class Replica:
     ) -> None:
         """End the messages that wait, and ask the turns of the others to stop."""
         error = cancelled(thread_id, why)
-        for row in await self.mailboxes.stop(ids, why, stored_error(error), force=force):
-            # Whoever cancels a timer knows of it, so that is no failure to report.
-            self.ended(row, None, error, reports=row.due <= time.time())
+        self.stops_under_way += 1
+        try:
+            # Shields the commit and its reports, as the caller may be in the turn that it stops.
+            with anyio.CancelScope(shield=True):
+                for row in await self.mailboxes.stop(ids, why, stored_error(error), force=force):
+                    # Whoever cancels a timer knows of it, so that is no failure to report.
+                    self.ended(row, None, error, reports=row.due <= time.time())
+        finally:
+            self.stops_under_way -= 1
+            self.changed.notify()
 
     # The timers of pauses
 
@@ -179,12 +188,14 @@ class Replica:
 
     def needs(self, plan: Plan) -> tuple[str, ...]:
         """What a host must have for a message that was sent under `plan`."""
-        extra = (one for one in plan.middleware if one not in self.plan.middleware)
-        return (*plan.controls, *(one.name for one in extra if not one.control))
+        others = [one for one in plan.middleware if not one.control]
+        # The agent's own of the same name are counted too, so that they do not pass for these.
+        extra = {one.name for one in others if one not in self.plan.middleware}
+        return (*plan.controls, *(one.name for one in others if one.name in extra))
 
     async def spec_of(self, row: MailRow, saved: Saved) -> RunSpec:
         """The sender's own spec, or one rebuilt from the stored body. Raise if it cannot be."""
-        if (envelope := self.envelopes.get(row.id)) is not None:
+        if (envelope := self.envelopes.get(row.id)) is not None and envelope.stands_for(row):
             return envelope.spec
         body = body_of(row)
         if (lack := self._lack(body)) is None:

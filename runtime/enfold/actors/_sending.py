@@ -57,6 +57,7 @@ class Sender:
         self.is_closing = False  # whether only running turns may send
         self._supervisor, self._replica, self._poller = supervisor, supervisor.replica, poller
         self._lines: dict[str, tuple[anyio.Lock, list[None]]] = {}
+        self._line_for_room = anyio.Lock(fast_acquire=True)
 
     @asynccontextmanager
     async def in_order(self, draft: Draft) -> AsyncIterator[None]:
@@ -175,13 +176,10 @@ class Sender:
             envelope.is_posted = True
             if row.id in replica.envelopes and not row.due:
                 self._supervisor.wake(row.thread_id, stored if stored is row else None)
-        is_reused = stored.digest[:4] != row.digest[:4] or (
-            len(stored.digest) == len(row.digest) and stored.digest != row.digest
-        )
-        is_needed = envelope.is_bound or not row.due
-        if is_first and (is_reused or not stored.is_open or not is_needed):
+        is_needed = stored.is_open and (envelope.is_bound or not row.due)
+        if is_first and not (is_needed and envelope.stands_for(stored)):
             replica.envelopes.pop(row.id, None)
-        if is_reused:
+        if not envelope.has_content_of(stored):
             raise KeyReusedError(
                 f"Thread {row.thread_id!r} has had another message with this key. Give each "
                 "message a key of its own, and repeat a key only with the same content."
@@ -192,11 +190,7 @@ class Sender:
         replica, settings = self._replica, self._replica.settings
         while True:
             self._check_open()
-            is_stale = anyio.current_time() >= self._poller.counted_at + RETRY_FULL_AFTER
-            if not row.due and replica.backlog >= settings.max_pending and is_stale:
-                await self._poller.count_backlog()
-                self._check_open()
-            if row.due or replica.backlog < settings.max_pending:
+            if row.due or replica.backlog < settings.max_pending or await self._has_room_now():
                 posted = await self._try(row)
                 if isinstance(posted, MailRow):
                     return posted
@@ -228,11 +222,23 @@ class Sender:
     async def _wait_for_room(self, thread_id: str | None) -> None:
         """Until a message here ends. Other processes make room too, which only trying shows."""
         replica = self._replica
-        with anyio.move_on_after(RETRY_FULL_AFTER):
-            if thread_id is not None:
+        if thread_id is not None:
+            with anyio.move_on_after(RETRY_FULL_AFTER):
                 await replica.room_in(thread_id)
-            while thread_id is None and replica.backlog >= replica.settings.max_pending:
-                await replica.changed.wait()
+            return
+        async with self._line_for_room:  # Only the first looks, or each end would wake them all.
+            while not await self._has_room_now():
+                with anyio.move_on_after(RETRY_FULL_AFTER):
+                    await replica.changed.wait()
+
+    async def _has_room_now(self) -> bool:
+        """Under `max_pending`, by a count that is recent."""
+        replica = self._replica
+        is_stale = anyio.current_time() >= self._poller.counted_at + RETRY_FULL_AFTER
+        if is_stale and replica.backlog >= replica.settings.max_pending:
+            await self._poller.count_backlog()
+        self._check_open()
+        return replica.backlog < replica.settings.max_pending
 
 
 def _stored_state(spec: RunSpec, plan: Plan) -> dict[str, Raw]:

@@ -99,7 +99,7 @@ class Supervisor:
     def cannot_run(self, ready: Ready) -> bool:
         """Whether the thread's mail waits for an answer or for a person, and not for a host."""
         aside = self._aside.get(ready.thread_id)
-        return aside is not None and not aside.why.is_left_to_others
+        return ready.is_free and aside is not None and not aside.why.is_left_to_others
 
     def forget_set_aside(self, *, only_old: bool) -> None:
         old = time.monotonic() - 10 * RECHECK_AFTER

@@ -70,7 +70,7 @@ class ActorTurn(Inbox):
 
     @property
     def is_recorded(self) -> bool:
-        return self.lead.state == "running" or self._claim.has_recorded
+        return self.lead.state == "running" or bool(self._claim.recorded)
 
     async def run(self, work: Work) -> None:
         """Leave a result or an error. With neither, the turn was stopped or handed over."""
@@ -163,6 +163,7 @@ class ActorTurn(Inbox):
         return new if fits else None
 
     async def between_steps(self) -> None:
+        await self._claim.record_taken()
         if self._interrupter:
             self.stop(INTERRUPTED)
         elif self._replica.leaves_to_others(self.lead.id):

@@ -19,7 +19,7 @@ from .._support.concurrency import reraise, run_to_end
 from ..errors import StoreError, ThreadBusyError
 from ..stores._mail import MailRow
 from ._envelopes import HANDLING, Envelope, Waiter, work_of
-from ._errors import not_found
+from ._errors import closed, not_found
 from ._event_log import Place
 from ._outcomes import error_of, result_of, thread_after
 from ._replica import Replica
@@ -66,6 +66,8 @@ def settle_if_ended(replica: Replica, waiter: Waiter, row: MailRow) -> None:
     if not row.is_open and row.id not in replica.logs and not waiter.is_done:
         waiter.row = row
         waiter.finish(None, None)
+    elif replica.has_left:  # Nobody is left to hear of its end.
+        waiter.finish(None, closed(row.id))
 
 
 async def _withdraw(supervisor: Supervisor, envelope: Envelope) -> None:
@@ -94,7 +96,8 @@ async def stop(supervisor: Supervisor, thread_id: str, ids: Sequence[str], why: 
             delivery.withdraw(id)
     if turn is not None and turn.lead.id in ids and not turn.is_over:
         turn.stop(why)
-        here = {row.id for row in turn.rows}
+        # A recorded turn is marked in the store too, or it would go on if this process died now.
+        here = {row.id for row in (turn.joined if turn.is_recorded else turn.rows)}
     if others := [id for id in ids if id not in here]:
         await replica.stop(thread_id, others, why)
         supervisor.wake(thread_id, stopped=others)  # A stopped turn may have no host to end it.

@@ -1,0 +1,194 @@
+"""A cancel, a repeated key or a shutdown that comes at the worst moment."""
+
+import anyio
+import pytest
+
+from enfold import Agent, Middleware, ToolCall, before_model
+from enfold.actors import (
+    Actors,
+    ActorsClosedError,
+    KeyReusedError,
+    MessageStuckError,
+    TurnCancelledError,
+)
+from enfold.stores import SQLiteStore
+from enfold.stores._mailboxes import mailboxes_of
+from enfold.testing import FunctionModel, ScriptedModel
+from enfold_middleware import Approve, HumanInTheLoop, ToolPermission
+from support.actors import Desk, outcome, said, until
+
+pytestmark = pytest.mark.anyio
+
+
+class Gate:
+    """Holds up whoever passes it, until it is opened."""
+
+    def __init__(self):
+        self.reached, self.opened = anyio.Event(), anyio.Event()
+
+    async def wait(self):
+        self.reached.set()
+        await self.opened.wait()
+
+
+async def leave_in_store(agent, input, **options):
+    """Send a message to thread "t" from a process that ends before the turn begins."""
+    with anyio.CancelScope() as scope:
+        async with Actors(agent, max_running=1) as actors:
+            await actors.tell("busy", "hold")
+            receipt = await actors.tell("t", input, **options)
+            scope.cancel()
+    await agent.threads.delete("busy")
+    return receipt
+
+
+async def test_cancelling_a_message_as_it_is_steered_in_spares_the_turn(connect):
+    tool, hook = Gate(), Gate()
+
+    async def work():
+        await tool.wait()
+
+    @before_model
+    async def screen(state, run):
+        if state["messages"][-1].text == "also":
+            await hook.wait()
+
+    model = ScriptedModel([ToolCall("1", "work"), "Done."])
+    agent = Agent(model, tools=[work], middleware=[screen], store=connect())
+    failures = []
+    async with Actors(agent, on_error=failures.append) as actors:
+        first = await actors.tell("t", "go")
+        await tool.reached.wait()
+        steered = await actors.tell("t", "also", on_busy="steer")
+        tool.opened.set()
+        await hook.reached.wait()
+        assert await actors.cancel("t", turn=steered.id)
+        hook.opened.set()
+        assert (await actors.result(first.id)).output == "Done."
+    assert (await said(agent, "t"), [one.id for one in failures]) == (["go"], [steered.id])
+
+
+async def test_a_resumed_turn_is_cancelled_from_elsewhere_like_any_other(connect):
+    gate, ran = Gate(), []
+
+    async def answer(request):
+        if not ran:
+            ran.append("failed")
+            raise OSError("down")
+        try:
+            await gate.wait()
+        finally:
+            ran.append("stopped")
+
+    def agent():
+        return Agent(FunctionModel(answer), store=connect(), name="a")
+
+    async with Actors(agent()) as first, anyio.create_task_group() as group:
+        with pytest.raises(OSError, match="down"):
+            await first.ask("t", "go")
+        resumed = outcome(group, first.resume("t"))
+        await gate.reached.wait()
+        async with Actors(agent()) as second:
+            await second.cancel("t")
+            seen = [*ran], (await second.agent.threads.get("t")).status
+        gate.opened.set()
+    assert seen == (["failed", "stopped"], "cancelled")
+    assert isinstance(resumed.error, TurnCancelledError)
+
+
+async def test_a_refused_message_never_runs_in_place_of_the_one_with_its_key(tmp_path, monkeypatch):
+    desk = Desk(store=SQLiteStore(tmp_path / "t.db"), name="desk")
+    receipt = await leave_in_store(desk.agent, "first", key="k", delay=0.3)
+    mailboxes = type(mailboxes_of(desk.agent.store))
+    post = mailboxes.post
+
+    async def slow_post(*args):
+        await until(lambda: any(thread == "t" for thread, _ in desk.served))
+        return await post(*args)
+
+    monkeypatch.setattr(mailboxes, "post", slow_post)
+    async with Actors(desk.agent) as actors:
+        with pytest.raises(KeyReusedError):
+            await actors.tell("t", "other", key="k")
+        assert (await actors.result(receipt.id)).output == "re: first"
+
+
+@pytest.mark.parametrize("need", ["context", "middleware"])
+async def test_a_repeated_key_does_not_shed_what_the_message_was_sent_with(tmp_path, need):
+    desk, failures = Desk(store=SQLiteStore(tmp_path / "t.db"), name="desk"), []
+    given = {need: [ToolPermission(allow=[])]}
+    receipt = await leave_in_store(desk.agent, "hi", key="k", **given)
+    async with Actors(desk.agent, on_error=failures.append) as actors:
+        await actors.tell("t", "hi", key="k")
+        await actors.drain()
+        assert await said(desk.agent, "t") == []
+        await actors.tell("t", "hi", key="k", **given)
+        assert (await actors.result(receipt.id)).output == "re: hi"
+
+
+async def test_the_agents_middleware_does_not_stand_in_for_a_messages_of_the_same_name(tmp_path):
+    class Tagged(Middleware):
+        def before_model(self, state, run):
+            pass
+
+    desk, failures = Desk(store=SQLiteStore(tmp_path / "t.db"), middleware=[Tagged()]), []
+    await leave_in_store(desk.agent, "hi", middleware=[Tagged()])
+    async with Actors(desk.agent, on_error=failures.append) as actors:
+        await actors.drain()
+    assert [type(one.error) for one in failures] == [MessageStuckError]
+
+
+async def test_a_reader_that_comes_after_the_shutdown_does_not_wait():
+    async with Actors(Desk().agent) as actors:
+        timer = await actors.tell("t", "later", delay=60)
+        events = actors.attach("t", turn=timer.id)
+    with anyio.fail_after(5), pytest.raises(ActorsClosedError):
+        async with events:
+            await anext(events)
+
+
+async def test_drain_waits_for_mail_whose_pause_another_replica_has_ended(connect):
+    gate = Gate()
+
+    async def pay():
+        await gate.wait()
+
+    def agent():
+        model = FunctionModel(lambda r: ToolCall("1", "pay") if len(r.messages) == 1 else "Done.")
+        return Agent(model, tools=[pay], middleware=[HumanInTheLoop([pay])], store=connect())
+
+    with anyio.fail_after(10):
+        async with Actors(agent()) as first, Actors(agent()) as second:
+            [question] = (await first.ask("t", "pay")).interrupts
+            await first.tell("t", "next")
+            await first.drain()
+            await second.drain()
+            async with anyio.create_task_group() as group:
+                outcome(group, second.resume("t", {question.id: Approve()}))
+                await gate.reached.wait()
+                drained = outcome(group, first.drain())
+                await anyio.sleep(0.1)
+                was_early = drained.over
+                gate.opened.set()
+    assert not was_early
+
+
+async def test_a_turn_that_cancels_its_own_thread_drops_the_mail_of_other_replicas(connect):
+    gate = Gate()
+
+    async def give_up():
+        await gate.wait()
+        await first.cancel("t")
+
+    def agent():
+        model = FunctionModel(lambda r: ToolCall("1", "give_up") if len(r.messages) == 1 else "Hm.")
+        return Agent(model, tools=[give_up], store=connect(), name="a")
+
+    async with Actors(agent(), on_error=lambda failure: None) as first:
+        await first.tell("t", "go")
+        await gate.reached.wait()
+        async with Actors(agent(), on_error=lambda failure: None) as second:
+            queued = await second.tell("t", "next")
+            gate.opened.set()
+            with pytest.raises(TurnCancelledError):
+                await second.result(queued.id)
