@@ -1,6 +1,7 @@
 """Tests marked `anyio` run on asyncio and on trio; tests marked `trio` can use its virtual clock.
 
-ENFOLD_TEST_LOOP=uvloop or =eager swaps the asyncio half for that variant. In CI, a skip fails.
+ENFOLD_TEST_LOOP=uvloop or =eager swaps the asyncio half for that variant. In CI, a skip fails,
+unless it is for the recorded data, which is not part of the repository.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+NO_RECORDINGS = "the recorded data in ../shared is not here"
 
 
 def eager_loop():
@@ -39,14 +41,14 @@ def anyio_backend(request, asyncio_backend):
 def shared():
     """The folder of recorded data beside the checkout."""
     if not SHARED.is_dir():
-        pytest.skip("the recorded data in ../shared is not here")
+        pytest.skip(NO_RECORDINGS)
     return SHARED
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and NO_RECORDINGS not in str(report.longrepr):
         report.outcome = "failed"
         report.longrepr = f"A skip is a failure in CI: {report.longrepr}"
     return report
