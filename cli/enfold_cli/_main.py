@@ -14,7 +14,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from enfold import EnfoldError
+from enfold import EnfoldError, __version__
 
 from ._errors import UsageError
 from ._terminal import one_line
@@ -66,9 +66,7 @@ def _dispatch(argv: Sequence[str]) -> int:
             command.add_arguments(subparser)
     args = parser.parse_args(argv)
     if args.version:
-        from importlib.metadata import version
-
-        print(f"enfold {version('enfold')}")
+        print(f"enfold {__version__}")
         return 0
     if command is None:
         parser.print_help(sys.stderr)

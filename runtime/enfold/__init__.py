@@ -3,6 +3,8 @@
 The names, listed in `_public`, are imported when the first one is used.
 """
 
+__version__ = "0.1.0"
+
 TYPE_CHECKING = False  # type checkers know this name, and importing `typing` is slow
 
 if TYPE_CHECKING:

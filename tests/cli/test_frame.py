@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import enfold
 from enfold import AssistantMessage, AuthError, Reply, TextDelta, Withdrawn
 from enfold_cli import _main, main
 from enfold_cli._errors import UsageError
@@ -43,7 +44,7 @@ def test_no_command_shows_them_all(capsys):
 
 def test_the_version(capsys):
     assert main(["--version"]) == 0
-    assert capsys.readouterr().out.startswith("enfold 0.")
+    assert capsys.readouterr().out == f"enfold {enfold.__version__}\n"
 
 
 @pytest.mark.parametrize("words", [["nothing"], ["run"], ["demo", "--loop", "curio"]])
