@@ -10,7 +10,12 @@ import pytest
 
 from support.docs import ASYNCIO_ONLY, FENCE, ROOT, blocks, run_page
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("examples/*.md")),
+]
 
 
 def each(pages):
