@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Raw, Struct, structs
+from msgspec import Struct
 
-from ._journal.format import FORMAT, UNTOUCHED, Answer, Position, Saved
+from ._journal.format import UNTOUCHED, Answer, Saved
 from ._journal.journal import check_thread_id, hold, not_found
 from ._journal.mail import Mail, Outcome, StoredError, encode, mail_of
 from ._journal.reading import read_entries
+from ._journal.rewinding import timeline_of
 from ._journal.timeline import Timeline
 from ._values.history import open_calls, repaired, stamped
 from .errors import ThreadError
@@ -132,16 +133,12 @@ class Threads:
         if not isinstance(before, str):
             raise TypeError(f"before is a message's id, not {type(before).__name__}: use its .id.")
         async with hold(self.store, thread_id) as journal:
-            saved = journal.saved
-            if journal.lease.seq and saved.format < FORMAT:  # Its messages get their ids stored.
-                await journal.write_base(saved.status())
-            if (found := await read_entries(self.store, thread_id, everything=True)) is None:
+            if not journal.lease.seq:
                 raise not_found(thread_id)
-            base = Timeline((data for data, _ in found[1]), thread_id).fork_before(before)
-            at = base.at = structs.replace(base.at or Position(), turn=saved.at.turn + 1)
-            base.set |= {key: Raw(saved.state[key]) for key in saved.kept if key in saved.state}
-            base.kept, base.settled, base.past = [*saved.kept], [*saved.settled.values()], []
-            await journal.write(base, "done" if at.phase == "done" else "unfinished")
+            journal.rewind_at_next_write(
+                (await timeline_of(journal)).rewind_before(before, journal.saved)
+            )
+            await journal.write_rewind()
 
     async def prune(self, thread_id: str) -> None:
         """Erase all but the thread as it stands: replaced messages, and earlier turns to fork."""

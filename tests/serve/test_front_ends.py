@@ -131,6 +131,38 @@ def test_a_chats_message_that_is_sent_twice_runs_once(serve, agent):
     assert "".join(one.get("delta", "") for one in late) == "1: x"
 
 
+def edit(client, post, id, text):
+    return post(client, (id, "user", text), **({"messageId": id} if post is ai_sdk else {}))
+
+
+@both
+@pytest.mark.parametrize("text", ["ada@example.com", "over quota"])
+def test_a_refused_edit_changes_nothing(serve, agent, post, text):
+    @before_agent
+    def quota(state, run):
+        if state["messages"][-1].text == "over quota":
+            raise RejectedError("Your plan is used up.", status=402)
+
+    client = serve(agent.with_middleware(PII("email", strategy="block"), quota))
+    post(client, ("1", "user", "x"))
+    post(client, ("2", "user", "pay"))
+    before = client.get("/threads/t").json()
+    assert before["status"] == "paused"
+    assert "error" in items(edit(client, post, "1", text))[-1]["type"].lower()
+    assert client.get("/threads/t").json() == before
+    edit(client, post, "1", "y")
+    post(client, ("3", "user", "z"))
+    assert said(client) == ["y", "1: y", "z", "3: z"]
+
+
+@both
+def test_an_edit_does_not_give_up_a_question_for_an_approver(serve, agent, post):
+    client = serve(agent, identity=user, approver=lambda: "boss")
+    post(client, ("1", "user", "pay"))
+    assert "waiting for an answer" in edit(client, post, "1", "x").text
+    assert client.get("/threads/t").json()["status"] == "paused"
+
+
 def spoiled(value, random):
     """A copy with one place, at any depth, replaced by something unfit."""
     if not (value and isinstance(value, dict | list)) or random.random() < 0.08:

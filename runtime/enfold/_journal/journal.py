@@ -79,7 +79,9 @@ async def hold(
 
 
 class Journal:
-    """A thread under lease. `saved` is always what the store has."""
+    """A thread under lease. `saved` is what the store has, but while a rewind is pending."""
+
+    _before_rewind: Saved | None = None
 
     def __init__(self, store: Store, thread_id: str, cached: Journal | None) -> None:
         self.store = store
@@ -119,8 +121,23 @@ class Journal:
             await unpacker.fetch(self.store)
             self.saved.read(unpacker, self.lease.thread_id)
 
+    def rewind_at_next_write(self, base: Entry) -> None:
+        """Show the thread as `base` has it. A run that fails before it writes changes nothing."""
+        now, self.saved = self.saved, Saved()
+        self.saved.apply(base, 0)
+        self.saved.timer, self.saved.parts, self._before_rewind = now.timer, dict(now.parts), now
+
+    async def write_rewind(self) -> None:
+        seq = self.lease.seq
+        try:
+            await self._append(structs.replace(self.saved.base(), timer=""), self.saved.status())
+        finally:
+            if self.lease.seq > seq:
+                self._before_rewind = None
+
     async def write_leftovers(self) -> None:
         """Record what tools finished and hooks kept as the run failed."""
+        self.saved, self._before_rewind = self._before_rewind or self.saved, None
         if self._records and self.failure is None:
             await self._append(Entry(calls=self._records), "unfinished")
         if self._kept and self.failure is None and self.lease.held and self.lease.seq:
@@ -129,7 +146,7 @@ class Journal:
     async def close(self) -> None:
         """Write the leftovers, then let the thread go."""
         try:
-            if self._records or self._kept:
+            if self._records or self._kept or self._before_rewind:
                 await self.write_leftovers()
         finally:
             if self.lease.held:
@@ -153,6 +170,8 @@ class Journal:
         If the thread is then half dead weight, follow the entry with a base.
         """
         saved = self.saved
+        if self._before_rewind is not None:
+            await self.write_rewind()
         if self._records:
             await self.flush(saved.usage)
         if not self.lease.seq:

@@ -25,6 +25,7 @@ class Body(Struct, omit_defaults=True):
     caller: str | None = None
     asked: bool = False  # whether its sender waits for the outcome
     by: str | None = None  # who gave the answers
+    replaces: bool = False  # whether it takes the place of the message with its id
     expires: bool = False  # whether it is the timer of a pause
 
     screened: tuple[str, ...] = ()  # the `transform_input` hooks that need not run again

@@ -38,6 +38,7 @@ class RunSpec(PlainSpec, frozen=True):
     inherited: Sequence[Middleware] = ()
     store: Store | None = None  # in place of the agent's own
     screened: Sequence[str] = ()  # the `transform_input` hooks that the messages have passed
+    replaces: bool = False  # whether an actor first rewinds to before the message with the same id
     timer: str = ""  # the id of the pause's timer, if that is what resumes the thread
     expired: Sequence[str] | None = None  # of a subagent, whose parent says what has expired
 

@@ -285,9 +285,12 @@ class Actors(Generic[OutputT]):
         discard_pause: bool = False,
         asked: bool = False,
         detach: bool = False,
+        replaces: bool = False,
     ) -> Draft:
         messages, state = new_messages(input), dict(state or {})
         spec = describe(messages, thread_id, state, discard_pause, None, context, middleware)
+        if replaces:
+            spec, on_busy = spec.replace(replaces=True), "interrupt"
         policy = _checked_policy(on_busy or self._on_busy)
         return Draft(self._for_actor(spec), policy, _checked_key(key), 0.0, asked, detach)
 

@@ -13,11 +13,13 @@ from .._api.requests import RunResult
 from .._journal.format import Saved
 from .._journal.journal import hold
 from .._journal.mail import body_of, notes_of, with_notes
+from .._journal.rewinding import timeline_of
 from ..errors import (
     StaleWriterError,
     StateError,
     StoreError,
     StoreFormatError,
+    ThreadError,
     ThreadFullError,
     ThreadPausedError,
 )
@@ -123,7 +125,7 @@ class Delivery(Work):
             await self._fail(claim, rows, cancelled(self.thread_id, envelope.stopped), stop=True)
         elif choice.lead.id not in self._withdrawn:
             self.sender = envelope.sender if envelope else None
-            await self._run(claim, choice)
+            await (self._replace if choice.spec.replaces else self._run)(claim, choice)
 
     async def _may_go_on(self, claim: Claim) -> bool:
         """Settle a turn that was left running and must not go on, and count a crash."""
@@ -171,6 +173,20 @@ class Delivery(Work):
         if is_last and not notes.alone:
             self.delay = 0.5
         return self.delay is None
+
+    async def _replace(self, claim: Claim, choice: Choice) -> None:
+        """Run an edited message. The thread goes back only once that has passed its guards."""
+        spec = choice.spec
+        if spec.messages and (spec.discard_pause or not claim.saved.interrupts()):
+            timeline = await timeline_of(claim)
+            id = spec.messages[0].id
+            if id and any(one.id == id and one.role == "user" for one in timeline.originals()):
+                try:
+                    claim.rewind_at_next_write(timeline.rewind_before(id, claim.saved))
+                except ThreadError as error:
+                    await self._fail(claim, [choice.lead], error)
+                    return
+        await self._run(claim, choice)
 
     async def _run(self, claim: Claim, choice: Choice) -> None:
         turn = self.turn = ActorTurn(self._replica, claim, choice)

@@ -241,6 +241,7 @@ class Replica:
             scoped=self.scoped,
             screened=body.screened,
             by=body.by,
+            replaces=body.replaces,
             timer=row.id if body.expires else "",
         )
 

@@ -98,7 +98,7 @@ class Sender:
         thread_id, name = cast(str, spec.thread_id), replica.agent.name
         own_context = spec.context is not None
         body = Body(discard_pause=spec.discard_pause, caller=spec.caller, asked=draft.asked)
-        body.by = spec.by
+        body.by, body.replaces = spec.by, spec.replaces
         if not own_context and replica.settings.context_factory is not None:
             due, messages, state = draft.due or None, [*spec.messages], spec.state or {}
             mail = Mail("", thread_id, name, "waiting", due, messages, state, spec.caller)

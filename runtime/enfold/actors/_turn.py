@@ -156,6 +156,7 @@ class ActorTurn(Inbox):
         waiter, envelope = self._replica.waiters.get(row.id), self._replica.envelopes.get(row.id)
         fits = (
             new.messages
+            and not new.replaces
             and not (new.state or (waiter and waiter.pacer) or (envelope and envelope.stopped))
             and (new.caller, new.scoped, new.middleware) == (own.caller, own.scoped, own.middleware)
             and (new.context is own.context or (new.context == own.context) is True)

@@ -46,6 +46,7 @@ class RunRequest(Struct):
     state: Mapping[str, Any] | None = None
     answers: Mapping[str, Any] | None = None
     discard_pause: bool = False
+    replaces: bool = False
     by: str | None = None  # who gives the answers
     idempotency_key: str | None = None
     turn: str | None = None  # the id of its receipt, once that is known
@@ -58,7 +59,8 @@ class RunRequest(Struct):
         options = {"context": self.context, "key": self.idempotency_key}
         if self.messages is None:
             return options | {"by": self.by}
-        return options | {"state": self.state, "discard_pause": self.discard_pause}
+        options |= {"state": self.state, "discard_pause": self.discard_pause}
+        return options | {"replaces": self.replaces}
 
 
 def prefix_of(caller: Caller) -> str:

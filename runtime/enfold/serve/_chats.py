@@ -25,7 +25,7 @@ from ._incoming import FileData, FilePart, ImagePart, IncomingMessage, TextPart,
 from ._responses import Write, frame
 from ._routing import Caller
 from ._target import Configurable
-from ._turns import Turn, find_keyed, find_message
+from ._turns import Turn, find_message
 
 Items = Iterator[dict[str, Any]]
 Stream = AbstractAsyncContextManager[TurnEvents[Any]]
@@ -106,22 +106,14 @@ async def _waits_on_client(target: AgentTarget, request: RunRequest) -> bool:
 @asynccontextmanager
 async def replacing(target: AgentTarget, request: RunRequest) -> AsyncIterator[TurnEvents[Any]]:
     """The turn of a message that takes the place of the one with its id, and of all after that."""
-    assert request.key is not None and request.messages
-    key, id, threads = request.key, request.messages[0].id, target.agent.threads
-    once = request.idempotency_key
-    if not (once and await find_keyed(target.agent, key, once)):
-        await request.actors.cancel(key, queued=False)
-        if id is not None and any(
-            one.id == id and isinstance(one, UserMessage) for one in await threads.originals(key)
-        ):
-            try:
-                await threads.rewind(key, before=id)
-            except ThreadError as error:
-                if type(error) is not ThreadError:
-                    raise
-                raise Refusal(409, "The thread can no longer go back to that message.") from None
-    async with target.turn_events(request) as events:
-        yield events
+    request.replaces = True
+    try:
+        async with target.turn_events(request) as events:
+            yield events
+    except ThreadError as error:
+        if type(error) is not ThreadError:
+            raise
+        raise Refusal(409, "The thread can no longer go back to that message.") from None
 
 
 async def before_replies(
