@@ -20,13 +20,14 @@ from enfold import (
 )
 from enfold.testing import FunctionModel
 from enfold_middleware import Approve, HumanInTheLoop, Profiler
-from enfold_middleware.observe import _profiler
+from enfold_middleware.observe import _profiler, _spans
 from support.agents import call, echo, scripted, streamed
 
 
 @pytest.fixture
 def clock(autojump_clock, monkeypatch):
-    monkeypatch.setattr(_profiler, "perf_counter", trio.current_time)
+    for module in (_profiler, _spans):
+        monkeypatch.setattr(module, "perf_counter", trio.current_time)
     return autojump_clock
 
 
@@ -91,7 +92,78 @@ async def test_each_hook_has_its_own_time_wherever_the_profiler_stands(clock, pl
         "test:function",
     ]
     first = " ".join(profiler.table().splitlines()[1].split())
-    assert first == "model test:function 1 100000.000 100000.000 100000.000"
+    assert first == "model test:function 1 0.000 100000.000 0.000 100000.000 100000.000"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("profilers", [1, 2])
+async def test_among_many_runs_those_that_hold_the_loop_are_named(monkeypatch, profilers):
+    now = 0.0
+
+    def block(seconds):
+        nonlocal now
+        now += seconds
+
+    for module in (_profiler, _spans):
+        monkeypatch.setattr(module, "perf_counter", lambda: now)
+
+    @wrap_model_call
+    async def innocent(request):
+        await anyio.sleep(0.001)
+        yield request
+
+    @wrap_model_call
+    async def blocker(request):
+        block(2)
+        yield request
+        await anyio.lowlevel.checkpoint()
+        block(3)
+
+    @transform_stream
+    async def per_word(deltas, run):
+        async for delta in deltas:
+            block(1 if delta.text else 0)
+            yield delta
+
+    @tool
+    async def work() -> str:
+        block(4)
+        return "done"
+
+    def model(request):
+        return call("work") if request.run.step == 1 else "one two three"
+
+    profilers = [Profiler() for _ in range(profilers)]
+    node = before_model(lambda state, run: block(1), name="node")
+    stack = [*profilers, innocent, blocker, per_word, node]
+    agent = Agent(FunctionModel(model), tools=[work], middleware=stack)
+    async with anyio.create_task_group() as group:
+        for _ in range(50):
+            group.start_soon(streamed, agent.stream("go"))
+    for profiler in profilers:
+        rows = {row.name.partition(".")[0]: row for row in profiler.rows()}
+        assert [(name, row.running / 50) for name, row in rows.items() if row.running] == [
+            ("blocker", 10),
+            ("work", 4),
+            ("per_word", 3),
+            ("node", 2),
+        ]
+        assert rows["innocent"].waiting == rows["innocent"].own > 0
+        assert sum(span["running"] for span in profiler.last["spans"]) == 19
+
+
+@pytest.mark.anyio
+async def test_a_cancellation_reaches_the_hook_that_waits():
+    @wrap_model_call
+    async def stuck(request):
+        scope.cancel()
+        await anyio.sleep_forever()
+        yield request
+
+    with anyio.CancelScope() as scope:
+        await scripted("a", middleware=[profiler := Profiler(), stuck]).run("go")
+    assert scope.cancelled_caught
+    assert [span["status"] for span in profiler.last["spans"]] == ["cancelled"] * 2
 
 
 @pytest.mark.trio
@@ -158,7 +230,7 @@ async def test_pauses_and_errors_are_reported_and_pass_through():
 
 @pytest.mark.anyio
 async def test_two_profilers_both_see_the_model_and_spans_are_bounded(monkeypatch):
-    monkeypatch.setattr(_profiler, "MAX_SPANS", 5)
+    monkeypatch.setattr(_spans, "MAX_SPANS", 5)
     profilers = [Profiler(), Profiler()]
     script = [*[call("echo", text="x")] * 9, "done"]
     await scripted(*script, tools=[echo], middleware=profilers).run("go")

@@ -26,81 +26,35 @@ from enfold import (
 from .._calling import maybe_await, replace_function
 from .._lineage import owning_run
 from ._base import status_of
+from ._spans import Recording, Span
 
-MAX_SPANS = 5_000
 Handler = Callable[[Any], Awaitable[Any]]
 
+_END = object()
 _lock = threading.Lock()  # event loops in several threads may share a profiler
 
 
 class Row(Struct, frozen=True):
-    """Seconds, summed over `calls`. `kind` is "hook", "model", "tool", or "run" for the loop."""
+    """Seconds, summed over `calls`. `kind` is "hook", "model", "tool", or "run" for the loop.
+
+    `own` leaves out the layers inside, and `total` does not. `running` is the time in which its
+    own code held the event loop, computing or blocking, so that no other run could go on.
+    """
 
     kind: str
     name: str
     calls: int
     own: float
     total: float
+    running: float
+
+    @property
+    def waiting(self) -> float:
+        """The rest of `own`: in an `await`, or queueing for a loop that others held."""
+        return max(0.0, self.own - self.running)
 
 
-class _Recording:
-    """The spans of one top run and its children."""
-
-    def __init__(self, run: Run) -> None:
-        self.run_id = run.id
-        self.start = perf_counter()
-        self.spans: list[_Span] = []
-        self.count = 0
-        self.agent_hooks = 0  # how many of the top run's `wrap_agent` hooks are open
-
-    def data(self) -> dict[str, Any]:
-        return {
-            "type": "profile",
-            "run_id": self.run_id,
-            "duration": perf_counter() - self.start,
-            "dropped": self.count - len(self.spans),
-            "spans": [span.data(self.start) for span in self.spans],
-        }
-
-
-class _Span:
-    """One timed call. Its own time stops while any span inside it is open."""
-
-    duration = own = 0.0
-    status = "ok"
-    _inner = 0
-
-    def __init__(self, recording: _Recording, parent: _Span | None, kind: str, name: str) -> None:
-        self.id, self.parent_id = recording.count, parent and parent.id
-        self.kind, self.name = kind, name
-        recording.count += 1
-        if self.id < MAX_SPANS:
-            recording.spans.append(self)
-        self.start = self._since = perf_counter()
-
-    def suspend(self) -> None:
-        if not self._inner:
-            self.own += perf_counter() - self._since
-        self._inner += 1
-
-    def resume(self) -> None:
-        self._inner -= 1
-        self._since = perf_counter()
-
-    def data(self, origin: float) -> dict[str, Any]:
-        return {
-            "id": self.id,
-            "parent": self.parent_id,
-            "kind": self.kind,
-            "name": self.name,
-            "start": self.start - origin,
-            "duration": self.duration,
-            "own": self.own,
-            "status": self.status,
-        }
-
-
-_OPEN: ContextVar[dict[Profiler, _Span]] = ContextVar("enfold.profiler")
+_OPEN: ContextVar[dict[Profiler, Span]] = ContextVar("enfold.profiler")
 
 
 class Profiler(Middleware):
@@ -118,24 +72,24 @@ class Profiler(Middleware):
     def reset(self) -> None:
         """Forget all runs so far."""
         self.last: dict[str, Any] | None = None
-        self._sums: dict[tuple[str, str], tuple[int, float, float]] = {}
+        self._sums: dict[tuple[str, str], tuple[int, float, float, float]] = {}
 
     def rows(self) -> list[Row]:
-        """One for each hook, model, tool and agent, with the most own time first."""
+        """One for each hook, model, tool and agent, with the longest `running` first."""
         with _lock:
             rows = [Row(kind, name, *sums) for (kind, name), sums in self._sums.items()]
-        return sorted(rows, key=lambda row: -row.own)
+        return sorted(rows, key=lambda row: (-row.running, -row.own))
 
     def table(self) -> str:
         """`rows()` as text."""
         rows = self.rows()
         width = max((len(row.name) for row in rows), default=4)
-        lines = [f"kind   {'name':{width}}   calls      own ms  own ms/call    total ms"]
-        lines += [
-            f"{row.kind:5}  {row.name:{width}}  {row.calls:6}  {row.own * 1e3:10.3f}  "
-            f"{row.own * 1e3 / row.calls:11.3f}  {row.total * 1e3:10.3f}"
-            for row in rows
-        ]
+        titles = "running ms", "waiting ms", "running/call", "waiting/call", "total ms"
+        lines = [f"kind   {'name':{width}}   calls" + "".join(f"{one:>14}" for one in titles)]
+        for row in rows:
+            times = row.running, row.waiting, row.running / row.calls, row.waiting / row.calls
+            cells = "".join(f" {seconds * 1e3:13.3f}" for seconds in (*times, row.total))
+            lines.append(f"{row.kind:5}  {row.name:{width}}  {row.calls:6}{cells}")
         return "\n".join(lines)
 
     # A callee is timed from the innermost hook around it. These three hooks make sure that there is
@@ -157,9 +111,12 @@ class Profiler(Middleware):
         if hook.name.startswith("wrap_"):
             return replace_function(hook, self._timed_wrap(hook))
 
+        async def call(given: Any, run: Run) -> Any:
+            return await maybe_await(hook.function(given, run))
+
         async def timed(given: Any, run: Run) -> Any:
-            with self._span(run, "hook", hook.label):
-                return await maybe_await(hook.function(given, run))
+            with self._span(run, "hook", hook.label) as span:
+                return await span.run(call, given, run)
 
         return replace_function(hook, timed)
 
@@ -170,14 +127,10 @@ class Profiler(Middleware):
             handler = self._timing_the_callee(hook.owner, hook.name, handler)
 
             async def inner(passed: Any) -> Any:
-                span.suspend()
-                try:
-                    return await handler(passed)
-                finally:
-                    span.resume()
+                return await span.run_inner(handler, passed)
 
             with self._span(request.run, "hook", hook.label) as span:
-                return await around(request, inner)
+                return await span.run(around, request, inner)
 
         async def reported(request: Any, handler: Handler) -> Any:
             return await self._reporting(request, lambda request: timed(request, handler))
@@ -187,22 +140,15 @@ class Profiler(Middleware):
     def _timed_stream(self, hook: Hook) -> Callable[..., Any]:
         async def timed(deltas: AsyncIterator[Any], run: Run) -> AsyncIterator[Any]:
             async def source() -> Any:
-                while True:
-                    span.suspend()
-                    try:
-                        delta = await anext(deltas, None)
-                    finally:
-                        span.resume()
-                    if delta is None:
-                        return
+                while (delta := await span.run_inner(_next, deltas)) is not _END:
                     yield delta
 
             # A stream hook runs while the model is generating, so it does not suspend the model's
             # span.
-            span = _Span(self._recording(run), _OPEN.get({}).get(self), "hook", hook.label)
+            span = Span(self._recording(run), _OPEN.get({}).get(self), "hook", hook.label)
             with self._closing(span):
                 async with aclosing(source()) as given, aclosing(hook.function(given, run)) as out:
-                    async for delta in out:
+                    while (delta := await span.run(_next, out)) is not _END:
                         span.suspend()
                         yield delta
                         span.resume()
@@ -219,7 +165,7 @@ class Profiler(Middleware):
             if (hooks := run.hooks[kind]) and hooks[-1].owner is not owner:
                 return await handler(request)
             with self._span(run, *_callee_of(request)) as span:
-                answer = await handler(request)
+                answer = await span.run(handler, request)
                 if getattr(answer, "is_error", False):
                     span.status = "error"
                 elif getattr(answer, "status", "") == "paused":
@@ -249,20 +195,20 @@ class Profiler(Middleware):
                 if ended:
                     await run.emit(self.last)
 
-    def _recording(self, run: Run) -> _Recording:
+    def _recording(self, run: Run) -> Recording:
         if self not in run.locals:
             home = owning_run(self, run)
-            run.locals[self] = _Recording(run) if home is run else self._recording(home)
-        recording: _Recording = run.locals[self]
+            run.locals[self] = Recording(run) if home is run else self._recording(home)
+        recording: Recording = run.locals[self]
         return recording
 
     @contextmanager
-    def _span(self, run: Run, kind: str, name: str) -> Iterator[_Span]:
+    def _span(self, run: Run, kind: str, name: str) -> Iterator[Span]:
         spans = _OPEN.get({})
         parent = spans.get(self)
         if parent is not None:
             parent.suspend()
-        span = _Span(self._recording(run), parent, kind, name)
+        span = Span(self._recording(run), parent, kind, name)
         token = _OPEN.set(spans | {self: span})
         try:
             with self._closing(span):
@@ -273,7 +219,7 @@ class Profiler(Middleware):
                 parent.resume()
 
     @contextmanager
-    def _closing(self, span: _Span) -> Iterator[None]:
+    def _closing(self, span: Span) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -284,8 +230,17 @@ class Profiler(Middleware):
             span.duration = perf_counter() - span.start
             key = span.kind, span.name
             with _lock:
-                calls, own, total = self._sums.get(key, (0, 0.0, 0.0))
-                self._sums[key] = calls + 1, own + span.own, total + span.duration
+                calls, own, total, running = self._sums.get(key, (0, 0.0, 0.0, 0.0))
+                self._sums[key] = (
+                    calls + 1,
+                    own + span.own,
+                    total + span.duration,
+                    running + span.running,
+                )
+
+
+async def _next(deltas: AsyncIterator[Any]) -> Any:
+    return await anext(deltas, _END)
 
 
 def _callee_of(request: AgentRequest | ModelRequest | ToolRequest) -> tuple[str, str]:
