@@ -1,7 +1,10 @@
 """`enfold bench`, on agents in a user's file."""
 
 import json
+import os
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -71,10 +74,10 @@ def seen():
 def test_with_no_agent_it_prints_a_table_of_built_ins_on_both_loops(capsys):
     assert main(["bench", *QUICK]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0].split()[-5:] == ["calls", "asyncio", "spread", "trio", "spread"]
-    _, count, median, spread, *_ = next(x for x in lines if "ModelRetry.wrap_model" in x).split()
-    low, high = map(float, spread.split("-"))
-    assert count == "2" and 0 < low <= float(median) <= high
+    assert "asyncio" in lines[0] and "trio" in lines[0]
+    assert lines[1].split()[-9:] == ["calls", *["median", "mean", "blocked", "p99"] * 2]
+    _, count, median, *_, p99 = next(x for x in lines if "ModelRetry.wrap_model" in x).split()
+    assert count == "2" and float(median) > 0 and float(p99) > 0
     assert lines[-1] == "Never called: PII[email].transform_stream. Try --stream."
 
 
@@ -142,6 +145,88 @@ def test_each_hook_is_charged_the_cpu_that_it_burns_and_no_other(bench):
             assert expected * 0.9 <= cost["us"]["median"] <= expected * 1.3 + 400, label
         assert len(figures["hooks"]) == 9
         assert figures["added"]["us"]["median"] > 0.9 * sum(burnt.values())
+        assert figures["hooks"]["blocks.after_agent"]["blocked"]["us"] > 4500
+        assert figures["hooks"]["outer.wrap_agent"]["blocked"]["us"] < 4500  # It awaits its sleep.
+
+
+@pytest.mark.skipif(not Path("/proc/thread-self/schedstat").exists(), reason="needs Linux")
+def test_time_lost_to_another_process_is_not_blocking(bench):
+    """The hooks share one core with a process that spins, and give way to it."""
+    core = max(os.sched_getaffinity(0))
+    pin = f"import os, time; os.sched_setaffinity(0, [{core}])\n"
+    spin = "end = time.time() + 60\nwhile time.time() < end: pass"
+    source = """
+@before_agent
+def computes(state, run):
+    burn(5000)
+    os.sched_yield()
+
+@before_agent
+def both(state, run):
+    time.sleep(0.002)
+    burn(5000)
+    os.sched_yield()
+
+agent = Agent(Real(), middleware=[computes, both])
+"""
+    with subprocess.Popen([sys.executable, "-c", pin + spin]) as neighbour:
+        try:
+            hooks = bench(pin + source)["loops"]["asyncio"]["hooks"]
+        finally:
+            neighbour.kill()
+    assert hooks["computes.before_agent"]["blocked"]["us"] < 1000
+    assert 1800 < hooks["both.before_agent"]["blocked"]["us"] < 5000
+    assert all(4500 < cost["us"]["median"] < 6500 for cost in hooks.values())
+
+
+def test_a_rare_spike_shows_in_the_mean_and_p99(bench):
+    source = """
+runs = iter(range(10**9))
+
+@before_agent
+def rare(state, run):
+    if next(runs) % 100 == 50:
+        burn(20_000)
+
+agent = Agent(Real(), middleware=[rare])
+"""
+    cost = bench(source, "--seconds", "0.5")["loops"]["asyncio"]["hooks"]["rare.before_agent"]
+    assert cost["us"]["median"] < 100
+    assert 180 < cost["mean"]["us"] < 400
+    assert 18_000 < cost["p99"] < 30_000
+
+
+def test_the_stack_to_compare_with_comes_first(bench):
+    source = "old, agent = Agent(Real(), middleware=[Logging()]), Agent(Real())"
+    old, new = bench(source, "--against", "app:old")
+    assert (old["agent"], new["agent"]) == ("app:old", "app:agent")
+    assert "Logging.wrap_agent" in calls(old) and not calls(new)
+
+
+def test_a_sweep_measures_each_length_and_is_drawn(bench):
+    source = """
+def reads(state, run):
+    burn(100 * len(state["messages"]))
+
+agent = Agent(Real(), middleware=[before_agent(reads, name="$\\\\oops$ <b>")])
+"""
+    reports = bench(source, "--history", "40,0", "--chart", "sweep.svg")
+    assert [one["workload"]["history"] for one in reports] == [0, 40]
+    (short,), (long,) = (one["loops"]["asyncio"]["hooks"].values() for one in reports)
+    assert long["us"]["median"] > 5 * short["us"]["median"]
+    assert "oops$ &lt;b&gt;.before_agent" in Path("sweep.svg").read_text()
+
+
+@pytest.mark.slow
+def test_two_stacks_fail_only_when_given_a_tolerance(bench):
+    source = """
+def sleeping(seconds):
+    return Agent(Real(), middleware=[before_agent(lambda s, r: time.sleep(seconds), name="io")])
+
+old, agent = sleeping(0.001), sleeping(0.05)
+"""
+    assert bench(source, "--against", "app:old")[1]["regressions"] is None
+    assert "since app:old" in bench(source, "--against", "app:old", "--tolerance", "10", code=1)
 
 
 HOLDERS = """
@@ -391,6 +476,9 @@ agent = Agent(Real(), middleware=[Caller()])
         ("Logging()", ["--without", "Log"], 2, "among: Logging."),
         ("", ["--context", "{oops"], 2, "neither JSON nor module:name"),
         ("", ["--seconds", "nan"], 2, "--seconds"),
+        ("", ["--history", "0,x"], 2, "0,100,1000"),
+        ("", ["--history", "0,5", "--save", "base.json"], 2, "only one of"),
+        ("", ["--chart", "chart.txt"], 2, ".svg"),
         ("", ["--state", "[]"], 2, "--state"),
         ("", ["--save", "no/such.json"], 2, "--save"),
         ("", ["--compare", "none.json"], 2, "Make it with --save"),

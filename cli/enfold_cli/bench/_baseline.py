@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from .._errors import UsageError
 from ._protocol import Workload
-from ._report import FORMAT, Cost, LoopReport, Report
+from ._report import FORMAT, Cost, LoopReport, Mean, Report, Spread
 
-FLOOR = 0.02  # of the run without middleware: a smaller rise is not worth a failed build
+# A smaller rise is not worth a failed build.
+FLOOR = 0.01  # of the run without middleware
+NOISY_FLOOR = 0.1  # likewise, for a mean, and for a difference of two timings
+BLOCKED_FLOOR = 100  # microseconds
+_MEDIAN = "median CPU time"
 
 
 def read_baseline(path: Path, workload: Workload, loops: list[str]) -> Report:
@@ -31,7 +37,9 @@ def read_baseline(path: Path, workload: Workload, loops: list[str]) -> Report:
             )
     if not baseline.loops.keys() & {*loops}:
         raise UsageError(f"{path} has no figures for {loops[0]}. Make it again with --save.")
-    if not all(loop.bare.yardsticks.median > 0 for loop in baseline.loops.values()):
+    if not all(
+        min(loop.bare.yardsticks.median, loop.yardstick_us) > 0 for loop in baseline.loops.values()
+    ):
         raise UsageError(f"{path} is damaged: its run takes no time. Make it again with --save.")
     return baseline
 
@@ -43,6 +51,8 @@ def caveats(baseline: Report, report: Report) -> list[str]:
         notes.append(f"The baseline is from Python {baseline.python}, whose costs differ.")
     if baseline.agent != report.agent:
         notes.append(f"The baseline is of {baseline.agent}.")
+    if any(loop.bare.bare_runs is None for loop in baseline.loops.values()):
+        notes.append("The baseline has no means or blocked times. To compare them, --save anew.")
     known = {label for loop in baseline.loops.values() for label in loop.hooks}
     if new := {label for loop in report.loops.values() for label in loop.hooks} - known:
         notes.append(f"New, so checked only with the whole stack: {', '.join(sorted(new))}.")
@@ -51,26 +61,92 @@ def caveats(baseline: Report, report: Report) -> list[str]:
 
 def regressions(baseline: Report, report: Report, tolerance: float) -> dict[str, str]:
     """A line for each cost that has risen, by loop and name."""
+    # The run without middleware can serve as a unit only while it is the same work.
+    was, now = ((one.enfold, one.python, one.tools) for one in (baseline, report))
+    same_run = was == now
     return {
         f"{loop}: {name}": f"{loop}: {name} {rise}"
-        for loop, now in report.loops.items()
+        for loop, figures in report.loops.items()
         if loop in baseline.loops
-        for name, rise in _risen(baseline.loops[loop], now, tolerance)
+        for name, rise in _risen(baseline.loops[loop], figures, tolerance, same_run)
     }
 
 
-def _risen(was: LoopReport, now: LoopReport, tolerance: float) -> Iterator[tuple[str, str]]:
-    """A cost has risen if even its low quartile is well past the baseline's high one."""
-    floor = FLOOR * now.bare.yardsticks.median
+class _Change(NamedTuple):
+    """Microseconds, with `before` brought to the machine's present speed."""
+
+    what: str
+    before: float
+    after: float
+    error: float
+    floor: float
+
+    @classmethod
+    def of(cls, what: str, old: Mean, new: Mean, slowdown: float, floor: float) -> _Change:
+        return cls(
+            what, old.us * slowdown, new.us, math.hypot(old.error * slowdown, new.error), floor
+        )
+
+    def exceeds(self, tolerance: float) -> bool:
+        return self.after - self.before > max(self.before * tolerance, self.floor, 3 * self.error)
+
+
+def _risen(
+    was: LoopReport, now: LoopReport, tolerance: float, same_run: bool
+) -> Iterator[tuple[str, str]]:
+    bare, speed = now.bare.us.median, now.yardstick_us / was.yardstick_us
+    # A machine's speed drifts while it is measured. A difference of that size may be more drift.
+    alike = abs(speed - 1) <= 2 * (was.yardstick_width + now.yardstick_width)
+    slowdown = max(speed, 1) if alike else speed
     # A busy machine empties the CPU's caches, which slows a run more than it does the yardstick.
-    slowdown = max(1.0, now.bare.yardsticks.median / was.bare.yardsticks.median)
+    crowding = max(1, now.bare.yardsticks.median / was.bare.yardsticks.median)
 
-    def check(name: str, old: Cost, new: Cost, floor: float) -> Iterator[tuple[str, str]]:
-        if new.yardsticks.low > old.yardsticks.high * slowdown * (1 + tolerance) + floor:
-            before, after = (one.yardsticks.median * now.yardstick_us for one in (old, new))
-            yield name, f"rose from {before:.1f} to {after:.1f} us, at this machine's speed"
+    def changes(old: Cost, new: Cost, *, is_hook: bool) -> Iterator[_Change]:
+        floor = (FLOOR if is_hook else NOISY_FLOOR) * bare
+        if is_hook and same_run and old.bare_runs and new.bare_runs:
+            # The hooks that suffer most from crowding do so by half as much again as a run does.
+            units = [
+                (old.yardsticks, new.yardsticks, 1),
+                (old.bare_runs, new.bare_runs, crowding**0.5),
+            ]
+            yield _in_steadiest_unit(units + [(old.us, new.us, 1)] * alike, new.us.median, floor)
+        else:
+            before, after = (Mean(one.us.median, one.us.error) for one in (old, new))
+            yield _Change.of(_MEDIAN, before, after, max(slowdown, speed * crowding), floor)
+        if old.bare_runs:
+            yield _Change.of("blocked time", old.blocked, new.blocked, 1, BLOCKED_FLOOR)
+            # Only rare costs need the mean, which a busy machine moves far more than the median.
+            if new.has_spikes:
+                yield _Change.of("mean CPU time", old.mean, new.mean, slowdown, NOISY_FLOOR * bare)
 
-    for label in [label for label in now.hooks if label in was.hooks]:
-        yield from check(label, was.hooks[label], now.hooks[label], floor)
-    # This covers new hooks. It is a difference of two timings, so its noise is that of both.
-    yield from check("the whole stack", was.added, now.added, 5 * floor)
+    found = {
+        label: changes(was.hooks[label], cost, is_hook=True)
+        for label, cost in now.hooks.items()
+        if label in was.hooks
+    }
+    # This covers new hooks.
+    found["the whole stack"] = changes(was.added, now.added, is_hook=False)
+    for name, candidates in found.items():
+        if rise := next((one for one in candidates if one.exceeds(tolerance)), None):
+            yield name, f"rose from {rise.before:.1f} to {rise.after:.1f} us of {rise.what}"
+
+
+def _in_steadiest_unit(
+    units: list[tuple[Spread, Spread, float]], us: float, floor: float
+) -> _Change:
+    """Each unit has the old cost, the new one, and a factor by which the old is allowed to grow.
+
+    A hook that computes follows the yardstick. One that touches much memory suffers from other
+    processes as a whole run does. One that polls until a deadline follows neither. Which of them
+    a hook is shows in the unit in which its batches agree best.
+    """
+
+    def change(old: Spread, new: Spread, factor: float) -> _Change:
+        scale = us / new.median if new.median else 0
+        before, after = (Mean(one.median * scale, one.error * scale) for one in (old, new))
+        return _Change.of(_MEDIAN, before, after, factor, floor)
+
+    def unsteadiness(unit: tuple[Spread, Spread, float]) -> float:
+        return sum(one.error / one.median if one.median else 0 for one in unit[:2])
+
+    return change(*min(units, key=unsteadiness))

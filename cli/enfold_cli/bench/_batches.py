@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import gc
 import json
+import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from functools import partial
-from time import perf_counter, process_time_ns
+from time import perf_counter, perf_counter_ns, process_time, process_time_ns
 from typing import Any
 
 import anyio
@@ -17,16 +19,20 @@ from enfold import Agent, Middleware, OutputError, Tool
 from .._errors import CommandError
 from ._bound import rebound
 from ._clocks import Clock
-from ._protocol import Batch, Config, Samples
+from ._protocol import MOST_DELAY, Config, HookBatch, RunBatch, Samples, Time
 from ._script import Script
 from ._stopwatch import Stopwatch, Timed
 from ._stubs import close_network, replace_models
 
 TRIES = 5
 LEAST_BATCHES = 3
-MOST_RUNS = 20  # in a batch; a cost that comes more rarely than this can slip past the median
+BATCH_SIZES = (1, 2, 5, 10)  # short, so that the machine keeps one speed for most of a batch
+HOOKS_SHARE = 0.7  # of the time; the rest is for whole runs
 RUN_SECONDS = 3600  # on the skipping clock
 MAX_JUMP_THRESHOLD = 5.0  # the real seconds that the loop stays idle before its clock skips
+
+# On Windows the CPU clock ticks too rarely to time one run.
+_cpu_ns = perf_counter_ns if sys.platform == "win32" else process_time_ns
 
 
 def yardstick() -> float:
@@ -36,11 +42,11 @@ def yardstick() -> float:
         for n in range(count):
             yield {"role": "user", "text": f"word {n}", "n": n}
 
-    start = process_time_ns()
+    start = _cpu_ns()
     for _ in range(10):
         rows = sorted(words(40), key=lambda row: row["text"])
         " ".join(row["text"].upper() for row in json.loads(json.dumps(rows))).split()
-    return (process_time_ns() - start) / 1e4
+    return (_cpu_ns() - start) / 1e4
 
 
 class Bench:
@@ -56,10 +62,11 @@ class Bench:
         stubs: Middleware,
     ) -> None:
         self._config, self._clock, self._watch = config, clock, Stopwatch()
-        self._samples = Samples(tools=calls)
+        self._samples = Samples(tools=[tool.name for tool in tools], called=calls)
         self._script = Script(config, agent, calls)
         self._failures: list[str] = []
         self._refused = 0
+        self._blocked_seconds = 0.0
         last = [stubs, self._script]
         self._watch.untimed.update(map(id, last))
         self._whole = agent.with_middleware(*last)
@@ -80,10 +87,13 @@ class Bench:
                 count = await self._warm_up()
                 gc.freeze()
                 gc.disable()  # a collection would be charged to whichever hook it fell in
-                end, batches = perf_counter() + self._config.seconds, self._samples.batches
-                while len(batches) < LEAST_BATCHES or perf_counter() < end:
-                    batches.append(await self._batch(count))
-                    gc.collect()
+                # The timed runs follow each other with no whole run between them. Otherwise a cost
+                # that comes in every nth run could fall mostly on the runs that are not timed.
+                seconds = self._config.seconds
+                for _ in self._batches(count, seconds * HOOKS_SHARE):
+                    await self._time_hooks(count)
+                for _ in self._batches(count, seconds * (1 - HOOKS_SHARE)):
+                    await self._time_whole_runs(count)
         except CommandError:
             raise
         except Exception as error:
@@ -104,22 +114,53 @@ class Bench:
         for timer in self._watch.timers.values():
             timer.calls = 0
         self._samples.runs = 0
-        return max(1, min(MOST_RUNS, int(self._config.seconds / LEAST_BATCHES / seconds)))
+        fitting = self._config.seconds / LEAST_BATCHES / seconds
+        return max((size for size in BATCH_SIZES if size <= fitting), default=1)
 
-    async def _batch(self, count: int) -> Batch:
-        speed = yardstick()
-        bare, whole = await self._mean(self._bare, count), await self._mean(self._whole, count)
+    def _batches(self, count: int, seconds: float) -> Iterator[None]:
+        """Yield once for each batch of `count` runs. Time lost to other processes is made up."""
+        end = process_time() + self._blocked_seconds + seconds
+        deadline = perf_counter() + seconds * MOST_DELAY
+        runs = 0
+        while (
+            runs < LEAST_BATCHES * count
+            or (process_time() + self._blocked_seconds < end and perf_counter() < deadline)
+            or (runs > 50 and runs % 100)  # The slowest 1% should be a whole number of runs.
+        ):
+            yield
+            runs += count
+            gc.collect()
+
+    async def _time_hooks(self, count: int) -> None:
         await self._watch.calibrate()
-        hooks: dict[str, float] = {}
+        speed = yardstick()
+        runs, bare = [], 0.0
         for _ in range(count):
+            bare += await self._time_run(self._bare) / count
             await self._time_run(self._timed)
-            for label, time in self._watch.take().items():
-                hooks[label] = hooks.get(label, 0) + time / count / 1e3
-        return Batch((speed + yardstick()) / 2, bare, whole, hooks)
+            runs.append(self._watch.take())
+        speed = (speed + yardstick()) / 2
+        means = {}
+        for label in runs[-1]:
+            times = [run[label] for run in runs if label in run]
+            cpu, blocked = map(sum, zip(*times, strict=True))
+            means[label] = Time(cpu / count, blocked / count)
+            self._blocked_seconds += blocked / 1e6
+            histogram = self._samples.histograms.setdefault(label, {})
+            for time in times:
+                rounded = float(f"{sum(time):.3g}")
+                histogram[rounded] = histogram.get(rounded, 0) + 1
+        self._samples.hook_batches.append(HookBatch(speed, count, bare, means))
 
-    async def _mean(self, agent: Agent[Any], count: int) -> float:
-        await self._time_run(agent)  # the first run after other work is slower, whatever its stack
-        return sum([await self._time_run(agent) for _ in range(count)]) / count
+    async def _time_whole_runs(self, count: int) -> None:
+        speed = yardstick()
+        await self._time_run(self._bare)  # The first run after other work is slower.
+        bare = sum([await self._time_run(self._bare) for _ in range(count)]) / count
+        whole = sum([await self._time_run(self._whole) for _ in range(count)]) / count
+        self._samples.run_batches.append(RunBatch((speed + yardstick()) / 2, count, bare, whole))
+        # These runs are not timed hook by hook, so take them to block as the latest timed ones did.
+        hooks = self._samples.hook_batches[-1].hooks.values()
+        self._blocked_seconds += count * sum(time.blocked for time in hooks) / 1e6
 
     async def _time_run(self, agent: Agent[Any]) -> float:
         """The CPU microseconds of a run that ends well. Those that fail are counted, not timed."""
@@ -130,9 +171,9 @@ class Bench:
             self._samples.runs += agent is self._timed
             try:
                 with anyio.move_on_after(RUN_SECONDS):
-                    start = process_time_ns()
+                    start = _cpu_ns()
                     await self._script.run(agent)
-                    return (process_time_ns() - start) / 1e3
+                    return (_cpu_ns() - start) / 1e3
                 failure = "A run never ended: a hook waits for what does not come."
                 if not self._raise_jump_threshold():
                     raise CommandError(failure)
@@ -177,6 +218,8 @@ class Bench:
             samples.notes.append(f"Some runs failed, and are left out. {self._failures[0]}")
         elif self._refused:
             samples.notes.append(_NETWORK)
+        if not self._watch.scheduler.knows_queueing:
+            samples.notes.append("On this system, time lost to other processes counts as well.")
         if script.pauses:
             samples.notes.append("The run pauses and is resumed, so some hooks run again.")
         if not script.answered:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -15,6 +15,7 @@ from .._errors import CommandError, UsageError
 from .._terminal import tell
 
 EXTRA_SECONDS = 300  # seconds that a process gets on top of its measuring
+MOST_DELAY = 4  # on a busy machine, measuring takes up to this many times its `seconds`
 
 
 class Workload(Struct, frozen=True):
@@ -40,22 +41,47 @@ class Config(Struct, frozen=True):
     allow_network: bool
 
 
-class Batch(Struct):
-    """Microseconds for one run, as the mean of a few. `yardstick` is the machine's speed."""
+class Time(NamedTuple):
+    """Microseconds for which a hook held the loop: on the CPU, and blocked off it."""
+
+    cpu: float
+    blocked: float
+
+
+class HookBatch(Struct):
+    """Each hook's time in one run, as the mean of a few.
+
+    `yardstick` and `bare`, the run without middleware, tell how fast the machine was meanwhile.
+    """
 
     yardstick: float
+    runs: int
+    bare: float
+    hooks: dict[str, Time]
+
+
+class RunBatch(Struct):
+    """Likewise, the CPU microseconds of a run without the middleware and with it."""
+
+    yardstick: float
+    runs: int
     bare: float
     whole: float
-    hooks: dict[str, float]
 
 
 class Samples(Struct, tag=True):
-    """`calls` has every hook, with its calls in all of the `runs` in which hooks were timed."""
+    """`calls` has every hook, with its calls in all of the `runs` in which hooks were timed.
 
-    batches: list[Batch] = []
+    `histograms` counts each hook's runs by their time, CPU and blocked together, to three digits.
+    """
+
+    hook_batches: list[HookBatch] = []
+    run_batches: list[RunBatch] = []
+    histograms: dict[str, dict[float, int]] = {}
     calls: dict[str, int] = {}
     runs: int = 0
     tools: list[str] = []
+    called: list[str] = []
     notes: list[str] = []
 
 
@@ -78,7 +104,7 @@ def measure_in_subprocess(config: Config) -> Samples:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                timeout=config.seconds + EXTRA_SECONDS,
+                timeout=config.seconds * MOST_DELAY * 2 + EXTRA_SECONDS,
                 check=False,
             )
             data = Path(name, "outcome.json").read_bytes()

@@ -1,41 +1,76 @@
-"""The figures of a measurement, as data and as a table."""
+"""The figures of a measurement, as `--json` prints them."""
 
 from __future__ import annotations
 
+import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from .._terminal import one_line
-from ._protocol import Batch, Samples, Workload
+from ._protocol import HookBatch, RunBatch, Samples, Workload
 
+Batch = TypeVar("Batch", HookBatch, RunBatch)
 FORMAT = 1
 
 
 class Spread(Struct, frozen=True):
-    """The quartiles of the batches."""
+    """The quartiles of the batches, and the standard error of their median."""
 
     low: float
     median: float
     high: float
+    error: float = 0.0
 
     @classmethod
     def of(cls, values: Sequence[float]) -> Spread:
         quartiles = statistics.quantiles(values, method="inclusive")
-        return cls(*(round(max(0.0, one), 4) for one in quartiles))
+        error = _error(statistics.median, values, 5)
+        return cls(*(round(max(0.0, one), 6) for one in (*quartiles, error)))
+
+
+class Mean(Struct, frozen=True):
+    """Microseconds over all runs, with their standard error."""
+
+    us: float = 0.0
+    error: float = 0.0
 
 
 class Cost(Struct, frozen=True):
-    """CPU time for one run: in microseconds, and in yardsticks, which travel between machines."""
+    """What something costs in one run. A baseline may lack the fields that have a default.
+
+    The usual CPU time is in three units: microseconds, yardsticks, and runs without middleware.
+    `mean` is CPU time too, and `p99` is CPU and blocked time together.
+    """
 
     us: Spread
     yardsticks: Spread
     calls: float | None = None
+    bare_runs: Spread | None = None
+    mean: Mean = Mean()
+    blocked: Mean = Mean()
+    p99: float | None = None
+
+    @property
+    def held(self) -> float:
+        """The mean microseconds for which no other run can go on."""
+        return self.mean.us + self.blocked.us
+
+    @property
+    def has_spikes(self) -> bool:
+        """Whether some runs cost far more than the usual one, so that the median misleads."""
+        usual = self.us.median
+        return self.mean.us > 1.5 * usual or (self.p99 or 0) > 4 * (usual + self.blocked.us)
 
 
 class LoopReport(Struct, frozen=True):
-    """`added` is `whole` less `bare`. `hooks` is the part of it that is the hooks' own code."""
+    """`added` is `whole` less `bare`. `hooks` is the part of it that is the hooks' own code.
+
+    `yardstick_width` is the distance between the yardstick's quartiles, as a share of its median.
+    """
 
     runs: int
     yardstick_us: float
@@ -43,6 +78,7 @@ class LoopReport(Struct, frozen=True):
     whole: Cost
     added: Cost
     hooks: dict[str, Cost]
+    yardstick_width: float = 0.0
 
 
 class Report(Struct, frozen=True):
@@ -54,76 +90,74 @@ class Report(Struct, frozen=True):
     loops: dict[str, LoopReport]
     notes: list[str]
     regressions: list[str] | None = None
+    tools: list[str] | None = None  # all that the model is offered
+
+
+def dearest_first(loops: Sequence[LoopReport]) -> list[str]:
+    """The hooks that were called in any of them."""
+    called = [(label, cost) for one in loops for label, cost in one.hooks.items() if cost.calls]
+    return [*dict(sorted(called, key=lambda pair: -pair[1].held))]
 
 
 def summed_up(processes: Sequence[Samples]) -> LoopReport:
-    batches = [batch for one in processes for batch in one.batches]
+    timed = [batch for one in processes for batch in one.hook_batches]
+    untimed = [batch for one in processes for batch in one.run_batches]
     runs = sum(one.runs for one in processes)
 
-    def cost(read: Callable[[Batch], float], calls: float | None = None) -> Cost:
-        relative = [read(batch) / batch.yardstick for batch in batches]
-        return Cost(Spread.of([*map(read, batches)]), Spread.of(relative), calls)
-
     def of_hook(label: str) -> Cost:
-        calls = sum(one.calls.get(label, 0) for one in processes) / runs
-        return cost(lambda batch: batch.hooks.get(label, 0.0), round(calls, 3))
+        histogram = sum((Counter(one.histograms.get(label)) for one in processes), Counter[float]())
+        return replace(
+            _cost(timed, lambda batch: batch.hooks[label].cpu if label in batch.hooks else 0),
+            calls=round(sum(one.calls.get(label, 0) for one in processes) / runs, 3),
+            blocked=_mean(
+                timed, lambda batch: batch.hooks[label].blocked if label in batch.hooks else 0
+            ),
+            p99=_p99(histogram),
+        )
 
+    blocked = _mean(timed, lambda batch: sum(time.blocked for time in batch.hooks.values()))
+    yardstick = Spread.of([batch.yardstick for batch in timed])
+    labels = dict.fromkeys(label for one in processes for label in one.calls)
     return LoopReport(
         runs=runs,
-        yardstick_us=Spread.of([batch.yardstick for batch in batches]).median,
-        bare=cost(lambda batch: batch.bare),
-        whole=cost(lambda batch: batch.whole),
-        added=cost(lambda batch: batch.whole - batch.bare),
-        hooks={label: of_hook(label) for one in processes for label in one.calls},
+        yardstick_us=yardstick.median,
+        yardstick_width=round((yardstick.high - yardstick.low) / yardstick.median, 4),
+        bare=_cost(untimed, lambda batch: batch.bare),
+        whole=replace(_cost(untimed, lambda batch: batch.whole), blocked=blocked),
+        added=replace(_cost(untimed, lambda batch: batch.whole - batch.bare), blocked=blocked),
+        hooks={label: of_hook(label) for label in labels},
     )
 
 
-def table(report: Report) -> str:
-    loops = report.loops.values()
-    hooks = next(iter(loops)).hooks
-    called = [label for label in hooks if any(one.hooks[label].calls for one in loops)]
-    called.sort(key=lambda label: -hooks[label].us.median)
-
-    def shown(cost: Cost) -> list[str]:
-        return [_number(cost.us.median), f"{_number(cost.us.low)}-{_number(cost.us.high)}"]
-
-    def row(name: str, calls: str, read: Callable[[LoopReport], list[str]]) -> list[str]:
-        return [name, calls, *(cell for one in loops for cell in read(one))]
-
-    def hook_row(label: str) -> list[str]:
-        calls = f"{hooks[label].calls:.3g}"
-        return row(one_line(label), calls, lambda one: shown(one.hooks[label]))
-
-    def rest(one: LoopReport) -> list[str]:
-        own = sum(cost.us.median for cost in one.hooks.values())
-        return [_number(max(0.0, one.added.us.median - own)), ""]
-
-    rows = [
-        [
-            "CPU microseconds per run",
-            "calls",
-            *(c for loop in report.loops for c in (loop, "spread")),
-        ],
-        *map(hook_row, called),
-        row("outside the hooks", "", rest),
-        [],
-        row("added by the stack", "", lambda one: shown(one.added)),
-        row("run without it", "", lambda one: shown(one.bare)),
-        row("run with it", "", lambda one: shown(one.whole)),
-    ]
-    widths = [max(map(len, column)) for column in zip(*filter(None, rows), strict=True)]
-    lines = [
-        "  ".join(
-            cell.rjust(widths[n]) if n else cell.ljust(widths[0]) for n, cell in enumerate(cells)
-        )
-        for cells in rows
-    ]
-    notes = [*report.notes]
-    if idle := [label for label in hooks if label not in called]:
-        streams = not report.workload.stream and any("transform_stream" in one for one in idle)
-        notes.append(f"Never called: {', '.join(idle)}.{' Try --stream.' if streams else ''}")
-    return "\n".join([*map(str.rstrip, lines), "", *map(one_line, notes)]).rstrip()
+def _cost(batches: Sequence[Batch], read: Callable[[Batch], float]) -> Cost:
+    return Cost(
+        us=Spread.of([read(batch) for batch in batches]),
+        yardsticks=Spread.of([read(batch) / batch.yardstick for batch in batches]),
+        bare_runs=Spread.of([read(batch) / batch.bare for batch in batches]),
+        mean=_mean(batches, read),
+    )
 
 
-def _number(value: float) -> str:
-    return f"{value:.1f}" if value < 100 else f"{value:.0f}"
+def _mean(batches: Sequence[Batch], read: Callable[[Batch], float]) -> Mean:
+    values, runs = [read(batch) for batch in batches], [batch.runs for batch in batches]
+    error = _error(statistics.fmean, values, 100 // runs[0])
+    return Mean(round(max(0.0, statistics.fmean(values, runs)), 2), round(error, 2))
+
+
+def _error(
+    average: Callable[[Sequence[float]], float], values: Sequence[float], size: int
+) -> float:
+    """From stretches of up to `size` batches, since neighbouring ones are not independent."""
+    size = max(1, min(size, len(values) // 3))
+    stretches = [average(values[n : n + size]) for n in range(0, len(values) - size + 1, size)]
+    return statistics.stdev(stretches) / math.sqrt(len(stretches))
+
+
+def _p99(histogram: Counter[float]) -> float:
+    """The time that the slowest 1% of the runs reach."""
+    slowest = max(1, histogram.total() // 100)
+    for time in sorted(histogram, reverse=True):
+        slowest -= histogram[time]
+        if slowest <= 0:
+            return max(0.0, time)
+    return 0.0

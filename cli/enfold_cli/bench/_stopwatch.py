@@ -1,7 +1,7 @@
-"""Charging CPU time to the hook whose code is running.
+"""Charging CPU time and blocked time to the hook whose code is running.
 
 A hook runs in steps, from one `await` or `yield` to the next. Only those steps are timed, so
-neither the layers inside a hook nor its waiting count. `Profiler` tells where a live run's wall
+neither the layers inside a hook nor what it awaits count. `Profiler` tells where a live run's wall
 time goes; this tells apart fractions of a microsecond, and takes its own cost out.
 """
 
@@ -17,22 +17,25 @@ from typing import Any
 
 from enfold import Hook, Middleware
 
+from ._protocol import Time
+from ._scheduler import Scheduler
+
 # The CPU clock costs a system call, so it is read only after a step in which the thread may have
 # been off the CPU. On Windows it ticks too rarely to tell.
 _LONG_STEP = 10**18 if sys.platform == "win32" else 20_000
+_LEFT_THE_CPU = 8_000  # nanoseconds; a smaller gap is what reading two clocks takes
 
 
 class HookTimer:
     """The nanoseconds of one hook, and the counts from which the cost of timing it follows."""
-
-    __slots__ = ("awaits", "calls", "inner_awaits", "inner_steps", "label", "steps", "time")
 
     def __init__(self, label: str = "") -> None:
         self.label, self.calls = label, 0
         self.clear()
 
     def clear(self) -> None:
-        self.time = self.steps = self.awaits = self.inner_steps = self.inner_awaits = 0
+        self.time = self.blocked = 0
+        self.steps = self.awaits = self.inner_steps = self.inner_awaits = 0
 
 
 class Stopwatch(Middleware):
@@ -45,8 +48,9 @@ class Stopwatch(Middleware):
         self._names: dict[int, str] = {}
         self._named = Counter[str]()
         self._rest = self._current = HookTimer()
-        self._since = perf_counter_ns()
-        self._idle = self._since - thread_time_ns()
+        self.scheduler = Scheduler()
+        self._reading = self.scheduler.read()
+        self._since, self._off_cpu = self._reading.wall, self._reading.off_cpu
         self._per_step = self._per_await = self._per_inner_step = self._per_inner_await = 0.0
 
     def instrument(self, hook: Hook) -> Hook:
@@ -61,9 +65,12 @@ class Stopwatch(Middleware):
         timer = self.timers.setdefault((id(owner), hook.name), HookTimer(label))
         return hook.replace(self._timed(timer, hook.function, hook.name))
 
-    def take(self) -> dict[str, float]:
-        """Each hook's nanoseconds since the last call, less the cost of timing them."""
-        taken = {timer.label: self._net(timer) for timer in self.timers.values()}
+    def take(self) -> dict[str, Time]:
+        """Each hook's time since the last call, less the cost of timing it."""
+        taken = {
+            timer.label: Time(self._net(timer) / 1e3, timer.blocked / 1e3)
+            for timer in self.timers.values()
+        }
         for timer in self.timers.values():
             timer.clear()
         self.raised.clear()
@@ -103,13 +110,27 @@ class Stopwatch(Middleware):
 
     def _switch(self, timer: HookTimer) -> HookTimer:
         now, left = perf_counter_ns(), self._current
-        spent = now - self._since
-        if spent > _LONG_STEP:
-            idle = now - thread_time_ns()
-            spent, self._idle = min(spent, max(0, spent - (idle - self._idle))), idle
-        left.time += spent
-        self._current, self._since = timer, perf_counter_ns()
+        if now - self._since > _LONG_STEP:
+            self._charge_long_step(left, now)
+        else:
+            left.time += now - self._since
+            self._since = now
+        self._current = timer
         return left
+
+    def _charge_long_step(self, timer: HookTimer, end: int) -> None:
+        """Split the step into CPU time, blocked time, and time lost to other processes."""
+        cpu, now = thread_time_ns(), perf_counter_ns()
+        off_cpu = now - cpu
+        if off_cpu - self._off_cpu < _LEFT_THE_CPU:
+            timer.time += end - self._since
+        else:
+            earlier, self._reading = self._reading, self.scheduler.read()
+            now, off_cpu = self._reading.wall, self._reading.off_cpu
+            away = min(off_cpu - self._off_cpu, now - self._since)
+            timer.time += now - self._since - away
+            timer.blocked += self._reading.blocked_since(earlier, away)
+        self._since, self._off_cpu = now, off_cpu
 
     def _step(self, timer: HookTimer, function: Callable[..., Any], *args: Any) -> Any:
         timer.steps += 1
