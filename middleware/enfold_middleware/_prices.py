@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from datetime import UTC, datetime
+from decimal import Decimal
 from functools import cache
 from typing import Any
 
@@ -11,6 +13,7 @@ from enfold import Model, Usage, needs_extra
 Prices = Mapping[str, Mapping[str, float]]
 
 _RATES = {"input", "output", "cache_read", "cache_write", "cache_write_1h"}
+_LISTED = {f"{rate}_mtok": rate for rate in _RATES} | {"requests_kcount": "thousand_requests"}
 _FREE = ("local", "ollama")
 
 
@@ -36,20 +39,25 @@ def _full_cost(usage: Usage, id: str, prices: Prices | None) -> float | None:
     provider, _, name = id.partition(":")
     if provider in _FREE and not name.endswith("cloud"):  # Ollama also relays to a paid service
         return 0.0
-    library = price_list()
-    cached = usage.cache_read_tokens + usage.cache_write_tokens
-    tokens = library.Usage(
-        input_tokens=max(usage.input_tokens, cached),
-        output_tokens=usage.output_tokens,
-        cache_read_tokens=usage.cache_read_tokens,
-        cache_write_tokens=usage.cache_write_tokens,
-        cache_write_1h_tokens=_written_for_an_hour(usage),
-    )
+    snapshot = price_list().data_snapshot.get_snapshot()
     try:
-        found = library.calc_price(tokens, name or id, provider_id=provider if name else None)
+        _, listed = snapshot.find_provider_model(name or id, None, provider if name else None, None)
     except LookupError:
         return None
-    return float(found.total_price)
+    # The library's own sum checks the whole price each time, which takes longer than a run does.
+    size = max(usage.input_tokens, usage.cache_read_tokens + usage.cache_write_tokens)
+    price = vars(listed.get_prices(datetime.now(UTC)))
+    rates = {"input": 0.0, "output": 0.0}
+    for key, name in _LISTED.items():
+        if (rate := price.get(key)) is not None:
+            rates[name] = float(rate if isinstance(rate, Decimal) else _tier(rate, size))
+    return _at_rates(usage, rates) + rates.get("thousand_requests", 0) / 1000
+
+
+def _tier(price: Any, input_tokens: int) -> Any:
+    """The rate of the highest tier that a request reaches holds for all of its tokens."""
+    reached = (tier.price for tier in reversed(price.tiers) if input_tokens > tier.start)
+    return next(reached, price.base)
 
 
 @cache
