@@ -85,9 +85,10 @@ class Guard(Middleware, ABC):
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
         reply = yield await self._to_model(request)
         if request.purpose == "reply" and "output" in self._sources:
-            reply = await self._screen(reply, "output", request.run)
-            request.run.locals[Guard, "reply"] = reply
-            yield reply
+            run = request.run
+            screened = run.locals[Guard, "reply"] = await self._screen(reply, "output", run)
+            if screened is not reply:
+                yield screened
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
         reply = yield request
@@ -104,10 +105,10 @@ class Guard(Middleware, ABC):
                 await self._screen_error(error, run)
             raise
         if source := self._source_of(request):
-            result = run.locals[Guard, run.idempotency_key] = await self._screen(
-                result, source, run
-            )
-            yield result
+            screened = await self._screen(result, source, run)
+            run.locals[Guard, run.idempotency_key] = screened
+            if screened is not result:
+                yield screened
 
     async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
         run = request.run

@@ -34,6 +34,7 @@ _BARE = re.compile(
 )
 _UNFINISHED_BARE = re.compile(r"[\w.+-]{1,70} {0,8}\Z", re.ASCII)
 _PUNCTUATION = re.compile(r"[ ,:]+")
+_MARK = re.compile(r'[\\"\[{\n]')
 _PROSE = re.compile(r'[^\\"\[{\n]+')
 
 
@@ -46,6 +47,7 @@ class JsonText:
         self._tokens: list[Token] = []
         self._starts: list[int] = []
         self._length = 0
+        self._prose_from = 0  # from here on there is no escape and no number of JSON's
         self._rest = ""  # a token that the next piece may complete
         self._brackets = [0]  # how many are open in the text, and in each string that is open
         self._is_blank = True  # whether the innermost of those has had only spaces so far
@@ -59,6 +61,15 @@ class JsonText:
             self._split(self._rest + piece[at : at + SLICE], last and at + SLICE >= len(piece))
             parts.append("".join([token[0] for token in self._tokens[first:]]))
         return "".join(parts)
+
+    def read_prose(self, piece: str, since: int) -> bool:
+        """Take a piece if it and all from `since` are plain prose, and forget the rest."""
+        if self._rest or self._brackets[-1] or since < self._prose_from or _MARK.search(piece):
+            return False
+        self.forget(since)
+        if piece:
+            self._add(piece, piece, "text")
+        return True
 
     async def reach(self, place: int) -> None:
         while self._length <= place and self._read < len(self._whole):
@@ -109,6 +120,8 @@ class JsonText:
         self._tokens.append((text, written, kind, len(self._brackets) - 1))
         self._starts.append(self._length)
         self._length += len(text)
+        if kind == "bare" or text != written:
+            self._prose_from = self._length
         self._is_blank = self._is_blank and text.isspace()
 
     def _split(self, text: str, last: bool) -> None:

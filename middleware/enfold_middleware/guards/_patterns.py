@@ -52,6 +52,7 @@ class PatternDetector(Detector):
         self._pattern = re.compile(pattern)
         self._accept = accept
         self._needs = needs
+        self._hint = re.compile(f"[{re.escape(needs)}]") if needs else self._pattern
         tree = _parser.parse(self._pattern.pattern, self._pattern.flags)
         self._usable: set[str] = set()
         self._reach: int = tree.getwidth()[1] + 2  # `$` looks at a newline, and past it
@@ -89,8 +90,11 @@ class PatternDetector(Detector):
                 return match
         return None
 
+    def is_clear(self, text: str, start: int) -> bool:
+        return not (self._hint.search(text, start) and self._pattern.search(text, start))
+
     def settled(self, text: str) -> int:
-        return len(text) - self._usable_until(text[-self._reach :][::-1])
+        return len(text) - self._usable_until(text[: -self._reach - 1 : -1])
 
     def waits(self, piece: str) -> bool:
         return self._reach >= _UNBOUNDED and self._usable_until(piece) == len(piece)

@@ -34,6 +34,10 @@ class Detector(ABC):
         """`spans`, for a detector that must await them."""
         return self.spans(text, start, stop)
 
+    def is_clear(self, text: str, start: int) -> bool:
+        """True if one quick look at this short text shows that no value begins from `start` on."""
+        return False
+
     def settled(self, text: str) -> int:
         """An index such that no further text can change what begins before it."""
         return 0
@@ -50,12 +54,11 @@ class _Stage:
         self._detector = detector
         self._replace = replace
         self._json = JsonText()
-        self._held: list[str] = []
+        self._held = [""]
         self._offset = 0  # the place in the text where what is held begins
         self._done = 0  # what is held before this place has gone out, and is only context
 
-    async def whole(self, written: str, key: str) -> str:
-        label = f'"{key[-40:]}": ' if key and self._detector.reads_labels else ""
+    async def whole(self, written: str, label: str) -> str:
         text = label + await unescaped(written)
         self._json, self._offset = JsonText(written), -len(label)
         end = len(text) - len(label)
@@ -63,6 +66,19 @@ class _Stage:
             return written
         await self._copy(end, parts)
         return "".join(parts)
+
+    def skim(self, piece: str) -> str | None:
+        """`feed` for the usual piece: short prose, with no value in sight. None for any other."""
+        detector, offset, done = self._detector, self._offset, self._done
+        if len(self._held) > 1 or len(self._held[0]) + len(piece) > SLICE:
+            return None
+        text = self._held[0] + piece
+        if not (detector.is_clear(text, done - offset) and self._json.read_prose(piece, done)):
+            return None
+        self._done = max(done, offset + detector.settled(text))
+        self._offset = max(offset, self._done - detector.context)
+        self._held[0] = text[self._offset - offset :]
+        return text[done - offset : self._done - offset]
 
     async def feed(self, piece: str, last: bool) -> str:
         detector, offset = self._detector, self._offset
@@ -115,25 +131,28 @@ class Rewriter:
 
     async def whole(self, text: str, key: str = "") -> str:
         """`key` is what the text is called in the dict that holds it."""
-        for stage in self._stages() if text else ():
-            text = await stage.whole(text, key)
+        for detector in self._detectors if text else ():
+            label = f'"{key[-40:]}": ' if key and detector.reads_labels else ""
+            if len(text) > SLICE or "\\" in text or not detector.is_clear(label + text, len(label)):
+                text = await _Stage(detector, self._replace).whole(text, label)
         return text
 
     async def stream(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Delta, None]:
         """Text and reasoning are two texts, even where their deltas alternate."""
         stages = {ReasoningDelta: self._stages(), TextDelta: self._stages()}
         async for delta in deltas:
-            if text := await _feed(stages[type(delta)], delta.text, False):
+            text = delta.text
+            for stage in stages[type(delta)]:
+                skimmed = stage.skim(text)
+                text = await stage.feed(text, False) if skimmed is None else skimmed
+            if text:
                 yield type(delta)(text)
         for kind in (ReasoningDelta, TextDelta):
-            if text := await _feed(stages[kind], "", True):
+            text = ""
+            for stage in stages[kind]:
+                text = await stage.feed(text, True)
+            if text:
                 yield kind(text)
 
     def _stages(self) -> list[_Stage]:
         return [_Stage(detector, self._replace) for detector in self._detectors]
-
-
-async def _feed(stages: list[_Stage], text: str, last: bool) -> str:
-    for stage in stages:
-        text = await stage.feed(text, last)
-    return text

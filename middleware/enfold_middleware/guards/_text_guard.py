@@ -54,21 +54,22 @@ class TextGuard(Guard):
 async def rewrite_message(message: M, rewriter: Rewriter) -> M:
     old: Message = message
     changes: dict[str, Any] = {}
-    if (content := await rewrite_data(old.content, rewriter)) != old.content:
+    if old.content and (content := await rewrite_data(old.content, rewriter)) != old.content:
         changes["content"] = content
     if old.metadata and (metadata := await rewrite_data(old.metadata, rewriter)) != old.metadata:
         changes["metadata"] = metadata
     if isinstance(old, AssistantMessage):
-        if (reasoning := await rewriter.whole(old.reasoning)) != old.reasoning:
+        if old.reasoning and (reasoning := await rewriter.whole(old.reasoning)) != old.reasoning:
             changes["reasoning"] = reasoning
-        calls = tuple([await rewrite_call(call, rewriter) for call in old.tool_calls])
+        calls = old.tool_calls and tuple([await rewrite_call(c, rewriter) for c in old.tool_calls])
         if calls != old.tool_calls:
             changes["tool_calls"] = calls
     return cast(M, old.replace(**changes)) if changes else message
 
 
 async def rewrite_call(call: ToolCall, rewriter: Rewriter) -> ToolCall:
-    args, broken = await rewrite_data([call.args, call.broken_args], rewriter)
+    args = await rewrite_data(call.args, rewriter)
+    broken = call.broken_args and await rewriter.whole(call.broken_args)
     if (args, broken) == (call.args, call.broken_args):
         return call
     return call.replace(args=args, broken_args=broken)
