@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import anyio
 
+from .._clock import now
+
 if TYPE_CHECKING:
     from ._queue import PermitQueue
 
@@ -30,7 +32,6 @@ class Permit:
 
     queue: PermitQueue
     target: Hashable  # the model or the tool, which a 429 holds back
-    target_name: str  # the same in every process
     tokens: float
     # The call of the same queue inside which this one is made.
     parent: Permit | None
@@ -62,3 +63,20 @@ class Meter(Protocol):
 
     def delay(self, permit: Permit, ahead: int) -> float:
         """Seconds until the rates allow this call, if `ahead` others go first."""
+
+
+class Holds:
+    """The waits that 429s have asked for."""
+
+    def __init__(self) -> None:
+        self._until: dict[Hashable, float] = {}
+
+    def extend(self, target: Hashable, seconds: float) -> None:
+        time = now()
+        self._until = {other: until for other, until in self._until.items() if until > time}
+        self._until[target] = max(self._until.get(target, time), time + seconds)
+
+    def left(self, target: Hashable) -> float:
+        until = self._until.get(target) if self._until else None
+        left = 0.0 if until is None else until - now()
+        return left if left > 1e-6 else 0.0

@@ -13,9 +13,8 @@ import anyio
 from .._clock import now
 from ._adaptive import AdaptiveLimit
 from ._errors import RateLimitWaitError
-from ._holds import Holds
 from ._local import LocalMeter
-from ._permit import Meter, Permit
+from ._permit import Holds, Meter, Permit
 
 
 class PermitQueue:
@@ -41,13 +40,9 @@ class PermitQueue:
         self._offers: dict[PermitQueue, Counter[Permit]] = {}
         self.ready_at = 0.0
         """When a shared limit's rates will allow the next call, as far as this process knows."""
-        self._busy_slots = 0
+        self.busy_slots = 0
         self._at_meter = False
         self._thread = 0
-
-    @property
-    def busy_slots(self) -> int:
-        return self._busy_slots
 
     @property
     def waiting(self) -> int:
@@ -57,15 +52,20 @@ class PermitQueue:
         return self._thread == threading.get_ident()
 
     def is_idle(self) -> bool:
-        return not self._groups and not self._busy_slots
+        return not self._groups and not self.busy_slots
+
+    def is_free(self, permit: Permit) -> bool:
+        """Whether the call has nothing to wait for, so that it may `take` without queueing."""
+        self._check_thread()
+        if self._groups or self._adaptive_limit or self.busy_slots >= self._cap:
+            return False
+        return not self._holds.left(permit.target) and self.meter.has_room(permit)
 
     async def enter(self, permit: Permit, meter: Meter, longest_hold: float) -> None:
         """Wait for the permit's turn, a slot and the meter. If this raises, nothing was taken."""
         self._check_thread()
-        permit.sequence, place = (
-            next(self._sequence),
-            (permit.target, permit.parent, permit.holding),
-        )
+        permit.sequence = next(self._sequence)
+        place = permit.target, permit.parent, permit.holding
         group = self._groups.setdefault(place, OrderedDict())
         group[permit] = None
         for ancestor in permit.ancestors:
@@ -73,12 +73,10 @@ class PermitQueue:
         try:
             while True:
                 await self._wait_until_next(permit, group, longest_hold)
-                await self._pass_meter(permit, meter)
+                await self.take(permit, meter)
                 if permit.charged_to is not None and not self._holds.left(permit.target):
                     break
-                # A 429 arrived meanwhile. Give back what was taken, and keep the place in the
-                # queue.
-                await self.leave(permit, 0)
+                await self.leave(permit)  # A 429 came meanwhile: give back, and keep the place.
             permit.started = now()
         finally:
             for ancestor in permit.ancestors:
@@ -88,23 +86,23 @@ class PermitQueue:
                 del self._groups[place]
             self._wake()
 
-    async def leave(self, permit: Permit, tokens: float, hold: float = 0.0) -> None:
+    async def leave(
+        self, permit: Permit, tokens: float = 0, hold: float | None = None, succeeded: bool = False
+    ) -> None:
+        """`tokens` is what the call used, and `hold` the wait that its 429 asked for."""
+        if hold is not None:
+            self._holds.extend(permit.target, hold)
+        if self._adaptive_limit is not None and hold is not None:
+            self._adaptive_limit.throttled(permit.started, hold, self.busy_slots)
+        elif self._adaptive_limit is not None and succeeded:
+            self._adaptive_limit.succeeded(permit.started, in_demand=bool(self._groups))
         meter, permit.charged_to = permit.charged_to, None
         try:
             if meter is not None:
-                await meter.settle(permit, tokens, hold)
+                await meter.settle(permit, tokens, hold or 0.0)
         finally:
             self._release_slot(permit)
             self._wake()
-
-    def succeeded(self, permit: Permit) -> None:
-        if self._adaptive_limit is not None:
-            self._adaptive_limit.succeeded(permit.started, in_demand=bool(self._groups))
-
-    def throttled(self, permit: Permit, hold: float) -> None:
-        self._holds.extend(permit.target, hold)
-        if self._adaptive_limit is not None:
-            self._adaptive_limit.throttled(permit.started, hold, self._busy_slots)
 
     async def _wait_until_next(
         self, permit: Permit, group: OrderedDict[Permit, None], longest: float
@@ -131,12 +129,15 @@ class PermitQueue:
             else:
                 await permit.woken.wait()
 
-    async def _pass_meter(self, permit: Permit, meter: Meter) -> None:
+    async def take(self, permit: Permit, meter: Meter) -> None:
+        """Take a slot and pass the meter, once it is the permit's turn."""
         lender = self._lender(permit)
-        if lender is not None and (lender is permit.parent or not self._has_slot()):
+        if lender is not None and (
+            lender is permit.parent or self.busy_slots >= self._slots() or self._holds.left(self)
+        ):
             permit.slot = lender.slot
         else:
-            self._busy_slots += 1
+            self.busy_slots += 1
         permit.slot.append(permit)
         self._at_meter = True
         try:
@@ -152,10 +153,7 @@ class PermitQueue:
     def _release_slot(self, permit: Permit) -> None:
         slot, permit.slot = permit.slot, []
         slot.remove(permit)
-        self._busy_slots -= not slot
-
-    def _has_slot(self) -> bool:
-        return self._busy_slots < self._slots() and not self._holds.left(self)
+        self.busy_slots -= not slot
 
     def _slots(self) -> float:
         return min(self._cap, self._adaptive_limit.slots if self._adaptive_limit else math.inf)
@@ -183,9 +181,7 @@ class PermitQueue:
         self._wake()
 
     def _held(self, permit: Permit) -> float:
-        """Seconds that the call must wait. The queue itself is held if other processes have its
-        slots.
-        """
+        """Seconds to wait. The queue itself is held while other processes have its slots."""
         no_slot = 0.0 if self._lender(permit) else self._holds.left(self)
         return max(no_slot, self._holds.left(permit.target))
 
@@ -197,7 +193,7 @@ class PermitQueue:
         ready = [
             head
             for head in self._heads()
-            if (self._busy_slots < cap or self._lender(head)) and not self._held(head)
+            if (self.busy_slots < cap or self._lender(head)) and not self._held(head)
         ]
         return min(ready, key=lambda head: head.sequence, default=None)
 
@@ -211,13 +207,13 @@ class PermitQueue:
                 head.woken.set()
 
     def _check_thread(self) -> None:
-        if not self.is_local() and not self.is_idle():
+        if self._thread != (thread := threading.get_ident()) and not self.is_idle():
             raise RuntimeError(
                 "This RateLimit is in use on another thread's event loop. Run the agents on one "
                 "loop, as a BlockingAgent does, or give each thread its own RateLimit with the "
                 "same RedisBackend."
             )
-        self._thread = threading.get_ident()
+        self._thread = thread
 
 
 def _can_lend(permit: Permit) -> bool:

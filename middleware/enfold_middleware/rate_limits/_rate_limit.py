@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping
-from contextlib import asynccontextmanager
-from contextvars import ContextVar
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import nullcontext
 from copy import copy
-from dataclasses import dataclass
-from functools import partial
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,28 +14,23 @@ import anyio
 from enfold import (
     BadRequestError,
     Countdown,
-    ModelError,
     ModelFlow,
     ModelRequest,
-    RateLimitError,
-    Run,
     ToolFlow,
     ToolRequest,
 )
 
-from .._clock import LONGEST_ADVICE, Request, advised_delay
+from .._clock import LONGEST_ADVICE, Request
 from .._endpoint import endpoint
 from .._options import check_count, check_numbers, output_limit
 from .._tool_names import ForTools, Tools
 from ._adaptive import AdaptiveLimit
+from ._call import OWNER_LOOPS, Call, OwnerLoop
 from ._errors import RateLimitWaitError, TenantRateLimitError
-from ._holds import Holds
 from ._local import LocalMeter
-from ._membership import Membership
-from ._owner_loop import OwnerLoop
-from ._permit import Limits, Meter, Permit
+from ._permit import Holds, Limits, Meter, Permit
 from ._queue import PermitQueue
-from ._redis import RedisBackend, connect
+from ._redis import Membership, RedisBackend, connect
 from ._shared import SharedMeter
 from ._tokens import OutputEstimate, expected_free_tokens, free_tokens, input_tokens
 
@@ -47,20 +39,7 @@ if TYPE_CHECKING:
 
 # This is less than providers allow, because requests can bunch up in the network.
 _BURST_SECONDS = 0.25
-_UNADVISED_HOLD = 1.0
 _UNKNOWN_WAIT = 1.0  # Nobody can tell when a call in flight will free its slot.
-_HELD_PERMITS: ContextVar[tuple[Permit, ...]] = ContextVar("enfold.permits", default=())
-_OWNER_LOOPS: ContextVar[Mapping[int, OwnerLoop] | None] = ContextVar(
-    "enfold.owner_loops", default=None
-)
-
-
-@dataclass
-class _CallReport:
-    tokens: float  # A call that breaks off is taken to have used all that it reserved.
-    permit: Permit | None = None
-    succeeded: bool = False
-    hold: float | None = None  # after a 429
 
 
 class RateLimit(ForTools):
@@ -122,13 +101,8 @@ class RateLimit(ForTools):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the limits, and none of the counts."""
-        fresh = {
-            "_queues": {},
-            "_holds": Holds(),
-            "_output_estimate": OutputEstimate(),
-            "_member": Membership(),
-        }
-        return vars(self) | fresh
+        fresh = {"_holds": Holds(), "_output_estimate": OutputEstimate(), "_member": Membership()}
+        return vars(self) | fresh | {"_queues": {}}
 
     def divided(self, parts: int) -> Self:
         """A copy for one of `parts` processes, which together are to stay within these limits.
@@ -167,30 +141,29 @@ class RateLimit(ForTools):
             yield request
             return
         model = request.model.unwrapped
-        name = f"{model.id} {getattr(model, 'base_url', '')}"
         estimate = input_tokens(request) if self._limits.token_rate else 0
         tokens = self._reservation(request, estimate) if self._limits.token_rate else 0
-        async with self._permit(request, endpoint(model), name, tokens) as report:
+        async with Call(self, request, endpoint(model), tokens) as call:
             reply = yield request
             if reply.cached:
-                report.tokens = 0
+                call.tokens = 0
             elif used := reply.usage.total_tokens:
                 free = free_tokens(model, reply.usage)
-                report.tokens = max(0, used - free)
+                call.tokens = max(0, used - free)
                 self._output_estimate.learn(used - max(estimate, free))
 
     async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
         name = request.tool_call.name
         # The tool may run a subagent on another thread, whose calls must queue on this loop.
-        outer = _OWNER_LOOPS.set({id(self): OwnerLoop(request.run), **(_OWNER_LOOPS.get() or {})})
+        outer = OWNER_LOOPS.set({id(self): OwnerLoop(request.run), **(OWNER_LOOPS.get() or {})})
         try:
             if self._for_tools and request.tool is not None and self._covers(name):
-                async with self._permit(request, name, name, 0):
+                async with Call(self, request, name, 0):
                     yield request
             else:
                 yield request
         finally:
-            _OWNER_LOOPS.reset(outer)
+            OWNER_LOOPS.reset(outer)
 
     def _reservation(self, request: ModelRequest, estimate: int) -> float:
         estimate = max(0, estimate - expected_free_tokens(request))
@@ -204,72 +177,32 @@ class RateLimit(ForTools):
             )
         return min(self._limits.token_burst, estimate + (output or self._output_estimate.tokens))
 
-    @asynccontextmanager
-    async def _permit(
-        self, request: Request, target: Hashable, name: str, tokens: float
-    ) -> AsyncIterator[_CallReport]:
-        key = None if self._key is None else self._key(request)
-        owner_loop = (_OWNER_LOOPS.get() or {}).get(id(self))
-        if owner_loop is not None and not (
-            owner_loop.is_on_another_thread() and request.run.parent
-        ):
-            owner_loop = None
-        report, outer, inside = _CallReport(tokens), _HELD_PERMITS.get(), None
-        enter = partial(self._enter, report, request.run, owner_loop, key, target, name, outer)
-        try:
-            with Countdown.stopped(request):
-                await (enter() if owner_loop is None else owner_loop.call(enter))
-            assert report.permit is not None
-            inside = _HELD_PERMITS.set((*outer, report.permit))
-            yield report
-            report.succeeded = True
-        except ModelError as error:
-            if isinstance(error, RateLimitError) or 400 <= (error.status or 0) < 500:
-                report.tokens = 0
-            if isinstance(error, RateLimitError) and not isinstance(error, RateLimitWaitError):
-                report.hold = _UNADVISED_HOLD if error.retry_after is None else advised_delay(error)
-            raise
-        finally:
-            if inside is not None:
-                _HELD_PERMITS.reset(inside)
-            if report.permit is not None:
-                leave = partial(_leave, report.permit, report)
-                await (leave() if owner_loop is None else owner_loop.call(leave))
-
-    async def _enter(
-        self,
-        report: _CallReport,
-        run: Run,
-        owner_loop: OwnerLoop | None,
-        key: Hashable,
-        target: Hashable,
-        name: str,
-        outer: tuple[Permit, ...],
-    ) -> None:
-        """Wait for a permit, and put it in the report."""
-        queue = self._queue_for(key)
-        meter: Meter = queue.meter
-        if self._backend is not None:
-            connection = (run if owner_loop is None else owner_loop.run).resource(self)
-            meter = SharedMeter(connection, self._limits, key, self._holds)
-        parent = next((one for one in reversed(outer) if one.queue is queue and one.slot), None)
-        permit = Permit(queue, target, name, report.tokens, parent, run=run)
+    async def _admit(self, call: Call) -> None:
+        """Wait for a permit, and give it to the call."""
+        queue, run, outer = self._queue_for(call.key), call.request.run, call.outer
+        parent = outer and [one for one in outer if one.queue is queue and one.slot]
+        permit = Permit(queue, call.target, call.tokens, parent[-1] if parent else None, run=run)
         if self._for_tools and (self._limits.max_concurrent or self._adaptive):
             others = [one for one in outer if one.queue is not queue and one.queue.is_local()]
             permit.holding = frozenset(one.queue for one in others)
             permit.ancestors = tuple(one for one in others if one.run is not run)
-        if self._max_wait is None:
-            await queue.enter(permit, meter, LONGEST_ADVICE)
+        if self._backend is None and queue.is_free(permit):
+            await queue.take(permit, queue.meter)
         else:
-            with anyio.move_on_after(self._max_wait) as waiting:
-                await queue.enter(permit, meter, self._max_wait)
-            if waiting.cancelled_caught:
-                raise self._wait_error(permit, meter, key, self._max_wait)
-        report.permit = permit
+            await self._wait(call, permit)
+        call.permit = permit
 
-    def _wait_error(
-        self, permit: Permit, meter: Meter, key: Hashable, max_wait: float
-    ) -> RateLimitWaitError:
+    async def _wait(self, call: Call, permit: Permit) -> None:
+        request, max_wait = call.request, self._max_wait
+        meter: Meter = permit.queue.meter
+        if self._backend is not None:
+            connection = (call.loop or request).run.resource(self)
+            meter = SharedMeter(connection, self._limits, call.key, _name(request), self._holds)
+        # A countdown is stopped on its own loop, which `Call` does for a call from another.
+        stopped = nullcontext() if call.loop else Countdown.stopped(request)
+        with stopped, anyio.move_on_after(max_wait):
+            return await permit.queue.enter(permit, meter, max_wait or LONGEST_ADVICE)
+        assert max_wait is not None
         # Of those still waiting, only so many can go before their own max_wait is over.
         ahead = 0
         if meter.delay(permit, 0) <= max_wait:
@@ -277,8 +210,8 @@ class RateLimit(ForTools):
         hold = self._holds.left(permit.target)
         wait = max(hold, meter.delay(permit, ahead))
         # A provider's 429, and a limit that all callers share, are not this caller's doing.
-        is_own = key is not None and key != permit.target_name and not hold
-        return (TenantRateLimitError if is_own else RateLimitWaitError)(
+        is_own = call.key is not None and call.key != _name(request) and not hold
+        raise (TenantRateLimitError if is_own else RateLimitWaitError)(
             f"Not called: {self.name} had no room within max_wait, {max_wait:g} s.",
             retry_after=wait or _UNKNOWN_WAIT,
         )
@@ -300,12 +233,12 @@ class RateLimit(ForTools):
         return queue
 
 
-async def _leave(permit: Permit, report: _CallReport) -> None:
-    if report.succeeded:
-        permit.queue.succeeded(permit)
-    elif report.hold is not None:
-        permit.queue.throttled(permit, report.hold)
-    await permit.queue.leave(permit, report.tokens, report.hold or 0.0)
+def _name(request: Request) -> str:
+    """What is called, by a name that is the same in every process."""
+    if isinstance(request, ToolRequest):
+        return request.tool_call.name
+    model = request.model.unwrapped
+    return f"{model.id} {getattr(model, 'base_url', '')}"
 
 
 def _read_limits(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import os
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, Literal
@@ -18,7 +20,6 @@ from .._clock import now
 from .._options import check_numbers, one_of
 from . import _scripts
 from ._errors import LimiterUnavailableError
-from ._membership import Membership
 
 if TYPE_CHECKING:
     from coredis import Redis
@@ -64,6 +65,24 @@ class CredentialsError(LimiterUnavailableError):
     """The credentials are wrong. That will not pass, so it is never treated as an outage."""
 
 
+class Membership:
+    """What one process knows of a shared limit. It is kept when a connection closes."""
+
+    def __init__(self) -> None:
+        self._token = os.urandom(8).hex()
+        self.members = 0
+        """How many processes used the limit when the server last answered; zero before that."""
+        self.clock_offset: float | None = None
+        """The server's time, less ours."""
+        self.down_until = 0.0
+        self.ended: OrderedDict[str, tuple[str, float]] = OrderedDict()
+        """Leases that the server may still count: the key of each, and when it expires there."""
+
+    @property
+    def identity(self) -> str:
+        return f"{self._token}:{os.getpid()}"  # A fork copies the token.
+
+
 class Connection:
     """One socket, opened on first use and again after a failure. It keeps its leases alive."""
 
@@ -95,7 +114,10 @@ class Connection:
 
     def end_later(self, lease: str, key: str) -> None:
         """The server may count this lease, and cannot be told just now that it is over."""
-        self.member.give_back_later(lease, key, 2 * self.backend.lease)
+        ended = self.member.ended
+        ended[lease] = key, now() + 2 * self.backend.lease
+        while next(iter(ended.values()))[1] < now():
+            ended.popitem(last=False)
 
     def _raise_if_down(self) -> None:
         down_until = self.member.down_until
@@ -133,6 +155,11 @@ class Connection:
                 self._client = None
                 self._broken.set()
             raise LimiterUnavailableError(problem) from error
+        except RuntimeError:
+            if client is self._client:
+                raise
+            # Another call found the server down, and closed the pool while this one waited for it.
+            raise LimiterUnavailableError(f"Redis at {backend._address} is down.") from None
         if member.down_until:
             member.down_until = 0.0
             logger.warning("Redis at %s is back, and %s is shared.", backend._address, backend.name)

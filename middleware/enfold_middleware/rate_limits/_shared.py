@@ -16,8 +16,7 @@ from enfold import run_to_end
 from .._clock import now
 from . import _scripts
 from ._errors import LimiterUnavailableError
-from ._holds import Holds
-from ._permit import Limits, Permit
+from ._permit import Holds, Limits, Permit
 from ._redis import Connection, CredentialsError
 
 _SLOT_POLL = 0.01, 0.03  # seconds between looks for a free slot
@@ -26,9 +25,13 @@ _WAITER_TTL = 1.0  # how long the server keeps the place of a waiter that does n
 
 
 class SharedMeter:
-    def __init__(self, connection: Connection, limits: Limits, key: Hashable, holds: Holds) -> None:
+    def __init__(
+        self, connection: Connection, limits: Limits, key: Hashable, target: str, holds: Holds
+    ) -> None:
         self._connection, self._limits, self._holds = connection, limits, holds
-        self._key = _digest(key)
+        prefix, digest = connection.prefix, _digest(key)
+        own = [f"{prefix}:{digest}:{part}" for part in ("buckets", "slots", "waiters")]
+        self._keys = (*own, f"{prefix}:{_digest(target)}:hold", f"{prefix}:members")
         self._in_outage = False  # whether the permit was taken without the server
 
     async def take(self, permit: Permit) -> None:
@@ -39,7 +42,8 @@ class SharedMeter:
     async def settle(self, permit: Permit, tokens: float, hold: float) -> None:
         # The local bucket keeps count all along, or an outage would grant a minute's tokens anew.
         owed = tokens - permit.tokens if self._in_outage else tokens
-        permit.queue.meter.charge(owed * self._members(), allow_debt=self._in_outage)
+        if bucket := permit.queue.meter.tokens:
+            bucket.drain(owed * self._members(), allow_debt=self._in_outage)
         await self._adjust(permit, 0, tokens - permit.tokens, hold)
 
     def delay(self, permit: Permit, ahead: int) -> float:
@@ -60,7 +64,7 @@ class SharedMeter:
 
     async def _ask(self, permit: Permit) -> float:
         """Take the permit or set a hold; or else say how long to wait."""
-        connection, keys = self._connection, self._keys(permit)
+        connection, keys = self._connection, self._keys
         owns_slot = self._limits.max_concurrent and permit.slot[0] is permit
         lease = os.urandom(8).hex() if owns_slot else ""
         try:
@@ -116,7 +120,7 @@ class SharedMeter:
         if not (requests or tokens or lease or hold):
             return
         changes = {"requests": requests, "tokens": tokens, "lease": lease, "hold": hold}
-        keys = self._keys(permit)
+        keys = self._keys
 
         async def send() -> None:
             try:
@@ -126,11 +130,6 @@ class SharedMeter:
                     self._connection.end_later(lease, keys[1])
 
         await run_to_end(send)  # a cancelled call must still give its slot back
-
-    def _keys(self, permit: Permit) -> tuple[str, ...]:
-        prefix = self._connection.prefix
-        own = [f"{prefix}:{self._key}:{part}" for part in ("buckets", "slots", "waiters")]
-        return (*own, f"{prefix}:{_digest(permit.target_name)}:hold", f"{prefix}:members")
 
 
 def _digest(key: Hashable) -> str:
