@@ -10,6 +10,8 @@ from typing import Generic, TypeVar
 
 import anyio
 
+from .notifier import Notifier
+
 T = TypeVar("T")
 BUFFER = 128
 
@@ -25,17 +27,14 @@ class Channel(Generic[T]):
     def __init__(self) -> None:
         self.items: deque[T] = deque()
         self._closed = False
-        self._filled: anyio.Event | None = None
-        self._drained: anyio.Event | None = None
+        self._filled, self._drained = Notifier(), Notifier()
 
     def offer(self, item: T) -> bool:
         """Add an item if that needs no waiting."""
         if len(self.items) >= BUFFER or self._closed:
             return False
         self.items.append(item)
-        if self._filled is not None:
-            self._filled.set()
-            self._filled = None
+        self._filled.notify()
         return True
 
     async def put(self, item: T) -> None:
@@ -43,22 +42,17 @@ class Channel(Generic[T]):
         while not self.offer(item):
             if self._closed:
                 return await anyio.lowlevel.checkpoint()
-            self._drained = self._drained or anyio.Event()
             await self._drained.wait()
         return None
 
     async def refill(self) -> bool:
         """Wait until there are items. False if none will come."""
         while not self.items and not self._closed:
-            if self._drained is not None:
-                self._drained.set()
-                self._drained = None
-            self._filled = self._filled or anyio.Event()
+            self._drained.notify()
             await self._filled.wait()
         return bool(self.items)
 
     def close(self) -> None:
         self._closed = True
-        for event in (self._filled, self._drained):
-            if event is not None:
-                event.set()
+        self._filled.notify()
+        self._drained.notify()

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import anyio
+
+from .asyncio_backend import native_event
+
+if TYPE_CHECKING:
+    import asyncio
 
 
 class Notifier:
     """Wakes whoever waits for a change. Notifying nobody costs next to nothing."""
 
-    _event: anyio.Event | None = None
+    __slots__ = ("_event",)
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | asyncio.Event | None = None
 
     def notify(self) -> None:
         if self._event is not None:
@@ -17,5 +27,6 @@ class Notifier:
 
     async def wait(self) -> None:
         if self._event is None:
-            self._event = anyio.Event()
+            native = native_event()
+            self._event = anyio.Event() if native is None else native[0]
         await self._event.wait()

@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from .._api.run import CALLER
 from .._support.asyncio_backend import native_task
 from .._support.concurrency import task_group
+from .._support.notifier import Notifier
 from .._values.schema import to_json
 from ._asyncio_backend import Beside
 from ._errors import Refusal, as_refusal
@@ -141,19 +142,18 @@ class _Outbox:
     def __init__(self, send: Send, response: anyio.CancelScope) -> None:
         self._send, self._response = send, response
         self._frames: list[bytes] = []
-        self._filled, self._emptied = anyio.Event(), anyio.Event()
+        self._filled, self._emptied = Notifier(), Notifier()
         self._closed = self.delivered = False
 
     def close(self) -> None:
         self._closed = True
-        self._filled.set()
+        self._filled.notify()
         self._response.deadline = anyio.current_time() + STALL_SECONDS
 
     async def write(self, data: bytes) -> None:
         self._frames.append(data)
-        self._filled.set()
+        self._filled.notify()
         if len(self._frames) >= WAITING_FRAMES:
-            self._emptied = anyio.Event()
             self._response.deadline = anyio.current_time() + STALL_SECONDS
             await self._emptied.wait()
             self._response.deadline = math.inf
@@ -169,11 +169,10 @@ class _Outbox:
         with suppress(OSError):  # how some servers say that the client has left
             while self._frames or not self._closed:
                 if not self._frames:
-                    self._filled = anyio.Event()
                     await self._filled.wait()
                     continue
                 body, self._frames = b"".join(self._frames), []
-                self._emptied.set()
+                self._emptied.notify()
                 await self._send({"type": "http.response.body", "body": body, "more_body": True})
             self.delivered = not self._response.cancel_called
         self._response.cancel()
