@@ -70,4 +70,6 @@ class Countdown:
 
 def _identify(call: Call) -> tuple[Run, bool]:
     """A model call made inside a tool has the tool's `Run`, so the kind is part of the identity."""
-    return (call if isinstance(call, Run) else call.run), isinstance(call, ModelRequest)
+    if isinstance(call, ModelRequest):
+        return call.run, True
+    return (call.run if isinstance(call, ToolRequest) else call), False

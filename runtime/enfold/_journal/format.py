@@ -224,16 +224,12 @@ class Saved:
         added: list[Message] = []
         if entry.history is not None:
             self.messages = self._resolve(entry.history, added)
-        self.messages += self._resolve(entry.add, added)
+        if entry.add:
+            self.messages += self._resolve(entry.add, added)
         if entry.agent is not None:
             self.agent = entry.agent
-        state = self.state
-        for key, value in entry.set.items():
-            state[key] = bytes(value)
-        for key, items in entry.extend.items():
-            state[key] = b"%b,%b" % (state[key][:-1], bytes(items)[1:])
-        for key, fields in entry.merge.items():
-            state[key] = encode(fields_of(state[key]) | fields)
+        if entry.set or entry.extend or entry.merge:
+            self._change_state(entry)
         if (at := entry.at) is not None:
             if at.run != self.at.run or at.phase == "done":
                 self.answers = {}
@@ -249,7 +245,7 @@ class Saved:
             self._note_call(position, record)
         for child in entry.children:
             self._child(child.call, child.key).apply(child.entry, 0)
-        self.answers.update(entry.answers)
+        self.answers |= entry.answers
         if entry.kept:
             self.kept += tuple(entry.kept)
         for answer in entry.settled:
@@ -257,6 +253,15 @@ class Saved:
         if entry.timer or (self.timer and entry.moves_on):
             self.timer = entry.timer
         return added
+
+    def _change_state(self, entry: Entry) -> None:
+        state = self.state
+        for key, value in entry.set.items():
+            state[key] = bytes(value)
+        for key, items in entry.extend.items():
+            state[key] = b"%b,%b" % (state[key][:-1], bytes(items)[1:])
+        for key, fields in entry.merge.items():
+            state[key] = encode(fields_of(state[key]) | fields)
 
     def _note_call(self, position: int, record: CallRecord) -> None:
         for key, data in record.children.items():

@@ -9,6 +9,8 @@ from hashlib import sha256
 from itertools import chain
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from ..errors import ThreadError
 from ..messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 from .ids import random_hex
@@ -99,7 +101,7 @@ def stamped(messages: Sequence[M], history: Sequence[Message], now: float | None
     One whose id is taken is a copy of an earlier message, and gets a new id and time.
     """
     now = time.time() if now is None else now
-    has_ids = any(message.id is not None for message in messages)
+    has_ids = [message for message in messages if message.id is not None]
     taken = {message.id for message in history} if has_ids else set()
     done: list[M] = []
     for message in messages:
@@ -110,9 +112,9 @@ def stamped(messages: Sequence[M], history: Sequence[Message], now: float | None
             id = created_at = None
         if id is None or message.id is None:
             id, created_at = id or random_hex(12), now if created_at is None else created_at
-            message = message.replace(id=id, created_at=created_at)  # type: ignore[assignment]
+            message = replace(message, id=id, created_at=created_at)
         elif created_at is None and not id.startswith(_DERIVED):
-            message = message.replace(created_at=now)  # type: ignore[assignment]
+            message = replace(message, created_at=now)
         taken.add(id)
         done.append(message)
     return done
