@@ -21,6 +21,7 @@ Kind = Literal["text", "bare", "punctuation", "quote"]
 Token = tuple[str, str, Kind, int]  # as it reads, as it is written, its kind, and its depth
 
 _DEEPEST = 5
+_KEPT_TOKENS = 32  # Forgetting many at once costs no more than forgetting one.
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f"}
 _ESCAPE = re.compile(
     r"""(\\{1,64}+)
@@ -66,7 +67,8 @@ class JsonText:
         """Take a piece if it and all from `since` are plain prose, and forget the rest."""
         if self._rest or self._brackets[-1] or since < self._prose_from or _MARK.search(piece):
             return False
-        self.forget(since)
+        if len(self._tokens) > _KEPT_TOKENS:
+            self.forget(since)
         if piece:
             self._add(piece, piece, "text")
         return True

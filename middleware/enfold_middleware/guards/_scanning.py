@@ -75,10 +75,13 @@ class _Stage:
         text = self._held[0] + piece
         if not (detector.is_clear(text, done - offset) and self._json.read_prose(piece, done)):
             return None
-        self._done = max(done, offset + detector.settled(text))
-        self._offset = max(offset, self._done - detector.context)
+        stop = offset + detector.settled(text)
+        if stop <= done:
+            self._held[0] = text
+            return ""
+        self._done, self._offset = stop, max(offset, stop - detector.context)
         self._held[0] = text[self._offset - offset :]
-        return text[done - offset : self._done - offset]
+        return text[done - offset : stop - offset]
 
     async def feed(self, piece: str, last: bool) -> str:
         detector, offset = self._detector, self._offset
@@ -145,6 +148,8 @@ class Rewriter:
             for stage in stages[type(delta)]:
                 skimmed = stage.skim(text)
                 text = await stage.feed(text, False) if skimmed is None else skimmed
+                if not text:
+                    break
             if text:
                 yield type(delta)(text)
         for kind in (ReasoningDelta, TextDelta):
