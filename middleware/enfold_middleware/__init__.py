@@ -11,6 +11,7 @@ _GROUPS = {
     "files": "FileSearch Filesystem",
     "guards": "PII BlockedError ContentFilter Moderation OutputValidator",
     "handoffs": "Handoffs",
+    "memory": "Memory Note",
     "observe": "Logging Profiler Sampled Tracing UsageTracker When switched_by_env",
     "providers": "PromptCaching ProviderToolSearch",
     "rate_limits": (
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from .files import *  # noqa: F403
     from .guards import *  # noqa: F403
     from .handoffs import *  # noqa: F403
+    from .memory import *  # noqa: F403
     from .observe import *  # noqa: F403
     from .providers import *  # noqa: F403
     from .rate_limits import *  # noqa: F403

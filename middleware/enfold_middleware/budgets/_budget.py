@@ -24,12 +24,13 @@ from enfold import (
 )
 from enfold.stores import MemoryStore, Store, Tally
 
+from .._lineage import store_for
 from .._options import check_numbers, one_of, output_limit
 from .._prices import Prices, checked_prices, cost_of, price_list
 from ..context import estimate_tokens
 from ._ledger import Ledger, Per, until
 from ._model_calls import ModelLimit, must_go_on
-from ._shared import Charge, store_for
+from ._shared import Charge
 
 _LEFT_OUT = "[This was larger than the whole budget, and is left out.]"
 _LONG_REPLY = 4096  # tokens that are held for a reply, if the request has no max_tokens

@@ -8,20 +8,12 @@ from collections.abc import Mapping
 
 import anyio
 
-from enfold import Run, StoreError
-from enfold.stores import Store, Tally
+from enfold import StoreError
+from enfold.stores import Tally
 
 logger = logging.getLogger("enfold.budgets")
 
 Amounts = Mapping[str, float]
-
-
-def store_for(run: Run | None) -> Store | None:
-    """The nearest durable store of the run or those around it, or else the outermost one."""
-    store = None
-    while run is not None and not (store is not None and store.durable):
-        store, run = store if run.agent is None else run.agent.store, run.parent
-    return store
 
 
 class Charge:
