@@ -63,15 +63,18 @@ class Placeholders:
                 await give_way()
                 if self._is_mine(placeholder):
                     self._by_value[self._values[placeholder]] = placeholder
-        while tokens := run.state.get(self._key(), ())[len(self._tokens) % _PER_KEY :]:
-            for token in tokens:
-                await give_way()
-                values = self._sealer.open(token)
-                self._adopt(values)
-                self._stored.update(values)
-            self._tokens += tokens
+        await self.catch_up()
         self._adopt(self._in_the_clear(run))
         self._others.append(self)
+
+    async def catch_up(self) -> None:
+        """Open the tokens that are new to it: the thread's, or those of another specialist."""
+        while tokens := self._run.state.get(self._key(), ())[len(self._tokens) % _PER_KEY :]:
+            values = self._sealer.open(tokens[0])
+            self._adopt(values)
+            self._stored.update(values)
+            self._tokens.append(tokens[0])
+            await give_way()
 
     async def seal_old(self, run: Run) -> None:
         """Take over the values that an earlier release stored in the clear."""

@@ -63,6 +63,7 @@ class Reverser:
             await placeholders.load(run)
             run.locals.setdefault(self, placeholders)
         found: Placeholders = run.locals[self]
+        await found.catch_up()
         return found
 
     def hider(
