@@ -51,7 +51,8 @@ async def test_a_specialist_has_its_own_request_and_streams():
     async with agent.stream(">billing") as events:
         text = "".join([one.text async for one in events if isinstance(one, TextDelta)])
     (request,) = model.requests
-    assert (text, request.system_prompt) == ("It is paid.", "Bills.")
+    assert (text, [one.text for one in request.messages]) == ("It is paid.", [">billing"])
+    assert request.system_prompt == "Bills.\n\nThe agent triage has passed this to you."
     assert [one.name for one in request.tools] == ["pay", "transfer_to_tech", "transfer_to_triage"]
 
 
@@ -193,6 +194,23 @@ async def test_a_specialists_guards_screen_what_others_were_told():
     assert (await agent.run("hi", thread_id="t")).output == "triage: hi"
     await agent.run(">billing", thread_id="t")
     assert "[REDACTED_EMAIL]" in seen and "example.com" not in str(seen)
+
+
+async def test_specialists_with_a_reversible_guard_each_lose_no_value():
+    addresses = [f"{name}@example.com" for name in ("ada", "lin", "sam")]
+    unused = iter(addresses)
+
+    async def lookup() -> str:
+        return next(unused)
+
+    billing, tech = (
+        member(name, mw.PII("email", strategy="reversible")).replace(tools=[lookup])
+        for name in ("billing", "tech")
+    )
+    agent = member("triage", mw.Handoffs([billing, tech]))
+    result = await agent.run(">billing !lookup >tech !lookup >billing !lookup", thread_id="t")
+    hidden = " ".join(one.text for one in result.messages if one.text.startswith("[EMAIL"))
+    assert (await agent.run(hidden, thread_id="t")).output == f"billing: {' '.join(addresses)}"
 
 
 async def test_a_pause_keeps_the_specialist_and_its_controls_across_a_restart(tmp_path):

@@ -71,6 +71,20 @@ async def test_two_callers_never_see_each_others_memory_across_a_pause_and_a_res
     assert texts(await say(assistant(agent().store), "search tea", "ada")) == []
 
 
+async def test_a_cache_shares_no_search_between_callers_at_the_same_moment(tmp_path):
+    async def search(user):
+        found[user] = texts(await say(agent, "search name", user))
+
+    agent, found = assistant(SQLiteStore(tmp_path / "t.db"), mw.Cache(tools=["*"])), {}
+    async with agent:
+        for user in "ada", "lin":
+            await say(agent, f"save {user}", user)
+        async with anyio.create_task_group() as tasks:
+            for user in "ada", "lin":
+                tasks.start_soon(search, user)
+    assert found == {"ada": ["ada"], "lin": ["lin"]}
+
+
 async def test_an_actor_remembers_after_a_pause_and_a_restart(tmp_path):
     def actors():
         agent = assistant(SQLiteStore(tmp_path / "t.db"), mw.HumanInTheLoop(["save_memory"]))

@@ -6,7 +6,7 @@ from enfold_middleware import Handoffs
 
 
 def obey(request):
-    messages = request.messages
+    messages = request.state["messages"]  # A specialist's request has no transfers.
     start = max(n for n, one in enumerate(messages) if one.role == "user")
     orders = [word for word in messages[start].text.split() if word[0] in ">!"]
     results = [one for one in messages[start:] if one.role == "tool"]

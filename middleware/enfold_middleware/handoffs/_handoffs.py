@@ -6,19 +6,33 @@ The runtime does the changing of hands. A middleware only names the `specialists
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypedDict
 
-from enfold import Agent, AgentSettings, Middleware, MiddlewareError, Run, Tool, ToolMessage
+from enfold import (
+    Agent,
+    AgentSettings,
+    AssistantMessage,
+    Message,
+    Middleware,
+    MiddlewareError,
+    ModelFlow,
+    ModelRequest,
+    Run,
+    Tool,
+    ToolMessage,
+)
 
+from .._instructions import with_instructions
 from .._options import check_count
 
 _BACK = "It had the conversation first. Use this if no other agent fits the request."
+_NONE = ("", 0, 0, "")
 
 
 class HandoffState(TypedDict, total=False):
-    last_handoff: tuple[str, int, int]  # its run, its round, and its number in the run
+    last_handoff: tuple[str, int, int, str]  # its run, round and number in the run, and from whom
 
 
 class Handoffs(Middleware):
@@ -82,15 +96,33 @@ class Handoffs(Middleware):
 
 
 class _Transfers(Middleware):
-    """As the tools of a middleware, these are not hidden by a specialist's `ToolSelector`."""
+    """What a specialist gets: its ways on, and a request that reads as if it came to it first."""
 
     def __init__(self, tools: list[Tool]) -> None:
         self.tools = tools
 
+    async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
+        run_id, _, _, sender = request.state.get("last_handoff", _NONE)
+        if run_id == request.run.id:  # Else it might hand the request straight back.
+            request = with_instructions(request, f"The agent {sender} has passed this to you.")
+        yield request.replace(messages=_without_transfers(request.messages))
+
+
+def _without_transfers(messages: Sequence[Message]) -> list[Message]:
+    """A model that sees one takes it for its own call, and tells the user that help is coming."""
+    kept: list[Message] = []
+    for message in messages:
+        call = kept[-1] if kept and message.metadata.get("handoff") else None
+        if isinstance(call, AssistantMessage) and len(call.tool_calls) == 1:
+            kept.pop()
+        else:
+            kept.append(message)
+    return kept
+
 
 async def _transfer(name: str, max_handoffs: int, run: Run) -> ToolMessage:
     run.cacheable = False
-    run_id, step, count = run.state.get("last_handoff", ("", 0, 0))
+    run_id, step, count, _ = run.state.get("last_handoff", _NONE)
     if run_id != run.id:
         step, count = 0, 0
     if step == run.step:
@@ -100,5 +132,6 @@ async def _transfer(name: str, max_handoffs: int, run: Run) -> ToolMessage:
             "Not transferred: this request has changed hands too often. Answer it yourself.",
             is_error=True,
         )
-    run.update(jump_to=f"agent:{name}", last_handoff=(run.id, run.step, count + 1))
-    return ToolMessage(f"Transferred. You are now {name}. Answer the user's request.")
+    assert run.agent is not None
+    run.update(jump_to=f"agent:{name}", last_handoff=(run.id, run.step, count + 1, run.agent.name))
+    return ToolMessage(f"Transferred to {name}.", metadata={"handoff": name})
