@@ -26,7 +26,7 @@ from peers.services import SERVICES, serve
 from peers.work import GAP, paced_prompt, prose
 
 CLIENTS, DELTAS = 20, 50
-RAMP, STREAM_SECONDS, LONGEST_DELAY = 1.0, 3.0, 0.05
+RAMP, STREAM_SECONDS, LONGEST_DELAY = 2.0, 4.0, 0.05
 STAMP = re.compile(rb'"at(\d+) ')
 THREADS = itertools.count()
 
@@ -80,7 +80,7 @@ async def added_delay(http, url, streams):
 async def most_streams(http, name, url, turn_seconds, trials):
     """Bisect around the number at which such turns would fill the core."""
     guess = DELTAS * GAP / turn_seconds
-    low, high, held = guess / 4, guess * 4, ("none of those tried", "–")
+    low, high, held = guess / 4, guess * 16, ("none of those tried", "–")
     for _ in range(trials):
         streams = math.ceil(math.sqrt(low * high))
         delay = await added_delay(http, url, streams)
@@ -104,11 +104,16 @@ async def measure(urls, options):
         turns = {name: statistics.median(values[1:]) for name, values in samples.items()}
         lines = [["CPU for a turn, ms", *(f"{turn * 1e3:.1f}" for turn in turns.values())]]
         if options.trials:
-            held = [await most_streams(http, n, urls[n], turns[n], options.trials) for n in urls]
+            held = [
+                await most_streams(http, name, url, turns[name], options.trials)
+                if name != "relay"
+                else ("–", "–")
+                for name, url in urls.items()
+            ]
             streams, delays = zip(*held, strict=True)
             lines += [["streams on one core", *streams], ["their p99 added delay, ms", *delays]]
     print_table(["", *urls], *lines)
-    if len(turns) < len(SERVICES):
+    if not {"enfold", "langchain"} <= turns.keys():
         return True
     share = turns["enfold"] / turns["langchain"]
     return report(f"the whole service: {share:.3f} of LangChain's; target 0.1", share <= 0.1)

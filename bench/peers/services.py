@@ -60,7 +60,33 @@ async def langchain(app, url, path):
     add_routes(app, Chunks(), path="/a", input_type=dict, output_type=dict)
 
 
-SERVICES = {"enfold": enfold, "langchain": langchain}
+async def relay(app, url, path):
+    """The floor: the same requests and writes by hand, with no agent, guard or store."""
+    import aiohttp
+    import msgspec
+    from fastapi import Request
+    from fastapi.responses import StreamingResponse
+
+    http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), raise_for_status=True)
+
+    async def chunks(kind, deltas, *rest):
+        messages = [{"role": "user", "content": f"{kind} {deltas} 0"}]
+        for _ in range(2 if kind == "tool" else 1):
+            async with http.post(f"{url}/chat/completions", json={"messages": messages}) as reply:
+                async for line in reply.content:
+                    if line.startswith(b"data: {"):
+                        delta = msgspec.json.decode(line[6:])["choices"][0]["delta"]
+                        if delta.get("content"):
+                            yield b"event: data\ndata: %b\n\n" % msgspec.json.encode(delta)
+            messages.append({"role": "tool", "content": "sunny"})
+
+    @app.post("/a/stream")
+    async def stream(request: Request):
+        (message,) = (await request.json())["input"]["messages"]
+        return StreamingResponse(chunks(*message["content"].split()))
+
+
+SERVICES = {"enfold": enfold, "langchain": langchain, "relay": relay}
 
 
 async def serve(name, url, path, descriptor):
