@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from ._journal.format import UNTOUCHED, Answer, Saved
 from ._journal.journal import check_thread_id, hold, not_found
-from ._journal.mail import Mail, Outcome, StoredError, encode, mail_of
+from ._journal.mail import Mail, Outcome, StoredError, encode, ids_to_cancel, mail_of
 from ._journal.reading import read_entries
 from ._journal.rewinding import timeline_of
 from ._journal.timeline import Timeline
@@ -177,12 +177,7 @@ class Threads:
         check_thread_id(thread_id)
         mailboxes, why = mailboxes_of(self.store), "it was cancelled"
         async with self.store:
-            if turn is None:
-                rows = await mailboxes.find("due", None, thread_id, 2**31)
-            else:
-                found = await mailboxes.get([turn]) if turn.isalnum() else []
-                rows = [row for row in found if row.state != "ended" and row.thread_id == thread_id]
-            if ids := [*{id: None for row in rows for id in (row.id, row.turn) if id}]:
+            if ids := await ids_to_cancel(mailboxes, None, thread_id, turn):
                 text = f"A turn on thread {thread_id!r} did not finish: {why}."
                 error = StoredError(["TurnCancelledError", "ThreadError"], text)
                 await mailboxes.stop(ids, why, encode(Outcome(error)))

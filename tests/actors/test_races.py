@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from enfold import Agent, Middleware, ToolCall, before_model
+from enfold import Agent, AssistantMessage, Middleware, ToolCall, before_model
 from enfold.actors import (
     Actors,
     ActorsClosedError,
@@ -192,3 +192,54 @@ async def test_a_turn_that_cancels_its_own_thread_drops_the_mail_of_other_replic
             gate.opened.set()
             with pytest.raises(TurnCancelledError):
                 await second.result(queued.id)
+
+
+@pytest.mark.parametrize("then", ["resume", "interrupt"])
+@pytest.mark.parametrize("asker", ["tool", "subagent"])
+async def test_a_stopped_turn_takes_back_the_questions_that_nobody_was_given(connect, asker, then):
+    gate, asked, paid = Gate(), [], []
+
+    async def pay():
+        paid.append(1)
+
+    async def work():
+        await gate.wait()
+
+    child = Agent(ScriptedModel([ToolCall("1", "pay"), "Paid."]), tools=[pay], name="child")
+    call = ToolCall("1", "pay") if asker == "tool" else ToolCall("1", "child", {"task": "Pay."})
+    agent = Agent(
+        ScriptedModel([AssistantMessage(tool_calls=[call, ToolCall("2", "work")]), "Done."]),
+        tools=[pay, work, child.as_tool()],
+        middleware=[HumanInTheLoop({"pay": lambda request: not asked.append(1)}, expires_in=60)],
+        store=connect(),
+    )
+    with anyio.fail_after(10):
+        async with Actors(agent, on_error=lambda failure: None) as actors:
+            await actors.tell("t", "go")
+            await gate.reached.wait()
+            await until(lambda: asked)
+            await anyio.sleep(0.05)
+            if then == "interrupt":
+                result = await actors.ask("t", "never mind", on_busy="interrupt")
+            else:
+                await actors.cancel("t")
+                assert (await agent.threads.get("t")).status == "cancelled"
+                gate.opened.set()
+                [question] = (await actors.resume("t")).interrupts
+                result = await actors.resume("t", {question.id: Approve()})
+    assert (result.output, len(paid)) == ("Done.", then == "resume")
+
+
+async def test_a_cancel_leaves_the_expiry_of_a_question_that_is_overdue(connect):
+    async def pay():
+        raise AssertionError
+
+    review = HumanInTheLoop([pay], expires_in=0.01)
+    model = ScriptedModel([ToolCall("1", "pay"), "Declined."])
+    agent = Agent(model, tools=[pay], middleware=[review], store=connect())
+    await agent.run("Pay.", thread_id="t")
+    await anyio.sleep(0.05)
+    assert not await agent.threads.cancel("t")
+    async with Actors(agent) as actors:
+        await actors.drain()
+    assert (await agent.threads.get("t")).status == "done"

@@ -10,9 +10,10 @@ from msgspec import Raw, Struct
 
 from ..errors import StoreFormatError
 from ..messages import NO_USAGE, Message, StopReason, Usage
-from ..stores._mail import MailRow
+from ..stores._mail import Mailboxes, MailRow
 
 A_DAY = 25 * 3600.0  # with an hour to spare
+EXPIRY = "x"  # starts the id of the timer of a pause
 
 
 class Body(Struct, omit_defaults=True):
@@ -105,6 +106,20 @@ def notes_of(row: MailRow) -> Notes:
 
 def with_notes(row: MailRow, notes: Notes, **changes: Any) -> MailRow:
     return msgspec.structs.replace(row, notes=encode(notes).decode(), **changes)
+
+
+async def ids_to_cancel(
+    mailboxes: Mailboxes, agent: str | None, thread_id: str, turn: str | None
+) -> list[str]:
+    """That one message, or else the thread's mail, with the turns that have taken any of it."""
+    if turn is None:
+        rows = await mailboxes.find("due", agent, thread_id, 2**31)
+        # The timer of a pause stays even if it is due, or its question would never expire.
+        rows = [row for row in rows if row.turn or not row.id.startswith(EXPIRY)]
+    else:
+        found = await mailboxes.get([turn]) if turn.isalnum() else []
+        rows = [row for row in found if row.state != "ended" and row.thread_id == thread_id]
+    return [*{id: None for row in rows for id in (row.id, row.turn) if id}]
 
 
 def mail_of(row: MailRow) -> Mail:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from .._api.run import AgentSettings
 from .._journal.local import timer_keepers
-from .._journal.mail import A_DAY, Body, encode
+from .._journal.mail import A_DAY, EXPIRY, Body, encode
 from ..events import Interrupt
 from ..stores._mail import MailRow
 
@@ -33,7 +33,7 @@ def timer_for(turn: Turn, questions: Sequence[Interrupt]) -> MailRow | None:
     body = Body(caller=spec.caller, expires=True, context=spec.context is not None)
     body.middleware = (*plan.controls, *(m.name for m in spec.middleware if not m.control))
     body.signature = signature_of(agent)
-    row = MailRow(f"x{os.urandom(16).hex()}", journal.lease.thread_id, agent.name, encode(body))
+    row = MailRow(EXPIRY + os.urandom(16).hex(), journal.lease.thread_id, agent.name, encode(body))
     row.due, row.passes_pause, row.keep = math.ceil(min(deadlines) * 1000) / 1000, True, A_DAY
     for keeper in timer_keepers(journal.store):
         keeper.keep_timer(row, turn)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import structs
 
-from .._journal.format import Entry
+from .._journal.format import Entry, Saved
 from .._journal.journal import Journal
 from .._journal.mail import notes_of, with_notes
 from ..errors import ThreadBusyError
@@ -65,8 +65,7 @@ class Claim(Journal):
         elif cancelled and self.failure is None and self.saved.at.phase != "done":
             self._to_take = []
             await self.write_leftovers()
-            status: Status = "paused" if self.saved.interrupts() else "cancelled"
-            await self._write(Entry(cancelled=True), status, mail, release=True)
+            await self._write(_cancellation(self.saved), "cancelled", mail, release=True)
         else:
             await self.write_leftovers()
             await self._mailboxes.update(self.lease, mail, release=True)
@@ -90,6 +89,17 @@ class Claim(Journal):
         self.mail, self._to_take = [], []  # The journal may stay in the cache of recent threads.
         del self._mailboxes
         await super().close()
+
+
+def _cancellation(saved: Saved) -> Entry:
+    """Open questions would hold up the thread's mail, with no expiry. A resume asks them again."""
+    entry, unanswered = Entry(cancelled=True), {one.id for one in saved.interrupts()}
+    for position, record in saved.calls.items():
+        if any(one.id in unanswered for one in record.waiting):
+            entry.calls[position] = structs.replace(record, waiting=())
+    if any(one.id in unanswered for one in saved.at.waiting):
+        entry.at = structs.replace(saved.at, waiting=())
+    return entry
 
 
 def _taken(row: MailRow, turn: str, since: str, run: str) -> MailRow:

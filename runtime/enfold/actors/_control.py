@@ -8,7 +8,17 @@ from contextlib import ExitStack, asynccontextmanager
 from msgspec import structs
 
 from .._journal.format import Saved
-from .._journal.mail import A_DAY, Notes, body_of, encode, mail_of, notes_of, with_notes
+from .._journal.mail import (
+    A_DAY,
+    EXPIRY,
+    Notes,
+    body_of,
+    encode,
+    ids_to_cancel,
+    mail_of,
+    notes_of,
+    with_notes,
+)
 from .._journal.reading import read_saved
 from .._launch.runner import PreparedRun
 from .._run.spec import RunSpec
@@ -31,7 +41,7 @@ async def following(
     if not isinstance(id, str):
         raise TypeError(f"A message's id is a string, not {type(id).__name__}: use receipt.id.")
     if thread_id is not None and not id:
-        row = await _current(replica, thread_id, await _due(replica, thread_id))
+        row = await _current(replica, thread_id)
         if row is None:
             yield replica, None
             return
@@ -50,15 +60,13 @@ async def following(
 
 async def cancel(host: Hosting, thread_id: str, turn: str | None, queued: bool) -> bool:
     replica = host.replica
-    if turn is not None:
-        found = await replica.mailboxes.get([turn]) if turn.isalnum() else []
-        rows = [row for row in found if row.state != "ended" and row.thread_id == thread_id]
-    elif queued:
-        rows = await _due(replica, thread_id)
+    if turn is None and not queued:
+        if (current := await _current(replica, thread_id)) is None:
+            return False
+        is_expiry = current.id.startswith(EXPIRY) and not current.turn
+        ids = [] if is_expiry else [current.id]
     else:
-        current = await _current(replica, thread_id, await _due(replica, thread_id))
-        rows = [current] if current else []
-    ids = [*{id: None for row in rows for id in (row.id, row.turn) if id}]
+        ids = await ids_to_cancel(replica.mailboxes, replica.agent.name, thread_id, turn)
     with ExitStack() as stack:
         waiters = [stack.enter_context(replica.waiting(id, thread_id)) for id in ids]
         to_stop, stopped = ids, {""}
@@ -120,12 +128,9 @@ async def _find(
     raise not_found(id)
 
 
-async def _due(replica: Replica, thread_id: str) -> list[MailRow]:
-    return await replica.mailboxes.find("due", replica.agent.name, thread_id, 2**31)
-
-
-async def _current(replica: Replica, thread_id: str, due: list[MailRow]) -> MailRow | None:
+async def _current(replica: Replica, thread_id: str) -> MailRow | None:
     """The message whose turn is running, or is about to."""
+    due = await replica.mailboxes.find("due", replica.agent.name, thread_id, 2**31)
     if running := [row for row in due if row.turn == row.id or row.id in replica.logs]:
         return running[0]
     if due and not due[0].passes_pause:
