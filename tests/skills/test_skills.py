@@ -72,7 +72,8 @@ async def test_a_model_with_a_shell_is_told_where_the_scripts_are(root):
 
 async def test_an_unknown_skill_is_an_error_that_lists_the_others(root):
     result = await use(Skills(root), "load_skill", name="../refunds")
-    assert result.is_error and result.text.endswith("refunds, flights")
+    assert result.is_error and "flights" in result.text
+    assert (await use(Skills(root), "read_skill_file", name="..", path="secret.txt")).is_error
 
 
 @pytest.mark.parametrize("path", ["references/limits.md", ".\\references\\limits.md"])

@@ -48,9 +48,17 @@ class Skills(Middleware):
         self._skills = {one.name: one for root in (path, *more_paths) for one in find_skills(root)}
         listing = "".join(f"\n- {one.name}: {one.description}" for one in self._skills.values())
         self._prompt = system_prompt + listing
-        # Both only read, so after a crash they may simply be called again.
+        # The schema lists the names, so a model cannot misspell one and `_load` need not check.
+        names = {"name": {"type": "string", "enum": [*self._skills]}}
+        schema = {
+            "type": "object",
+            "properties": names,
+            "required": ["name"],
+            "additionalProperties": False,
+        }
+        # Both tools only read, so after a crash they may simply be called again.
         self.tools = [
-            Tool(self._load, name="load_skill", idempotent=True),
+            Tool(self._load, name="load_skill", parameters=schema, idempotent=True),
             Tool(self._read_file, name="read_skill_file", idempotent=True),
         ]
 
@@ -62,14 +70,9 @@ class Skills(Middleware):
             request = with_instructions(request, _RELOAD + ", ".join(gone))
         yield request
 
-    async def _load(self, name: str, run: Run) -> str | ToolMessage:
-        """Get the instructions of a skill, and the names of its files.
-
-        Args:
-            name: The skill's name, as it is listed.
-        """
-        if (skill := self._skills.get(name)) is None:
-            return self._no_such_skill()
+    async def _load(self, name: str, run: Run) -> str:
+        """Get the instructions of a skill, and the names of its files."""
+        skill = self._skills[name]
         run.update(loaded_skills=[name])
         run.cacheable = False  # A cached result would skip that update.
         # Only a model that can run the skill's scripts has a use for the server's paths.
@@ -86,7 +89,7 @@ class Skills(Middleware):
             offset: The character to start at, to read on in a long file.
         """
         if (skill := self._skills.get(name)) is None:
-            return self._no_such_skill()
+            return ToolMessage("There is no such skill. Give a listed name.", is_error=True)
         try:
             text = skill.read(path)  # This blocks, which a plain `def` may: it runs in a thread.
         except SkillError as error:
@@ -96,10 +99,6 @@ class Skills(Middleware):
         if (end := offset + _PAGE) < len(text):
             return f"{text[offset:end]}\n[The file goes on: read with offset={end}.]"
         return text[offset:] or "[There is no more text.]"
-
-    def _no_such_skill(self) -> ToolMessage:
-        names = ", ".join(self._skills)
-        return ToolMessage(f"There is no such skill. The skills are: {names}", is_error=True)
 
 
 def _heading(name: str) -> str:
