@@ -25,7 +25,7 @@ from enfold.messages import ProviderData
 from enfold.models import LocalModel, OpenAIChat
 from enfold.stores import SQLiteStore
 from enfold.testing import Cassette, CassetteError, FunctionModel, ScriptedModel, SimulatedProvider
-from enfold_middleware import Cache, Hedge, ModelRetry, RateLimit, Timeout
+from enfold_middleware import PII, Cache, Hedge, ModelRetry, RateLimit, Timeout
 from support.agents import call, echo, on_asyncio, streamed
 
 pytestmark = pytest.mark.anyio
@@ -199,6 +199,26 @@ async def test_ignored_text_may_differ_and_a_reply_repeats_the_new_one(path):
 
     recorded, _ = await twice(path, live(answer), test, ignore=r"order [\da-f-]{36}")
     assert recorded[6:] not in path.read_text()
+
+
+@pytest.mark.parametrize("strategy", ["hash", "reversible"])
+async def test_the_placeholders_of_a_guard_may_differ(path, strategy):
+    def answer(request):
+        address = request.messages[0].text.split()[-1]
+        return "Sent." if len(request.messages) > 1 else call("send", to=address)
+
+    async def test(model):
+        async def send(to: str) -> None:
+            sent.append(to)
+
+        sent, guard = [], PII("email", strategy=strategy)
+        agent = Agent(model, tools=[send], middleware=[guard])
+        result = await agent.run("Not bob@example.com but ada@example.com")
+        expected = "ada@example.com" if strategy == "reversible" else result.messages[0].text[-29:]
+        assert sent == [expected]
+
+    await twice(path, live(answer), test)
+    assert "example.com" not in path.read_text()
 
 
 async def test_files_are_compared_by_content_and_not_stored(path):

@@ -23,6 +23,9 @@ Piece = Delta | ToolCallDelta
 
 _IGNORED = "<ignored>"
 _NUMBERED = re.compile(r"<ignored (\d+)>")
+_NOT_IN_A_WORD = "(?!(?<=[A-Za-z0-9])[A-Za-z0-9])"
+# What the `PII` guard puts in place of a value is random, or depends on a key.
+_PLACEHOLDER = re.compile(r"\[\w{1,200}_[0-9a-f]{6}\]|<\w{1,200}_hash:[0-9a-f]{16}>")
 _SECRET_NAME = re.compile(r"(^|[_-])(key|apikey|token|secret|password|authorization)$", re.I)
 _SHORTEST_SECRET = 16  # A shorter value, such as "test", may be an ordinary word of the prompt.
 
@@ -38,7 +41,7 @@ class Masks:
         secrets = {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
         long = sorted((one for one in secrets if len(one) >= _SHORTEST_SECRET), key=len)[::-1]
         self._secrets = [re.compile(re.escape(one)) for one in long]
-        self._ignore = ignore
+        self._ignore = [_PLACEHOLDER, *ignore]
         self._hidden: list[str] = []
 
     def hide_in_request(self, request: Json) -> Json:
@@ -60,7 +63,7 @@ class Masks:
         numbers = {text: number for number, text in enumerate(self._hidden, 1) if text}
         # The texts are looked for as they are, since a pattern may rely on the words around them.
         any_of = "|".join(map(re.escape, sorted(numbers, key=len)[::-1]))
-        known = re.compile(rf"(?<![A-Za-z0-9])(?:{any_of})(?![A-Za-z0-9])")
+        known = re.compile(f"{_NOT_IN_A_WORD}(?:{any_of}){_NOT_IN_A_WORD}")
 
         def hide(text: str) -> str:
             text = self._without_secrets(text)
