@@ -386,3 +386,29 @@ def test_each_forked_worker_opens_its_own_and_closes_it_at_exit(backend, tmp_pat
     refusal = "This process was forked while its BlockingAgent was open"
     assert done.stdout.splitlines() == ["2", "closed", "4", refusal, "6", "closed", "8", "closed"]
     assert (done.returncode, done.stderr) == (0, "")
+
+
+EXITING = """
+import sys, threading, anyio
+from enfold import Actors, Agent, BlockingAgent
+from enfold.stores import SQLiteStore
+from enfold.testing import FunctionModel
+
+async def stall(request):
+    started.set()
+    await anyio.sleep_forever()
+
+started = threading.Event()
+agent = Agent(FunctionModel(stall), store=SQLiteStore(sys.argv[2]))
+handle = BlockingAgent(Actors(agent, shutdown_timeout=None), backend=sys.argv[1])
+print(handle.actors.tell("t", "hi").id)
+started.wait()
+"""
+
+
+@pytest.mark.slow
+def test_mail_that_an_exit_cuts_off_is_finished_by_the_next_process(blocking, backend, tmp_path):
+    command = [sys.executable, "-c", EXITING, backend, tmp_path / "db"]
+    id = subprocess.check_output(command, text=True, timeout=60).strip()
+    handle = blocking(Actors(Agent(shout, store=SQLiteStore(tmp_path / "db"))))
+    assert handle.actors.result(id).output == "HI"

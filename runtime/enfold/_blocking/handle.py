@@ -18,6 +18,7 @@ from .._values.input import Input
 from ..actors import Actors
 from ..agent import Agent, ContextT, RunOptions
 from ..messages import Message
+from ..stores._mailboxes import mailboxes_of
 from .host import CLOSED, Host
 from .stream import BlockingStream
 from .views import BlockingActors, BlockingThreads
@@ -57,7 +58,8 @@ class BlockingAgent(Generic[OutputT, ContextT]):
         if backend not in anyio.get_all_backends():
             raise ValueError(f'backend is "asyncio" or "trio", not {backend!r}.')
         self.agent: Agent[OutputT, ContextT] = agent.agent if isinstance(agent, Actors) else agent
-        self._opened, self._backend = agent, backend
+        self._actors = agent if isinstance(agent, Actors) else None
+        self._backend = backend
         self._by_pid: dict[int, _InProcess] = {}
 
     # Calls
@@ -107,9 +109,9 @@ class BlockingAgent(Generic[OutputT, ContextT]):
     @property
     def actors(self) -> BlockingActors:
         """The `Actors` that the handle was given, with methods that block."""
-        if not isinstance(self._opened, Actors):
+        if self._actors is None:
             raise AttributeError("This handle has no actors. Use BlockingAgent(Actors(agent)).")
-        return BlockingActors(self._host, self._opened)
+        return BlockingActors(self._host, self._actors)
 
     def call(self, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Await any async function on the agent's loop, such as another agent's `run`."""
@@ -153,7 +155,7 @@ class BlockingAgent(Generic[OutputT, ContextT]):
                 here.host.join()
             if here.host is None or here.host.has_ended:
                 self._refuse_if_forked_open(here)
-                here.host = Host(self._opened, self._backend)
+                here.host = Host(self.agent, self._actors, self._backend)
                 # The scope and variables of whichever request comes first are not for all others.
                 here.host.open(copy_context() if reopen else Context())
                 atexit.register(self._close_at_exit)
@@ -181,7 +183,9 @@ class BlockingAgent(Generic[OutputT, ContextT]):
                 here.host.close(timeout, cut_off=cut_off)
 
     def _close_at_exit(self) -> None:
-        self._close(0)  # Only daemon threads are left to wait for a call.
+        # Only daemon threads are left to wait for a call. And Python's thread pools, which look up
+        # host names, have stopped: a turn could fail now, so mail that can wait in the store does.
+        self._close(0, cut_off=self._actors is not None and mailboxes_of(self.agent.store).durable)
 
 
 def _refuse_on_a_loop() -> None:

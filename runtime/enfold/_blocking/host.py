@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import nullcontext, suppress
 from contextvars import Context, ContextVar
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +15,8 @@ import anyio.abc
 from anyio.from_thread import BlockingPortal
 
 from .._support.concurrency import reraise, task_group
+from ..actors import Actors
+from ..agent import Agent
 
 logger = logging.getLogger("enfold")
 
@@ -26,7 +28,7 @@ _INSIDE: ContextVar[Host | None] = ContextVar("enfold.blocking", default=None)
 
 
 class _CutOff(Exception):
-    """Leaves the agent's block as an error does, so that actors do not finish their mail first."""
+    """Leaves the actors' block as an error does, so that they do not finish their mail first."""
 
 
 class Task(Generic[T]):
@@ -69,8 +71,8 @@ class Host:
     _leave: anyio.Event
     _whole: anyio.CancelScope
 
-    def __init__(self, opened: AbstractAsyncContextManager[Any], backend: str) -> None:
-        self._opened, self._backend = opened, backend
+    def __init__(self, agent: Agent[Any, Any], actors: Actors[Any] | None, backend: str) -> None:
+        self._agent, self._actors, self._backend = agent, actors, backend
         self._ready: Future[None] = Future()
         self._ended: Future[None] = Future()
         self._lock = threading.RLock()  # The collector may close a stream while this is held.
@@ -78,7 +80,7 @@ class Host:
         self._senders = 0  # threads that are inside the portal
         self._is_reachable = self._is_closing = self._cuts_off = False
         self._thread: threading.Thread | None = None
-        self.is_ending = False
+        self.is_ending = False  # whether calls are being cancelled, by `close` or by a failure
 
     @property
     def has_ended(self) -> bool:
@@ -98,6 +100,8 @@ class Host:
             self._ready.result()
         except BaseException:
             self._abort()
+            if not self.has_ended:  # The thread could not be started.
+                self._ended.set_result(None)
             raise
 
     def _run_loop(self) -> None:
@@ -120,7 +124,7 @@ class Host:
         async with BlockingPortal() as self._portal:
             self._is_reachable = True
             try:
-                with self._whole, suppress(_CutOff):
+                with self._whole:
                     if not self._is_closing:
                         await self._hold_open()
             except BaseException as error:  # The portal would wrap it in a group.
@@ -135,16 +139,21 @@ class Host:
             reraise(failure)
 
     async def _hold_open(self) -> None:
-        async with self._opened:
-            async with task_group() as self._group:
-                self._ready.set_result(None)
-                try:
-                    await self._leave.wait()
-                finally:
-                    self.is_ending = True
-                self._group.cancel_scope.cancel()
-            if self._cuts_off:
-                raise _CutOff
+        async with self._agent:
+            with suppress(_CutOff):  # It is for the actors alone, and no lifespan should see it.
+                async with self._actors or nullcontext():
+                    await self._take_calls()
+                    if self._cuts_off:
+                        raise _CutOff
+
+    async def _take_calls(self) -> None:
+        async with task_group() as self._group:
+            self._ready.set_result(None)
+            try:
+                await self._leave.wait()
+            finally:
+                self.is_ending = True
+            self._group.cancel_scope.cancel()
 
     async def _run(self, task: Task[Any]) -> None:
         _INSIDE.set(self)
@@ -175,7 +184,7 @@ class Host:
         return True
 
     def start(self, task: Task[Any], *, even_if_closing: bool = False) -> None:
-        """The task gets the calling thread's context variables."""
+        """Start the task, which gets the calling thread's context variables."""
 
         def spawn() -> None:
             if self.is_ending or (self._is_closing and not (even_if_closing or self.is_inside())):
@@ -191,9 +200,7 @@ class Host:
         try:
             self.start(task, even_if_closing=even_if_closing)
             task.done.exception()
-        except (
-            BaseException
-        ):  # Ctrl-C, or what a signal handler raises, as Celery's time limit does
+        except BaseException:  # Ctrl-C, or what a signal handler raises, such as a time limit
             self.cancel(task)
             raise
         return task.done.result()
