@@ -145,6 +145,7 @@ class Checked:
 Pet = Annotated[Cat | Dog, Field(discriminator="kind")]
 Twin = pydantic.create_model("Cat", lives=(int, ...))
 STRICT = {"dueDay": "2026-01-02", "span": [1, 2], "color": "red"}
+LISTS = collections.defaultdict(list, a=[1])
 TERMS = {"terms": [{"terms": [2, 3], "op": "*"}, 1], "op": "+"}
 
 # The annotation, JSON that fits it, what that becomes, and JSON that does not fit.
@@ -174,6 +175,15 @@ CASES = {
     "alias": (TypeAliasType("Shape", Point | Circle), {"x": 1}, Point(1), 1),
     "deque": (collections.deque[int], [1], collections.deque([1]), ["a"]),
     "counter": (collections.Counter[str], {"a": 1}, collections.Counter("a"), {"a": "b"}),
+    "default dict": (collections.defaultdict[str, list[int]], {"a": [1]}, LISTS, {"a": 1}),
+    "field around a struct": (Annotated[Plain, Field(description="d")], {"n": 1}, Plain(1), {}),
+    "field around structs": (Annotated[list[Plain], Field(min_length=1)], [{"n": 1}], None, []),
+    "field around a typed dict": (
+        Annotated[Options | None, Field(description="d")],
+        {"folder": "a"},
+        {"folder": Path("a")},
+        {"folder": "a", "level": 0},
+    ),
     "iterable": (collections.abc.Iterable[int], [1], [1], ["a"]),
     "set": (set, [1], {1}, [{}]),
     "address": (ipaddress.IPv4Address, "10.0.0.1", ipaddress.IPv4Address("10.0.0.1"), "10"),
@@ -295,3 +305,15 @@ async def test_an_output_with_a_path_gets_its_private_values_back():
     guard = PII("email", strategy="reversible")
     result = await Agent(model, output_type=Box[Path], middleware=[guard]).run("ann@example.com")
     assert result.output == Box(Path("/mail/ann@example.com"))
+
+
+def test_a_field_as_the_default_of_a_struct_and_a_defaultdict_that_fills_itself():
+    def take(
+        groups: collections.defaultdict[str, list[int]],
+        plain: Plain | None = Field(None, description="Which."),  # noqa: B008
+    ): ...
+
+    made = tool(take)
+    assert made.parameters["properties"]["plain"]["description"] == "Which."
+    assert made.validate({"groups": {}})["groups"]["new"] == []
+    assert made.validate({"groups": {}, "plain": {"n": 1}})["plain"] == Plain(1)

@@ -32,6 +32,13 @@ def needs_pydantic(part: Any) -> bool:
     return is_marked or any(base.__module__.partition(".")[0] in _LIBRARIES for base in cls.__mro__)
 
 
+def read_by(read: Callable[[Any], Any], schema: dict[str, Any]) -> Any:
+    """An annotation for which pydantic shows `schema`, and calls `read` with the plain data."""
+    from pydantic import PlainValidator, WithJsonSchema
+
+    return Annotated[Any, PlainValidator(read), WithJsonSchema(schema)]
+
+
 class PydanticField:
     """An annotation, perhaps with a default or a `Field`, in the hands of pydantic.
 

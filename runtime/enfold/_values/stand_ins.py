@@ -23,7 +23,7 @@ import msgspec
 from msgspec import UNSET, Meta, Struct
 
 from .annotations import REQUIRED, WHOLE_KEYS, aliased, parts_of, record_fields
-from .pydantic_types import PydanticField, needs_pydantic
+from .pydantic_types import PydanticField, needs_pydantic, read_by
 
 # msgspec reads these, but its schema would not tell a model what to write.
 _FORMATS = {datetime: "date-time", time: "time"}
@@ -48,6 +48,7 @@ _CONTAINERS = (
     abc.Mapping,
     abc.MutableMapping,
 )
+_EMPTY = (list, dict, set, int, float, str, bool)  # Each makes a defaultdict's missing values.
 _BUILT_FROM: dict[Any, Any] = {collections.deque: list, collections.OrderedDict: dict}
 
 
@@ -80,7 +81,7 @@ class Rewriter:
             # pydantic would ignore a `Meta`. Where it cannot take the whole, it gets its own parts.
             if not any(isinstance(part, Meta) for part in parts):
                 with suppress(TypeError):
-                    return self.for_pydantic(kind)
+                    return self._as_field(kind, REQUIRED)
         elif not any(map(_is_vague, parts)):
             with suppress(TypeError, RecursionError):
                 msgspec.json.schema(kind)
@@ -88,6 +89,12 @@ class Rewriter:
         return self._piece_by_piece(kind)
 
     def for_pydantic(self, kind: Any, default: Any = REQUIRED) -> StandIn:
+        try:
+            return self._as_field(kind, default)
+        except TypeError:  # pydantic takes no Struct, and before Python 3.12 no typing.TypedDict.
+            return self._as_field(_with_own_records(kind), default)
+
+    def _as_field(self, kind: Any, default: Any) -> StandIn:
         field = PydanticField(kind, default, f"-{len(self.stand_ins)}-pydantic")
         return self._new("Value", field=field, schema=field.schema)
 
@@ -170,6 +177,10 @@ class Rewriter:
         source, build = _BUILT_FROM.get(cls), cls
         if source is not None:
             source = source[args] if args else source
+        elif cls is collections.defaultdict:
+            empty = args and (get_origin(args[1]) or args[1])
+            source = dict[args] if args else dict  # type: ignore[valid-type, misc]
+            build = partial(cls, empty if empty in _EMPTY else None)  # type: ignore[assignment]
         elif cls is collections.Counter:
             source = dict[(*(args or [str]), int)]  # type: ignore[misc]
         elif cls is re.Pattern:
@@ -183,6 +194,23 @@ class Rewriter:
         if source is None:
             return None
         return self._new(cls.__name__, options=[self(source)], build=build)
+
+
+def _with_own_records(kind: Any) -> Any:
+    """The annotation, in which pydantic leaves the records that are not its own to enfold."""
+    from .typed_json import TypedJSON  # That module imports this one.
+
+    base, args = get_origin(kind), get_args(kind)
+    if base is Annotated:
+        return Annotated[(_with_own_records(args[0]), *args[1:])]
+    if base in (Union, UnionType, *_CONTAINERS):
+        return (Union if base is UnionType else base)[tuple(map(_with_own_records, args))]
+    if needs_pydantic(kind) or (fields := record_fields(kind)) is None:
+        return kind
+    is_recursive = any(kind in parts_of(hint) for hint, _ in fields.values())
+    if is_recursive or "$defs" in (typed := TypedJSON(kind)).schema:
+        return kind
+    return read_by(typed.read, typed.schema)
 
 
 def _is_vague(part: Any) -> bool:
