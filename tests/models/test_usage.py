@@ -91,3 +91,12 @@ async def test_a_cached_history_may_be_longer_than_the_limit(server):
     agent = Agent(model, middleware=[RateLimit(tokens_per_minute=1000)])
     result = await agent.run([UserMessage("word " * 3000), earlier, UserMessage("And?")])
     assert result.output == "Fine."
+
+
+async def test_a_compaction_is_counted(server):
+    last = {"input_tokens": 10, "output_tokens": 5}
+    compaction = {"input_tokens": 900, "output_tokens": 70, "cache_read_input_tokens": 100}
+    steps = [{"type": "compaction", **compaction}, {"type": "message", **last}]
+    server.answer(reply("anthropic", "Hi") | {"usage": last | {"iterations": steps}})
+    model = model_for("anthropic", server.url, "claude-sonnet-4-6")
+    assert (await model.ask("Hi")).usage == Usage(1010, 75, cache_read_tokens=100)

@@ -138,6 +138,12 @@ class AnthropicDecoder(Decoder):
 
 
 def _usage(usage: Json) -> Usage:
+    """A compaction is billed, but is not part of the totals."""
+    steps = usage.get("iterations") or ()
+    return sum((_counts(one) for one in steps if one.get("type") == "compaction"), _counts(usage))
+
+
+def _counts(usage: Json) -> Usage:
     read = int(usage.get("cache_read_input_tokens") or 0)
     written = int(usage.get("cache_creation_input_tokens") or 0)
     return Usage(
