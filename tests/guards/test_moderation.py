@@ -225,3 +225,16 @@ def test_a_missing_key_is_reported_at_once(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with pytest.raises(AuthError, match="OPENAI_API_KEY"):
         Moderation()
+
+
+async def test_only_openai_is_told_the_organization_and_project(monkeypatch):
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-1")
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "proj-1")
+    with Server() as server:
+        server.answer(lambda seen: Answer({"results": [{"flagged": False}]}))
+        monkeypatch.setattr("enfold_middleware.guards._openai._OPENAI", server.url)
+        for guard in Moderation(api_key="key"), Moderation(base_url=server.url):
+            await scripted("ok", middleware=[guard]).run("hi")
+    own, other = server.requests[0].headers, server.requests[-1].headers
+    assert (own["openai-organization"], own["openai-project"]) == ("org-1", "proj-1")
+    assert "openai-organization" not in other

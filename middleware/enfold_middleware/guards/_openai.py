@@ -9,6 +9,7 @@ import msgspec
 from enfold import AuthError, Run
 
 _OPENAI = "https://api.openai.com/v1"
+_ACCOUNT = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
 
 
 class _Result(msgspec.Struct):
@@ -20,7 +21,10 @@ class Endpoint:
     """OpenAI's /moderations, or a server that speaks it."""
 
     def __init__(self, model: str, base_url: str | None, api_key: str | None) -> None:
+        self._headers: dict[str, str] = {}
         if base_url is None:  # OpenAI's key goes to no other server
+            found = {name: os.environ.get(one, "").strip() for name, one in _ACCOUNT.items()}
+            self._headers = {name: value for name, value in found.items() if value}
             base_url, api_key = _OPENAI, api_key or os.environ.get("OPENAI_API_KEY")
             if not api_key:
                 raise AuthError(
@@ -35,7 +39,7 @@ class Endpoint:
         from enfold.models import post_json
 
         body = {"model": self._model, "input": text}
-        reply = await post_json(run, self._url, body, api_key=self._api_key)
+        reply = await post_json(run, self._url, body, api_key=self._api_key, headers=self._headers)
         result = msgspec.convert(reply["results"][0], _Result)
         if not result.flagged:
             return []
