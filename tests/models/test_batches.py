@@ -12,6 +12,7 @@ from enfold import (
     BadRequestError,
     ContextOverflowError,
     ModelError,
+    QuotaError,
     RefusalError,
     ServerError,
     StoreError,
@@ -19,11 +20,12 @@ from enfold import (
     TransportError,
     task_group,
 )
-from enfold.models import BatchModel, OpenAIChat
+from enfold.models import BatchModel, OpenAIChat, Profile
 from enfold.models._batch import sender
 from enfold.models._batch.anthropic import AnthropicBatches
 from enfold.models._batch.api import BatchAPI
 from enfold.models._batch.openai import OpenAIBatches
+from enfold.stores import SQLiteStore
 from enfold.testing import ScriptedModel, SimulatedProvider, _anthropic_batches, _openai_batches
 from enfold_middleware import Budget, Hedge, ModelRetry, RateLimit, Timeout, UsageTracker, cost_of
 from support.agents import streamed, task_ids
@@ -36,6 +38,7 @@ from support.provider_batches import (
     outputs,
     rows,
     run_all,
+    stop_when,
     ticket_agent,
     until,
 )
@@ -330,3 +333,38 @@ def test_what_cannot_work_is_refused(tmp_path):
     with pytest.raises(ValueError, match="Leave out the workers"):
         Agent(BatchModel(plain, record)).batch(["hi"], workers=2)
     assert not [*tmp_path.iterdir()]
+
+
+@both_providers
+@pytest.mark.parametrize("where", ["faults", "batch_faults"])
+async def test_a_profile_names_the_error_of_a_request_or_a_batch(api, where, tmp_path):
+    async with SimulatedProvider(**{where: [400]}) as provider:
+        profile = Profile(errors={".": QuotaError})
+        agent = Agent(batch_model(api, provider.url, tmp_path, profiles=[profile]))
+        with pytest.raises(QuotaError):
+            await agent.run("hi")
+
+
+@both_providers
+async def test_a_restart_inside_a_subagent_pays_for_nothing_again(api, tmp_path):
+    async with SimulatedProvider(batch_seconds=0.2) as provider:
+
+        def started():
+            model = batch_model(api, provider.url, tmp_path)
+            clerk = Agent(model, tools=[draw_ticket], name="clerk").as_tool(description="Clerk.")
+            return Agent(model, tools=[clerk], store=SQLiteStore(tmp_path / "t.db"))
+
+        # The third batch has the subagent's request with its tool's random result.
+        await stop_when(lambda: provider.stats().batches == 3, started(), ["row"])
+        [output] = await outputs(started(), ["row"])
+        assert ("ticket" in output, provider.stats().batched) == (True, 4)
+
+
+@on_trio
+async def test_a_subagents_tools_need_stored_threads_too(tmp_path):
+    async with SimulatedProvider() as provider:
+        clerk = Agent(batch_model("chat", provider.url, tmp_path), tools=[draw_ticket])
+        tools = [clerk.as_tool(name="clerk", description="Clerk.")]
+        with pytest.raises(StoreError, match="Give the agent a store"):
+            await Agent(provider.model(), tools=tools).run("hi")
+        assert provider.stats().batches == 0

@@ -13,6 +13,7 @@ from msgspec import Struct
 from ..._support.concurrency import run_to_end
 from ...errors import ModelError
 from .._common import http
+from .._common.failures import as_profile_says
 from .._common.remote import RemoteModel
 from .._common.wire import Json, decode_object
 from .._transport import Response, open_transport
@@ -139,8 +140,13 @@ class BatchAPI(ABC):
                     raise http.unreadable(error) from None
             self.has_answered = True
         except ModelError as error:
-            error.args = (f"{method} {model.base_url}{path}: {error}",)
-            http.label(error, model.id, headers)
-            raise
+            failure = as_profile_says(error, model.traits)
+            error.args = failure.args = (f"{method} {model.base_url}{path}: {error}",)
+            for one in {
+                error,
+                failure,
+            }:  # The first stays as the context, so it is masked too.
+                http.label(one, model.id, headers)
+            raise failure from error.__cause__
         finally:
             await run_to_end(transport.aclose)  # A cancelled call must not leak its socket.

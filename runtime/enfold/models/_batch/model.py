@@ -21,6 +21,7 @@ from ...events import Emit, ReasoningDelta, TextDelta
 from ...messages import AssistantMessage
 from .._anthropic.model import Anthropic
 from .._common import http
+from .._common.failures import as_profile_says
 from .._common.wire import Decoder
 from .._names import resolve_model
 from .._openai.model import OpenAIChat, OpenAIResponses
@@ -74,9 +75,11 @@ class BatchModel(WrappedModel):
                 await self._wait(call)
             reply = _reply_of(call, decoder)
         except ModelError as error:
-            if not error.model:
-                http.label(error, self.id, {})
-            raise
+            if error.model:
+                raise
+            failure = as_profile_says(error, self._api.model.traits)
+            http.label(failure, self.id, {})
+            raise failure from error.__cause__
         if emit is not None:
             if reply.reasoning:
                 await emit(ReasoningDelta(reply.reasoning))
@@ -133,10 +136,10 @@ class BatchModel(WrappedModel):
         while top.parent is not None:
             top = top.parent
         stored_id, content = top.id if _is_stored(top) else "", body
-        if run is top and request.purpose == "reply":
+        if request.purpose == "reply":
             if run.tools and not stored_id:
                 raise StoreError(_NEEDS_THREADS)
-            if stored_id and request.system_prompt:
+            if run is top and stored_id and request.system_prompt:
                 # The run and its history identify this call, even if the prompt has the date in it.
                 content = api.model.encode(request.replace(system_prompt=None), False)[1]
         key = sha256(f"{self.id} {stored_id} ".encode() + content).digest()
