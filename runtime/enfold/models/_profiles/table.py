@@ -173,7 +173,7 @@ PROFILES: list[Profile] = [
     ),
     Profile(
         api=_CLAUDE_APIS, model=r"claude-opus-4(-[01]\b|-20|@|$)", most_max_tokens=32000,
-        source="Anthropic's table of models",
+        source="BerriAI/litellm#14785",
     ),
     Profile(
         api=_CLAUDE_APIS, model=_CLAUDE, since=(4, 5), native_output="always", tool_search=True,
@@ -181,7 +181,7 @@ PROFILES: list[Profile] = [
     ),
     Profile(
         api=_CLAUDE_APIS, model=_CLAUDE, since=(4, 6), most_max_tokens=128000,
-        source="Anthropic's table of models",
+        source="Effect-TS/effect#7129",
     ),
     Profile(
         api="converse", model=_CLAUDE, since=(4, 7), native_output="never",
@@ -260,11 +260,11 @@ PROFILES: list[Profile] = [
             r"\(1261[,)]": ContextOverflowError,
             r"\(1301[,)]": RefusalError,
         },
-        source="vectorize-io/hindsight#4246, and Z.ai's error codes",
+        source="vectorize-io/hindsight#4246, Z.ai's error codes; users' reports for 1261 and 1310",
     ),
     Profile(model=r"^z-ai/", forced_tool_choice="never", source="The same, through OpenRouter"),
     Profile(
-        host=r"^api\.meta\.ai$", forced_tool_choice="never", source="pydantic/pydantic-ai#14996",
+        host=r"^api\.meta\.ai$", forced_tool_choice="never", source="justrach/codegraff#751",
     ),
     Profile(
         model=r"deepseek-r1|qwq|qwen3.*thinking|minimax-m2", think_tags="opened_in_prompt",
