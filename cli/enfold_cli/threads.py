@@ -6,6 +6,7 @@ import argparse
 import json
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any, get_args
@@ -13,6 +14,7 @@ from typing import Any, get_args
 import anyio
 import msgspec
 
+from enfold import StoreFormatError
 from enfold.actors import Mail
 from enfold.stores import Status, ThreadInfo, open_store
 from enfold.threads import Thread, Threads
@@ -30,6 +32,7 @@ USAGE = """%(prog)s [list] STORE [--status STATUS] [--prefix TEXT] [--order ORDE
        %(prog)s prune STORE THREAD
        %(prog)s delete STORE THREAD"""
 
+_STATUSES = (*get_args(Status), "incomplete")
 _OPTIONS_OF = {
     "list": ("status", "prefix", "order", "after", "limit"),
     "show": ("originals",),
@@ -55,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object per line")
     parser.add_argument("--limit", type=int, metavar="N", help="stop a listing after N lines")
     listing = parser.add_argument_group("list")
-    listing.add_argument("--status", choices=get_args(Status), help="only threads in this state")
+    listing.add_argument("--status", choices=_STATUSES, help="only threads in this state")
     listing.add_argument("--prefix", metavar="TEXT", help="only ids that start so")
     listing.add_argument("--order", choices=["id", "recent"], help="by id, or the latest first")
     listing.add_argument("--after", metavar="ID", help="start after this id")
@@ -130,20 +133,31 @@ async def _mail_of(threads: Threads, thread_id: str) -> list[Mail]:
 
 async def _list(threads: Threads, args: argparse.Namespace) -> None:
     after, shown, most = args.after or "", 0, args.limit or sys.maxsize
-    filters = {"status": args.status, "prefix": args.prefix or "", "order": args.order or "id"}
+    stored: Any = "done" if args.status == "incomplete" else args.status
+    filters = {"status": stored, "prefix": args.prefix or "", "order": args.order or "id"}
     if after and args.order == "recent":
         if not await _is_listed(threads, after):
             raise _no_such_thread(after)
         after = (await threads.list(prefix=after, limit=1))[0].cursor
     while page := await threads.list(after=after, limit=min(most - shown, 1000), **filters):
-        if not shown and not args.json:
-            print(f"{'STATUS':<10}  {'UPDATED':<20}  {'ENTRIES':>7}  ID")
-        for info in page:
-            print(_json(info) if args.json else _row(info))
+        for found in page:
+            info = await _with_ending(threads, found)
+            if args.status in (None, info.status):
+                if not shown and not args.json:
+                    print(f"{'STATUS':<10}  {'UPDATED':<20}  {'ENTRIES':>7}  ID")
+                print(_json(info) if args.json else _row(info))
+                shown += 1
         after = page[-1].cursor if args.order == "recent" else page[-1].id
-        shown += len(page)
     if not shown:
         tell("No threads.")
+
+
+async def _with_ending(threads: Threads, info: ThreadInfo) -> ThreadInfo:
+    """Only its messages tell whether a thread's answer is whole."""
+    with suppress(StoreFormatError):  # A damaged thread must be listed, so that it can be deleted.
+        if info.status == "done" and (thread := await threads.get(info.id)) and thread.stop_reason:
+            return msgspec.structs.replace(info, status="incomplete")
+    return info
 
 
 def _print_mail(mail: list[Mail], args: argparse.Namespace) -> None:
@@ -221,7 +235,8 @@ def _describe(thread: Thread, mail: list[Mail]) -> Iterator[str]:
     yield f"thread   {one_line(thread.id)}"
     if thread.agent is not None:
         yield f"agent    {one_line(thread.agent)}"
-    yield f"status   {thread.status}"
+    reason = thread.stop_reason
+    yield f"status   {f'incomplete ({reason})' if reason else thread.status}"
     yield f"turns    {thread.turns}"
     yield f"updated  {_when(thread.updated_at)}"
     for key, value in thread.metadata.items():

@@ -15,10 +15,10 @@ from ._journal.mail import Mail, Outcome, StoredError, encode, ids_to_cancel, ma
 from ._journal.reading import read_entries
 from ._journal.rewinding import timeline_of
 from ._journal.timeline import Timeline
-from ._values.history import open_calls, repaired, stamped
+from ._values.history import open_calls, repaired, stamped, stop_reason
 from .errors import ThreadError
 from .events import Interrupt
-from .messages import Message, Usage
+from .messages import Message, StopReason, Usage
 from .stores import Status, Store, ThreadInfo
 from .stores._mail import Listing
 from .stores._mailboxes import mailboxes_of
@@ -41,6 +41,11 @@ class Thread(Struct, frozen=True):
     agent: str | None = None
     answers: list[Answer] = []  # to the questions of all its turns, the oldest first
     metadata: dict[str, Any] = {}
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """Why a thread that is done has no whole answer, as on an incomplete result."""
+        return stop_reason(self.messages) if self.status == "done" else None
 
 
 class Threads:

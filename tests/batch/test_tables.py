@@ -174,7 +174,7 @@ async def test_a_cap_stops_any_batch_after_the_items_that_ran(agent, calls):
             async for item in items:
                 seen.append(item)
     assert len(seen) == len(calls) == 10
-    with pytest.raises(ValueError, match="cost_of"):
+    with pytest.raises(ValueError, match="which is unknown"):
         agent.batch(["a"], max_cost=5)
     with pytest.raises(CapReachedError, match="price is unknown"):
         await collect(agent.batch(["a"] * 9, max_cost=5, price=lambda model, usage: None))
@@ -188,3 +188,17 @@ async def test_a_cap_counts_earlier_runs_and_still_gives_the_table(agent, calls,
             table = await batch.table()
         assert [*table["status"]] == ["done"] * done + ["pending"] * (5 - done)
         assert len(calls) == done
+
+
+async def test_costs_and_caps_use_the_price_list(tmp_path):
+    reply = AssistantMessage("ok", usage=Usage(100_000, 0))  # It costs $0.25.
+    model = FunctionModel(lambda request: reply, name="gpt-4o")
+    model.provider = "openai"
+    agent, rows = Agent(model), pd.DataFrame({"input": [*"abcdefgh"]})
+    table = await agent.batch(rows, output=tmp_path / "o.csv", limit=2).table()
+    assert [*table["cost"][:2]] == [0.25, 0.25]
+    with pytest.warns(UserWarning, match="cap of"):
+        table = await agent.batch(rows, output=tmp_path / "o.csv", max_cost=1).table()
+    assert [*table["status"]] == ["done"] * 4 + ["pending"] * 4
+    with pytest.raises(CapReachedError, match="cap of"):
+        await collect(agent.batch(["a"] * 8, max_cost=1))

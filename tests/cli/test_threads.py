@@ -7,7 +7,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from enfold import Agent
+from enfold import Agent, AssistantMessage
 from enfold.actors import Actors, TurnCancelledError
 from enfold.stores import open_store
 from enfold.stores._mail import MailChanges, MailRow
@@ -204,3 +204,22 @@ def test_postgres(threads):
         assert threads(server.dsn) == ""
         server.crash()
         assert PASSWORD not in threads(server.dsn, code=1)
+
+
+def test_a_thread_whose_answer_was_cut_off_is_incomplete(threads, tmp_path):
+    async def fill():
+        model = ScriptedModel(["Whole.", AssistantMessage("Ha", finish_reason="length")])
+        agent = Agent(model, store=open_store(str(db)))
+        for id in "whole", "cut":
+            await agent.run("Hi", thread_id=id)
+
+    def listed(*options):
+        lines = threads("list", db, "--json", *options).splitlines()
+        return [(one["id"], one["status"]) for one in map(json.loads, lines)]
+
+    db = tmp_path / "new.db"
+    anyio.run(fill)
+    assert listed() == [("cut", "incomplete"), ("whole", "done")]
+    assert listed("--status", "done", "--limit", 1) == [("whole", "done")]
+    assert listed("--status", "incomplete") == [("cut", "incomplete")]
+    assert "incomplete (length)" in threads("show", db, "cut")

@@ -55,7 +55,7 @@ KINDS = [Filesystem, summaries, ToolResultLimit, TrimMessages, ContextEditing]
 
 
 @pytest.mark.parametrize("window", [None, WINDOW])
-@pytest.mark.parametrize("kinds", [*([kind] for kind in KINDS), KINDS, KINDS[::-1]])
+@pytest.mark.parametrize("kinds", [[], *([kind] for kind in KINDS), KINDS, KINDS[::-1]])
 async def test_the_run_goes_on_with_both_ends_of_each_result(kinds, window):
     narrow = Narrow(PAGES, call("page", "again", n=7, words=1), "Done.", window=window)
     result = await narrow.run([kind() for kind in kinds])

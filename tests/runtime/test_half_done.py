@@ -152,7 +152,9 @@ LARGE = "word " * 20_000
 
 
 def narrow(request):
-    if sum(len(message.text) for message in request.messages) > 50_000:
+    """It also refuses a result that was cut, so that no cut saves the run."""
+    text = "".join(texts(request.messages))
+    if len(text) > 50_000 or "characters left out" in text:
         raise ContextOverflowError("too long")
     if request.messages[-1].text == "read":
         return [call("echo", text="receipt 7"), call("read_log", "2")]

@@ -1,6 +1,7 @@
 """Caps on what a run or a thread may use: requests, tool calls, tokens and money."""
 
-from .._prices import cost_of
+from enfold.tokens import cost_of
+
 from ._budget import Budget
 from ._ledger import LimitError
 from ._model_calls import ModelCallLimit

@@ -23,10 +23,10 @@ from enfold import (
     Usage,
 )
 from enfold.stores import MemoryStore, Store, Tally
+from enfold.tokens import Prices, checked_prices, cost_of, price_list
 
 from .._lineage import store_for
 from .._options import check_numbers, one_of, output_limit
-from .._prices import Prices, checked_prices, cost_of, price_list
 from ..context import estimate_tokens
 from ._ledger import Ledger, Per, until
 from ._model_calls import ModelLimit, must_go_on

@@ -11,13 +11,12 @@ from enfold import (
     ModelRequest,
     ToolMessage,
 )
+from enfold.tokens import Shortener, estimate_tokens, group_end
 
 from .._options import check_count
 from .._tool_names import Tools, names_of
-from ._overflow import Shortener
-from ._sizes import Size, TokenCounter, absolute, checked_size, group_end, group_start
+from ._sizes import Size, TokenCounter, absolute, checked_size, group_start
 from ._tally import Tally
-from ._tokens import estimate_tokens
 
 
 class ContextEditing(Middleware):

@@ -11,10 +11,10 @@ from enfold import (
     ToolMessage,
     ToolRequest,
 )
+from enfold.tokens import Shortener, cut
 
 from .._options import check_count
 from .._tool_names import Tools, names_of
-from ._overflow import Shortener, cut
 
 
 class ToolResultLimit(Middleware):

@@ -48,11 +48,3 @@ def group_start(messages: Sequence[Message], at: int) -> int:
     while at > 0 and isinstance(messages[at], ToolMessage):
         at -= 1
     return at
-
-
-def group_end(messages: Sequence[Message], at: int) -> int:
-    """The index after a message and the tool results that follow it."""
-    at += 1
-    while at < len(messages) and isinstance(messages[at], ToolMessage):
-        at += 1
-    return at

@@ -18,15 +18,14 @@ from enfold import (
     Update,
 )
 from enfold.models import resolve_model
+from enfold.tokens import Shortener, estimate_tokens
 
 from .._calling import maybe_await
 from .._options import check_count
 from .._summaries import as_summary, is_summary
-from ._overflow import Shortener
 from ._sizes import Size, TokenCounter, Unit, absolute, checked_size, group_start, preamble
 from ._summarizer import PROMPT, summarize
 from ._tally import Tally
-from ._tokens import estimate_tokens
 
 logger = logging.getLogger("enfold.context")
 

@@ -15,9 +15,7 @@ from enfold import (
     Model,
     ToolMessage,
 )
-
-from .._text_files import split_text
-from ._tokens import estimate_tokens, fitting
+from enfold.tokens import estimate_tokens, fitting, split_text
 
 PROMPT = """\
 You get the earlier part of a conversation between a user and an assistant. It is about to be \

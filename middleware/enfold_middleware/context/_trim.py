@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from enfold import ContextOverflowError, Middleware, ModelFlow, ModelRequest, UserMessage
+from enfold.tokens import Shortener, estimate_tokens, group_end
 
-from ._overflow import Shortener
-from ._sizes import Size, TokenCounter, absolute, checked_size, group_end, group_start, preamble
+from ._sizes import Size, TokenCounter, absolute, checked_size, group_start, preamble
 from ._tally import Tally
-from ._tokens import estimate_tokens
 
 
 class TrimMessages(Middleware):

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from hashlib import sha256
 
 from enfold import AssistantMessage, Message, Run, ToolMessage
+from enfold.tokens import cut, fair_share, split_text
 
-from .._text_files import split_text
 from ..context import estimate_tokens
-from ..context._overflow import cut, fair_share
 from ._moved import FOLDER
 from ._paths import Refused
 from ._storage import InState, OnDisk

@@ -20,11 +20,11 @@ from enfold import (
     ToolMessage,
     Update,
 )
+from enfold.tokens import Shortener
 
 from .._instructions import with_instructions
 from .._options import check_count, check_numbers
 from .._tool_names import names_of
-from ..context._overflow import Shortener
 from ._deadline import Deadline, OutOfTime
 from ._eviction import Evictor
 from ._paths import Refused, capped, printable

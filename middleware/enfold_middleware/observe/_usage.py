@@ -16,10 +16,10 @@ from enfold import (
     Run,
     Usage,
 )
+from enfold.tokens import Prices, checked_prices, cost_of, price_list
 
 from .._calling import maybe_await
 from .._lineage import owning_run
-from .._prices import Prices, checked_prices, cost_of, price_list
 
 Tags = str | Iterable[str] | None
 

@@ -18,7 +18,7 @@ from .._run.cursor import TO_AGENT
 from .._run.turn import Turn
 from .._run.view import RunView
 from .._support.pause import Pause
-from .._values.history import open_calls, with_distinct_ids
+from .._values.history import open_calls, stop_reason, with_distinct_ids
 from .._values.state import History
 from ..errors import (
     BadRequestError,
@@ -30,8 +30,9 @@ from ..errors import (
 )
 from ..messages import AssistantMessage, UserMessage
 from .handoff import Handoff
+from .model_call import with_shorter_results
 from .node_hooks import run_node_hooks, screened
-from .result import Result, attempted_answer, result_of, stop_reason
+from .result import Result, attempted_answer, result_of
 from .tool_round import close_calls, refuse_cut_off_calls, run_calls, take_answer
 from .unsent import note_unsent
 
@@ -109,7 +110,10 @@ async def _loop(run: RunView) -> Result:
                 run, agent.model, messages, agent.system_prompt, tools, plan.output
             )
             try:
-                reply = await plan.call_model(request)
+                try:
+                    reply = await plan.call_model(request)
+                except ContextOverflowError as overflow:
+                    reply = await with_shorter_results(plan.call_model, request, overflow)
             except Pause:
                 if before is not None:
                     turn.restore(before)

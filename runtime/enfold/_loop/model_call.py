@@ -14,8 +14,9 @@ from .._support.asyncio_backend import native_checkpoint
 from .._support.trio_backend import trio_checkpoint
 from .._values.files import has_files, with_readable_files
 from .._values.history import is_valid, repaired
-from ..errors import MiddlewareError
+from ..errors import ContextOverflowError, MiddlewareError
 from ..messages import NO_USAGE, AssistantMessage, Message
+from ..tokens import Shortener
 
 
 def dispatch_unless(usual: Model, attempt: Call) -> Call:
@@ -35,6 +36,20 @@ def around_attempts(hooks: Sequence[Hook]) -> Call:
         return call(request)
 
     return attempt
+
+
+async def with_shorter_results(
+    call: Call, request: ModelRequest, overflow: ContextOverflowError
+) -> AssistantMessage:
+    """After an overflow that no middleware has mended, cut the tool results until they fit."""
+    shorter = Shortener(request)
+    while True:
+        request = shorter(overflow)
+        try:
+            reply: AssistantMessage = await call(request)
+            return reply
+        except ContextOverflowError as error:
+            overflow = error
 
 
 async def generate(request: ModelRequest) -> AssistantMessage:

@@ -8,10 +8,11 @@ from typing import Any, Literal
 from .._api.output import ANSWER_TOOL
 from .._api.requests import RunResult
 from .._run.turn import Turn
+from .._values.history import stop_reason
 from .._values.json_forms import encode
 from ..errors import OutputError
 from ..events import Interrupt
-from ..messages import AssistantMessage, Message, StopReason, ToolMessage, UserMessage
+from ..messages import AssistantMessage, Message, ToolMessage, UserMessage
 
 Result = RunResult[Any]
 
@@ -46,17 +47,6 @@ def attempted_answer(messages: Sequence[Message]) -> str | None:
                 if call.name == ANSWER_TOOL:
                     return call.broken_args or encode(call.args)
             return message.content
-    return None
-
-
-def stop_reason(messages: Sequence[Message]) -> StopReason | None:
-    """Why the reply to the newest user message is not a whole answer, if it is not."""
-    for message in reversed(messages):
-        if isinstance(message, AssistantMessage):
-            reason = message.finish_reason
-            return reason if reason in ("length", "limit", "moderation", "error") else None
-        if isinstance(message, UserMessage):
-            break
     return None
 
 

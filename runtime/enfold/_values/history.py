@@ -12,7 +12,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ..errors import ThreadError
-from ..messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
+from ..messages import AssistantMessage, Message, StopReason, ToolCall, ToolMessage, UserMessage
 from .ids import random_hex
 
 M = TypeVar("M", bound=Message)
@@ -148,3 +148,14 @@ def check_new_ids(input: Sequence[Message], history: Sequence[Message]) -> None:
                 "to edit a message, fork before it."
             )
         taken.add(id)
+
+
+def stop_reason(messages: Sequence[Message]) -> StopReason | None:
+    """Why the reply to the newest user message is not a whole answer, if it is not."""
+    for message in reversed(messages):
+        if isinstance(message, AssistantMessage):
+            reason = message.finish_reason
+            return reason if reason in ("length", "limit", "moderation", "error") else None
+        if isinstance(message, UserMessage):
+            break
+    return None

@@ -18,7 +18,8 @@ from .._support.concurrency import reraise, run_to_end, task_group
 from .._support.extras import needs_extra
 from .._support.notifier import Notifier
 from .._values.input import Input
-from ._cap import SpendingCap
+from ..messages import NO_USAGE
+from ._cap import SpendingCap, listed_price
 from ._failures import Failures
 from ._items import BatchInput, BatchItem, Inputs, Price, RowError
 from ._local import LocalExecutor
@@ -44,7 +45,7 @@ class Batch(Generic[OutputT]):
     they finish, or with `ordered` as the inputs came. At most `window` inputs are taken ahead of
     the consumer. Once the share of failures among the latest items is above `max_failure_rate`,
     no more are started. `price(model, usage)` gives items their `cost`. None is started once the
-    items have spent `max_cost` or `token_budget`.
+    items have spent `token_budget`, or `max_cost`, which without `price` uses the price list.
 
     `workers` runs the items in that many processes, through Dask: on this machine, or on the
     cluster of `scheduler`. Each gets a pickled copy of the agent, or else calls `build`.
@@ -84,10 +85,12 @@ class Batch(Generic[OutputT]):
         if max_cost is not None and not max_cost > 0:
             raise ValueError(f"max_cost is an amount above 0, or None; not {max_cost!r}.")
         if max_cost is not None and price is None:
-            raise ValueError(
-                "max_cost needs prices. Pass price=lambda model, usage: cost_of(usage, model), "
-                "with cost_of from enfold_middleware; or use token_budget."
-            )
+            if listed_price(agent.model, NO_USAGE) is None:
+                raise ValueError(
+                    f"max_cost needs the price of {agent.model.id}, which is unknown. Pass "
+                    "price=lambda model, usage: ..., or use token_budget."
+                )
+            price = listed_price
         is_capped = max_cost or token_budget
         self._cap = SpendingCap(max_cost, token_budget, agent.model.batched) if is_capped else None
         self._executor: _Executor

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..messages import Usage
+from ..models import Model
+from ..tokens import cost_of
 from ._items import BatchItem, CapReachedError
+
+
+def listed_price(model: Model, usage: Usage) -> float | None:
+    return cost_of(usage, model)
 
 
 class SpendingCap:

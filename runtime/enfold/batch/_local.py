@@ -14,9 +14,9 @@ from .._api.requests import ModelRequest
 from .._api.scope import SCOPED, middleware_scope
 from .._launch.runner import PreparedRun, Runnable, describe, new_messages
 from .._launch.sessions import Sessions
-from .._loop.result import stop_reason
 from .._run.spec import RunSpec
 from .._support.concurrency import task_group
+from .._values.history import stop_reason
 from ..messages import NO_USAGE
 from ._items import BatchError, BatchInput, BatchItem, Finish, Price, error_of
 from ._provider_batches import JobThreads

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .._journal.format import Entry, Kept, Position
 from .._journal.journal import hold
-from .._loop.result import stop_reason
+from .._values.history import stop_reason
 from ..messages import NO_USAGE
 from ..stores import Store
 

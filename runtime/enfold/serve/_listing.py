@@ -9,7 +9,7 @@ from typing import Any, Literal
 from fastapi import Query, Response
 from msgspec import Struct
 
-from .._loop.result import stop_reason
+from .._values.history import stop_reason
 from .._values.typed_json import json_schema
 from ..stores import Status, ThreadInfo
 from ..threads import Threads

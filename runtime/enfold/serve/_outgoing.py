@@ -11,8 +11,8 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec import UNSET, Struct, UnsetType, field
 
 from .._api.requests import RunResult
-from .._loop.result import stop_reason
 from .._values.files import data_url
+from .._values.history import stop_reason
 from .._values.schema import to_json
 from .._values.typed_json import json_schema
 from ..events import Event, Interrupt, Reply, TextDelta, Withdrawn

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import Response
 from msgspec import UNSET, Struct, UnsetType
 
-from .._loop.result import stop_reason
+from .._values.history import stop_reason
 from .._values.typed_json import json_schema
 from ..events import Interrupt
 from ..messages import NO_USAGE, StopReason

@@ -5,12 +5,16 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import AsyncIterable
+from contextlib import suppress
 from typing import Any, Self, Unpack
 
 from msgspec import structs
 
 from ..._api.requests import OutputT
 from ..._launch.runner import Runnable
+from ...errors import MissingExtraError
+from ...messages import NO_USAGE
+from .._cap import listed_price
 from .._items import BatchItem, BatchStoppedError, is_frame
 from .._options import EngineOptions, check_count, check_inputs
 from ..tables import Frame, Records
@@ -61,6 +65,10 @@ class TableBatch(JobBatch[OutputT]):
             retry_failed=retry_failed,
             limit=limit,
         )
+        with suppress(MissingExtraError):
+            # A later run with a cap can count only what these results say that they cost.
+            if options.get("price") is None and listed_price(agent.model, NO_USAGE) is not None:
+                options["price"] = listed_price
         super().__init__(job, **options)
         self._given, self._ordered = inputs, options.get("ordered", False)
         self._table: Any = None

@@ -8,7 +8,9 @@ from decimal import Decimal
 from functools import cache
 from typing import Any
 
-from enfold import Model, Usage, needs_extra
+from .._api.model import Model
+from .._support.extras import needs_extra
+from ..messages import Usage
 
 Prices = Mapping[str, Mapping[str, float]]
 

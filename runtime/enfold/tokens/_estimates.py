@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable
 
-from enfold import AssistantMessage, File, Image, Message
+from ..messages import AssistantMessage, File, Image, Message
 
 _PER_MESSAGE = 4
 _PER_IMAGE = 1000
@@ -58,3 +58,19 @@ def fitting(text: str, tokens: int) -> int:
     """How many characters from the start of the text fit in so many tokens."""
     lengths = range(1, min(len(text), 4 * tokens) + 1)
     return bisect_right(lengths, tokens, key=lambda length: _text_tokens(text[:length]))
+
+
+def split_text(message: Message) -> tuple[str, list[Image | File]]:
+    """All of a message's text, that of its text files included, and the parts that are not text."""
+    if isinstance(message.content, str):
+        return message.content, []
+    texts: list[str] = []
+    others: list[Image | File] = []
+    for part in message.content:
+        if isinstance(part, str):
+            texts.append(part)
+        elif isinstance(part, File) and (text := part.text) is not None:
+            texts.append(f"[The file {part.name}:]\n{text}" if part.name else text)
+        else:
+            others.append(part)
+    return "\n".join(texts), others

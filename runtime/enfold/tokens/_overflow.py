@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from enfold import ContextOverflowError, Message, ModelRequest, ToolMessage
-
-from .._text_files import split_text
-from ._sizes import group_end
-from ._tokens import estimate_tokens, fitting
+from .._api.requests import ModelRequest
+from ..errors import ContextOverflowError
+from ..messages import Message, ToolMessage
+from ._estimates import estimate_tokens, fitting, split_text
 
 _NOTE = "\n[{} characters left out here. To see them, ask for less.]\n"
 _TRIED = "The request was too long even with its tool results shortened."
@@ -94,3 +93,11 @@ def _bulky_results(messages: Sequence[Message]) -> dict[int, ToolMessage]:
             found |= results
         start = end
     return found
+
+
+def group_end(messages: Sequence[Message], at: int) -> int:
+    """The index after a message and the tool results that follow it."""
+    at += 1
+    while at < len(messages) and isinstance(messages[at], ToolMessage):
+        at += 1
+    return at
