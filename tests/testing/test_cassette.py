@@ -1,4 +1,5 @@
 import json
+import time
 import uuid
 from contextlib import suppress
 
@@ -25,7 +26,7 @@ from enfold.messages import ProviderData
 from enfold.models import LocalModel, OpenAIChat
 from enfold.stores import SQLiteStore
 from enfold.testing import Cassette, CassetteError, FunctionModel, ScriptedModel, SimulatedProvider
-from enfold_middleware import PII, Cache, Hedge, ModelRetry, RateLimit, Timeout
+from enfold_middleware import PII, Cache, Hedge, Memory, ModelRetry, RateLimit, Timeout
 from support.agents import call, echo, on_asyncio, streamed
 
 pytestmark = pytest.mark.anyio
@@ -219,6 +220,27 @@ async def test_the_placeholders_of_a_guard_may_differ(path, strategy):
 
     await twice(path, live(answer), test)
     assert "example.com" not in path.read_text()
+
+
+async def test_the_ids_and_dates_of_notes_may_differ(path):
+    def answer(request):
+        match len(request.messages):
+            case 1:
+                return call("save_memory", text="Likes tea")
+            case 3:
+                return call("search_memory", "2", query="tea")
+            case 5:
+                note = json.loads(request.messages[-1].text)["notes"][0]
+                return call("forget_memory", "3").replace(args={"id": note["id"]})
+        return "Forgotten."
+
+    async def test(model):
+        memory = Memory(key=lambda run: "ada")
+        agent = Agent(model, middleware=[memory])
+        return (await agent.run("Go")).output, await memory.notes(agent.store, "ada")
+
+    assert await twice(path, live(answer), test) == (("Forgotten.", []),) * 2
+    assert time.strftime("%Y-%m-%d", time.gmtime()) not in path.read_text()
 
 
 async def test_files_are_compared_by_content_and_not_stored(path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from hashlib import sha256
 from itertools import groupby
 from typing import Any
@@ -24,8 +25,11 @@ Piece = Delta | ToolCallDelta
 _IGNORED = "<ignored>"
 _NUMBERED = re.compile(r"<ignored (\d+)>")
 _NOT_IN_A_WORD = "(?!(?<=[A-Za-z0-9])[A-Za-z0-9])"
-# What the `PII` guard puts in place of a value is random, or depends on a key.
-_PLACEHOLDER = re.compile(r"\[\w{1,200}_[0-9a-f]{6}\]|<\w{1,200}_hash:[0-9a-f]{16}>")
+_MADE_UP_BY_BUILT_INS = [
+    re.compile(r"\[\w{1,200}_[0-9a-f]{6}\]|<\w{1,200}_hash:[0-9a-f]{16}>"),  # `PII`'s placeholders
+    re.compile(r'(?<=\{"id":")[0-9a-f]{8}(?=","text":")'),  # the id of a note of `Memory`
+    re.compile(r'(?<=,"saved":")\d{4}-\d\d-\d\d(?="\})'),  # and its date
+]
 _SECRET_NAME = re.compile(r"(^|[_-])(key|apikey|token|secret|password|authorization)$", re.I)
 _SHORTEST_SECRET = 16  # A shorter value, such as "test", may be an ordinary word of the prompt.
 
@@ -41,7 +45,7 @@ class Masks:
         secrets = {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
         long = sorted((one for one in secrets if len(one) >= _SHORTEST_SECRET), key=len)[::-1]
         self._secrets = [re.compile(re.escape(one)) for one in long]
-        self._ignore = [_PLACEHOLDER, *ignore]
+        self._ignore = [*_MADE_UP_BY_BUILT_INS, *ignore]
         self._hidden: list[str] = []
 
     def hide_in_request(self, request: Json) -> Json:
@@ -57,19 +61,21 @@ class Masks:
             return text.split("\n") if "\n" in text else text
 
         hidden: Json = _with_texts(request, as_lines)
+        for n, message in enumerate(hidden["messages"]):
+            if "assistant" in message:  # An earlier reply may have repeated one of those texts.
+                hidden["messages"][n] = self._without_repeats(message, _IGNORED)
         return hidden
 
     def hide_in_answer(self, data: Any) -> Any:
-        numbers = {text: number for number, text in enumerate(self._hidden, 1) if text}
-        # The texts are looked for as they are, since a pattern may rely on the words around them.
+        return self._without_repeats(_with_texts(data, self._without_secrets), "<ignored {}>")
+
+    def _without_repeats(self, data: Any, mask: str) -> Any:
+        """The texts are looked for as they are, since a pattern may rely on what is around them."""
+        if not (numbers := {text: n for n, text in enumerate(self._hidden, 1) if text}):
+            return data
         any_of = "|".join(map(re.escape, sorted(numbers, key=len)[::-1]))
         known = re.compile(f"{_NOT_IN_A_WORD}(?:{any_of}){_NOT_IN_A_WORD}")
-
-        def hide(text: str) -> str:
-            text = self._without_secrets(text)
-            return known.sub(lambda one: f"<ignored {numbers[one[0]]}>", text) if numbers else text
-
-        return _with_texts(data, hide)
+        return _with_texts(data, partial(known.sub, lambda one: mask.format(numbers[one[0]])))
 
     def restore(self, data: Any) -> Any:
         texts = {str(number): text for number, text in enumerate(self._hidden, 1)}
