@@ -37,6 +37,8 @@ ARGUMENTS = {
     "write_file": {"file_path": "a.txt", "content": "text"},
     "read_file": {"file_path": "a.txt"},
     "glob_search": {"pattern": "*"},
+    "save_memory": {"text": EMAIL},
+    "search_memory": {"query": "bob"},
     "shell": {"command": "echo hi"},
 }
 ANSWERS = [m.Approve(), m.Approve(), m.Reject(), m.Respond("done"), m.Edit({"text": "edited"})]
@@ -103,6 +105,12 @@ def makers(world):
         strategy = pick(["redact", "mask", "hash", "reversible", "block"])
         return m.PII("email", strategy=strategy, apply_to_output=True, apply_to_tool_results=True)
 
+    def specialist(name):
+        available = makers(world)
+        names = rng.sample(sorted(available.keys() - {"Handoffs"}), rng.randint(0, 6))
+        stack = [*(available[one]() for one in names), Witness(world)]
+        return Agent(world.spare, tools=world.tools(), middleware=stack, name=name)
+
     child = {"name": "child", "description": "Helps.", "model": world.spare, "tools": [echo]}
     return {
         "AutoApprove": lambda: m.AutoApprove(world.spare, ["echo"]),
@@ -115,9 +123,11 @@ def makers(world):
         ),
         "FileSearch": lambda: m.FileSearch(world.folder, use_ripgrep=False),
         "Filesystem": lambda: m.Filesystem(tool_token_limit_before_evict=200),
+        "Handoffs": lambda: m.Handoffs([specialist("one"), specialist("other")]),
         "Hedge": lambda: m.Hedge(1e-6),
         "HumanInTheLoop": lambda: m.HumanInTheLoop({"echo": True}),
         "Logging": lambda: m.Logging(content=True),
+        "Memory": lambda: m.Memory(key="me"),
         "ModelCallLimit": lambda: m.ModelCallLimit(run_limit=3),
         "ModelFallback": lambda: m.ModelFallback(world.spare),
         "ModelRetry": lambda: m.ModelRetry(initial_delay=0),
