@@ -105,6 +105,11 @@ def makers(world):
         strategy = pick(["redact", "mask", "hash", "reversible", "block"])
         return m.PII("email", strategy=strategy, apply_to_output=True, apply_to_tool_results=True)
 
+    def skills():
+        (folder := world.folder / "greet").mkdir(exist_ok=True)
+        (folder / "SKILL.md").write_text("---\nname: greet\ndescription: Greets.\n---\nSay hi.")
+        return m.Skills(world.folder)
+
     def specialist(name):
         available = makers(world)
         names = rng.sample(sorted(available.keys() - {"Handoffs"}), rng.randint(0, 6))
@@ -143,6 +148,7 @@ def makers(world):
         "RateLimit": lambda: m.RateLimit(max_concurrent=2),
         "Sampled": lambda: m.Sampled(0.5, m.TrimMessages(size())),
         "Shell": lambda: m.Shell(world.folder, execution_policy="host"),
+        "Skills": skills,
         "SubAgents": lambda: m.SubAgents([child]),
         "Summarization": lambda: m.Summarization(trigger=size(), keep=size()),
         "SystemPrompt": lambda: m.SystemPrompt("Be brief."),
