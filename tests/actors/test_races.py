@@ -243,3 +243,45 @@ async def test_a_cancel_leaves_the_expiry_of_a_question_that_is_overdue(connect)
     async with Actors(agent) as actors:
         await actors.drain()
     assert (await agent.threads.get("t")).status == "done"
+
+
+@pytest.mark.parametrize("by", ["actors", "agent"])
+async def test_a_turn_that_fails_beside_a_question_holds_up_no_later_message(connect, by):
+    async def pay():
+        raise AssertionError
+
+    async def work():
+        await anyio.sleep(0.01)
+        raise OSError("down")
+
+    calls = AssistantMessage(tool_calls=[ToolCall("1", "pay"), ToolCall("2", "work")])
+    model, review = ScriptedModel([calls, "Done."]), HumanInTheLoop([pay])
+    agent = Agent(model, tools=[pay, work], middleware=[review], store=connect())
+    with anyio.fail_after(10):
+        async with Actors(agent) as actors:
+            with pytest.raises(OSError, match="down"):
+                await (actors.ask("t", "go") if by == "actors" else agent.run("go", thread_id="t"))
+            assert (await actors.result((await actors.tell("t", "next")).id)).output == "Done."
+
+
+async def test_a_cancel_frees_a_thread_whose_context_factory_hangs():
+    gate = Gate()
+
+    async def factory(mail):
+        if mail.id:  # It has none yet when it is sent.
+            await gate.wait()
+
+    with anyio.fail_after(10):
+        async with Actors(Desk().agent, context_factory=factory) as actors:
+            await actors.tell("t", "later", delay=0.01)
+            await gate.reached.wait()
+            await actors.cancel("t")
+            assert (await actors.ask("t", "hi")).output == "re: hi"
+
+
+async def test_a_receipt_in_place_of_its_id_is_named():
+    async with Actors(Desk().agent) as actors:
+        receipt = await actors.tell("t", "later", delay=60)
+        for call in actors.result, actors.retry, lambda one: actors.cancel("t", turn=one):
+            with pytest.raises(TypeError, match=r"receipt\.id"):
+                await call(receipt)

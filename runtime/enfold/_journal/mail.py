@@ -108,6 +108,13 @@ def with_notes(row: MailRow, notes: Notes, **changes: Any) -> MailRow:
     return msgspec.structs.replace(row, notes=encode(notes).decode(), **changes)
 
 
+async def find_by_id(mailboxes: Mailboxes, id: str) -> list[MailRow]:
+    """The message, if any, with an id that a user has given."""
+    if not isinstance(id, str):
+        raise TypeError(f"A message's id is a string, not {type(id).__name__}: use receipt.id.")
+    return await mailboxes.get([id]) if id.isalnum() else []
+
+
 async def ids_to_cancel(
     mailboxes: Mailboxes, agent: str | None, thread_id: str, turn: str | None
 ) -> list[str]:
@@ -117,7 +124,7 @@ async def ids_to_cancel(
         # The timer of a pause stays even if it is due, or its question would never expire.
         rows = [row for row in rows if row.turn or not row.id.startswith(EXPIRY)]
     else:
-        found = await mailboxes.get([turn]) if turn.isalnum() else []
+        found = await find_by_id(mailboxes, turn)
         rows = [row for row in found if row.state != "ended" and row.thread_id == thread_id]
     return [*{id: None for row in rows for id in (row.id, row.turn) if id}]
 

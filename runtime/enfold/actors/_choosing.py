@@ -35,8 +35,25 @@ async def choose(
     replica: Replica, rows: list[MailRow], saved: Saved
 ) -> Choice | Blocked | Abandoned:
     running = sorted((one for one in rows if one.state == "running"), key=lambda m: m.turn != m.id)
-    if not running and saved.at.phase != "done" and saved.interrupts():
+    if running or saved.status() != "paused":
+        return await _in_order(replica, rows, running, saved)
+    if _is_resume(rows[0]) or await _has_paused(replica, rows[0].thread_id):
         return await _past_pause(replica, await _all(replica, rows), saved)
+    choice = await _in_order(replica, rows, running, saved)
+    if isinstance(choice, Choice) and choice.spec.messages:
+        choice.spec = choice.spec.replace(discard_pause=True)
+    return choice
+
+
+async def _has_paused(replica: Replica, thread_id: str) -> bool:
+    """A run that broke off beside a question has given it to nobody, so no answer will come."""
+    found = await replica.agent.store.read(thread_id)
+    return found is not None and found[0].status == "paused"
+
+
+async def _in_order(
+    replica: Replica, rows: list[MailRow], running: list[MailRow], saved: Saved
+) -> Choice | Blocked | Abandoned:
     lead = running[0] if running else rows[0]
     choice = await _prepare(replica, lead, saved)
     if isinstance(choice, Blocked):

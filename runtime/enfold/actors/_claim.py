@@ -42,7 +42,7 @@ class Claim(Journal):
     async def record_taken(self) -> None:
         """A run that resumes in the middle of a step has written no entry to take its message."""
         if self._to_take:
-            await self.write(Entry(), "unfinished")
+            await self.write(Entry(), self.saved.status())
 
     async def write(
         self,

@@ -14,6 +14,7 @@ from .._journal.mail import (
     Notes,
     body_of,
     encode,
+    find_by_id,
     ids_to_cancel,
     mail_of,
     notes_of,
@@ -38,8 +39,6 @@ async def following(
 ) -> AsyncIterator[tuple[Replica, Waiter | None]]:
     """Wait for a message, or without an `id` for the one whose turn it is, if any."""
     replica = host.replica
-    if not isinstance(id, str):
-        raise TypeError(f"A message's id is a string, not {type(id).__name__}: use receipt.id.")
     if thread_id is not None and not id:
         row = await _current(replica, thread_id)
         if row is None:
@@ -122,7 +121,7 @@ async def retry(host: Hosting, id: str, given: RunSpec) -> MailRow:
 async def _find(
     replica: Replica, thread_id: str | None, id: str, *, any_agent: bool = False
 ) -> MailRow:
-    for row in await replica.mailboxes.get([id]) if id.isalnum() else ():
+    for row in await find_by_id(replica.mailboxes, id):
         if thread_id in (None, row.thread_id) and (any_agent or row.agent == replica.agent.name):
             return row
     raise not_found(id)

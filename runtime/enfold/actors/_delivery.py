@@ -47,6 +47,7 @@ class Delivery(Work):
     delay: float | None = None  # the seconds to wait before that
     blocked: Blocked | None = None
     store_error: StoreError | None = None  # a failure that may pass
+    _choosing: anyio.CancelScope | None = None
 
     def __init__(self, replica: Replica, thread_id: str) -> None:
         super().__init__(replica.host.id, thread_id)
@@ -65,6 +66,8 @@ class Delivery(Work):
         self._withdrawn.add(id)
         if self.turn is not None:
             self.turn.withdraw(id)
+        elif self._choosing is not None:  # It may be waiting for that message's context.
+            self._choosing.cancel()
 
     async def run(self) -> None:
         replica = self._replica
@@ -114,7 +117,11 @@ class Delivery(Work):
         self.has_more = True
         if not await self._may_go_on(claim):
             return
-        choice = await choose(self._replica, claim.mail, claim.saved)
+        choice = None
+        with anyio.CancelScope() as self._choosing:
+            choice = await choose(self._replica, claim.mail, claim.saved)
+        if choice is None:
+            return
         if isinstance(choice, Blocked):
             self.blocked, self.has_more = choice, False
         elif isinstance(choice, Abandoned):
