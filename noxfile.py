@@ -47,6 +47,13 @@ def tests(session):
 
 
 @nox.session
+def docs(session):
+    """Build the manual into site/. A broken link or docstring fails it."""
+    session.install(*group("docs"))
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session
 def real_model(session):
     """Run the tests that need the embedded model or a llama-server."""
     pytest(session, "-m", "real_model")

@@ -1,9 +1,8 @@
 """The public API is what the docs show.
 
 test_docs.py runs their examples. These tests check the rest: that the names, options, flags and
-routes in their prose and tables exist, and that nothing is exported which they do not show.
-api.txt lists the exported names, so that a change to them is deliberate. To write it anew, run
-`python tests/test_api.py`.
+routes in their prose and tables exist. api.txt lists the exported names, so that a change to them
+is deliberate, and the reference is built from it. To write it anew, run `python tests/test_api.py`.
 """
 
 import argparse
@@ -71,9 +70,13 @@ def test_the_exported_names_are_those_recorded():
     assert sorted(exported()) == RECORD.read_text().split()
 
 
-def test_the_docs_show_every_exported_name():
-    words = shown(current_pages, r"\w+")
-    assert not [path for path in exported() if path.rpartition(".")[2] not in words]
+def test_every_exported_class_and_function_has_a_docstring():
+    defined = {
+        path: thing
+        for path, thing in exported().items()
+        if inspect.isclass(thing) or inspect.isfunction(thing)
+    }
+    assert not [path for path, thing in defined.items() if not thing.__doc__]
 
 
 @both_manuals

@@ -27,3 +27,12 @@ jobs:
           persist-credentials: false
       - name: Install the tests' servers, and run nox -s tests lint types
         run: .ci/run
+
+  docs:
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: pipx run nox -s docs

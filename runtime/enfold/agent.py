@@ -61,13 +61,25 @@ class RunOptions(TypedDict, Generic[ContextT], total=False):
 
 
 class Agent(Generic[OutputT, ContextT]):
-    """Immutable, and shared by any number of concurrent runs.
+    """A model with its tools and middleware. It is immutable, and serves many runs at once.
 
-    `max_steps` bounds the rounds of a run. `max_corrections` bounds how often in a row the model
-    is told that a tool call or its structured answer is invalid. `async with agent` keeps
-    connections, the store and lifespans open; a run outside the block opens its own.
+    `async with agent` keeps connections, the store and lifespans open; a run outside the block
+    opens its own. In `Agent[Output, Context]`, `output_type` sets the first type and
+    `context_schema` the second.
 
-    In `Agent[Output, Context]`, `output_type` sets the first type and `context_schema` the second.
+    Args:
+        model: A `Model`, or a name such as "openai:gpt-5.5" or "local".
+        tools: Functions, `Tool`s and `Toolset`s that the model may call.
+        middleware: The first in the list is the outermost.
+        system_prompt: Sent with each call, and not stored.
+        output_type: The type of `result.output`, or a JSON Schema. By default, text.
+        store: Where threads are kept. By default, a new `MemoryStore`.
+        max_steps: The most rounds in a run. Past it, the run raises `StepLimitError`.
+        max_corrections: How often in a row the model is told that a call or an answer is invalid.
+        max_parallel_tools: The most calls of one reply that run at once.
+        state_schema: A class that gives state keys their types, defaults and reducers.
+        context_schema: What each run's `context` must be. A dict is turned into an instance.
+        name: For logs, traces and `as_tool`. Actors deliver mail by it.
     """
 
     model: Model
@@ -240,8 +252,12 @@ class Agent(Generic[OutputT, ContextT]):
     ) -> RunResult[OutputT]:
         """Run until the model has answered, or a hook or tool pauses.
 
-        With `thread_id`, the run continues that thread and is recorded in the store. `state`
-        updates the state first. `middleware` go inside the agent's own, for this run only.
+        Args:
+            thread_id: Continue this thread, and record the run in the store.
+            context: Any object, for hooks and tools. It is never stored.
+            state: State keys to set first.
+            middleware: More of them, inside the agent's own, for this run only.
+            discard_pause: Drop the questions that the thread is waiting on.
         """
         __tracebackhide__ = True
         messages = new_messages(input)
@@ -259,9 +275,16 @@ class Agent(Generic[OutputT, ContextT]):
     ) -> RunResult[OutputT]:
         """Go on after a pause, with answers by interrupt id; or after a crash, error or cancel.
 
-        `by` records who answers. To repeat an answer gives its result, and runs nothing twice.
         The context and per-call middleware were not stored, so pass them again: a run that had
-        controls is not resumed without them. On a finished thread this returns the last result.
+        controls is not resumed without them. `by` records who answers. On a finished thread this
+        returns the last result.
+
+        To repeat an answer gives that turn's result, even after later turns, and runs nothing
+        twice. It goes on with a run that crashed or failed, but not with one that was cancelled.
+
+        Raises:
+            ResumeError: A control is missing; or an answer has an unknown id, does not fit, comes
+                too late or differs from an earlier one. None of the call's answers is then used.
         """
         __tracebackhide__ = True
         spec = describe(
@@ -279,7 +302,7 @@ class Agent(Generic[OutputT, ContextT]):
         middleware: Iterable[Middleware] = (),
         discard_pause: bool = False,
     ) -> EventStream[OutputT]:
-        """`run`, as events: `async with agent.stream(...) as events`."""
+        """Like `run`, but gives events: `async with agent.stream(...) as events`."""
         messages = new_messages(input)
         spec = describe(messages, thread_id, state, discard_pause, None, context, middleware)
         return self.runner.stream(spec)
@@ -293,7 +316,7 @@ class Agent(Generic[OutputT, ContextT]):
         context: ContextT | Mapping[str, Any] | None = None,
         middleware: Iterable[Middleware] = (),
     ) -> EventStream[OutputT]:
-        """`resume`, as events."""
+        """Like `resume`, but gives events."""
         spec = describe(
             thread_id=thread_id, answers=answers, context=context, middleware=middleware, by=by
         )
@@ -302,7 +325,7 @@ class Agent(Generic[OutputT, ContextT]):
     def run_sync(
         self, input: Input, *, backend: str = "asyncio", **options: Unpack[RunOptions[ContextT]]
     ) -> RunResult[OutputT]:
-        """`run` on an event loop of its own, for scripts."""
+        """Like `run`, on an event loop of its own. It is for scripts."""
         try:
             anyio.lowlevel.current_token()
         except anyio.NoEventLoopError:

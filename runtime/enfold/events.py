@@ -46,6 +46,8 @@ class ToolCallDelta(_Event, frozen=True, tag="tool_call"):
     """The next piece of the JSON of a call's arguments. `index` is the call's place in its reply.
 
     `id` is empty if the provider has not given one. The `Reply` has the call as it will run.
+
+    Under a guard of replies, the arguments are held back, and come whole just before that `Reply`.
     """
 
     index: int
@@ -101,6 +103,7 @@ class SubagentEvent(_Event, frozen=True, tag="subagent"):
 
 
 Delta = TextDelta | ReasoningDelta
+"""An event that is a piece of a reply's text or reasoning."""
 Event = (
     Delta
     | ToolCallDelta
@@ -112,4 +115,6 @@ Event = (
     | Paused
     | SubagentEvent
 )
+"""Any event of a stream. Later releases may add kinds, so skip those that you do not know."""
 Emit = Callable[[Delta | ToolCallDelta], Awaitable[None]]
+"""What `Model.generate` awaits with each piece of its reply."""

@@ -263,11 +263,15 @@ class _MixedMessage(_Message, frozen=True):
 
 
 class SystemMessage(_Message, frozen=True, tag="system", gc=False):
+    """Instructions at a place in the history. Unlike an agent's `system_prompt`, it is stored."""
+
     role: ClassVar[str] = "system"
     content: str
 
 
 class UserMessage(_MixedMessage, frozen=True, tag="user", gc=False):
+    """What the user says: a string, or a list of strings, `Image`s and `File`s."""
+
     role: ClassVar[str] = "user"
 
 
@@ -313,3 +317,14 @@ class ToolMessage(_MixedMessage, frozen=True, tag="tool", gc=False):
 
 
 Message = SystemMessage | UserMessage | AssistantMessage | ToolMessage
+"""Any message of a conversation. All are frozen, and have `role`, `text` and `replace(...)`.
+
+A thread gives each message that it records an `id` and a `created_at`, in seconds since 1970,
+unless you gave them. `metadata` is any plain JSON of yours. None of the three goes to a provider,
+enters a model call's cache key, or counts in `==` or `hash`.
+
+- Input with an id of yours that the history already has raises `ThreadError`, and adds nothing.
+- A recorded message that is sent to its thread again, or a cached reply, gets a new id and time.
+- A message that was stored in format 1 has an id that never changes, and no `created_at`.
+- `PII` treats metadata as it does text, and `Moderation` does not read it. No guard rewrites an id.
+"""

@@ -28,7 +28,11 @@ __all__ = ["Answer", "Thread", "Threads"]
 
 
 class Thread(Struct, frozen=True):
-    """A thread as it stands. `turns` counts its runs; `usage` and `agent` are of the last."""
+    """A thread as it stands. `turns` counts its runs; `usage` and `agent` are of the last.
+
+    `answers` has each question that was settled. Pruning keeps who answered and when, and erases
+    the payloads and values of runs that are over.
+    """
 
     id: str
     status: Status
@@ -85,7 +89,9 @@ class Threads:
     async def update(self, thread_id: str, *, metadata: Mapping[str, Any]) -> dict[str, Any]:
         """Set keys of the thread's metadata, remove those given as None, and return all of it.
 
-        This waits for no turn. The thread's first message may still be in its mailbox.
+        Metadata is up to 8 KiB of JSON; more raises `ValueError`. No model or guard sees it. This
+        waits for no turn, and does not move the thread among the recent ones. The thread's first
+        message may still be in its mailbox.
         """
         check_thread_id(thread_id)
         changes = as_json(metadata)
@@ -107,7 +113,15 @@ class Threads:
     ) -> None:
         """Start `new_id` as `thread_id` once was, by default after its last finished turn.
 
-        A fork from the middle of a turn is unfinished: `resume` has it answered anew.
+        The fork has the messages, with their ids, the state and limit counts of that point, and the
+        metadata, but no `answers`. It can be forked in turn, and outlives the original.
+
+        A fork from within a turn, or of one that was cut off or paused, is unfinished: `resume` has
+        it answered anew. It has no open question, and a tool call with no result there gets an
+        error as its result.
+
+        Pruning erases earlier states. If the thread has state, forking before a message that is
+        older than the pruning then raises `ThreadError`, unless it is the first.
 
         Args:
             turn: Fork after this turn, counted from 1, even if it was cut off. 0 is the start.
@@ -132,8 +146,9 @@ class Threads:
     async def rewind(self, thread_id: str, *, before: str) -> None:
         """Take the thread back to just before the message with that id, as `fork` would copy it.
 
-        What follows stays among the originals. What limits have counted, and who answered what,
-        is not undone.
+        This waits for a running turn, gives up a pause, and counts as a turn. What follows stays
+        among the originals. What `run.keep` has set, such as the counts of limits, and who answered
+        what, is not undone.
         """
         if not isinstance(before, str):
             raise TypeError(f"before is a message's id, not {type(before).__name__}: use its .id.")
@@ -209,6 +224,10 @@ class Threads:
         """One page, in the order of the ids, or with the thread that ran last at the top.
 
         For the next page, pass the last one's `id` as `after`; in the order "recent", its `cursor`.
+
+        In a SQL store, recent threads come straight from an index if there is no `prefix`, or it is
+        an id's start up to its first slash, such as "alice/". Another prefix costs at most as much
+        as sorting the threads that have it.
         """
         if order not in ("id", "recent"):
             raise ValueError(f'order is "id" or "recent", not {order!r}.')

@@ -118,7 +118,13 @@ def after_agent(function: NodeHook, /, **options: Unpack[_Options]) -> Middlewar
 def wrap_agent(
     function: WrapHook[AgentRequest, RunResult[Any]], /, **options: Unpack[_Options]
 ) -> Middleware:
-    """Wrap the whole run: `result = yield request`."""
+    """Wrap the whole run: `result = yield request`.
+
+    An answer that the hook gives without calling the next layer is not recorded on the thread. If
+    it calls again, the run goes on from its error, or starts over if it had finished or the input
+    is different. After a `resume` the input is empty, so there is nothing to start over from.
+    Updates that the hook makes after a paused result are dropped.
+    """
     return _OneHook("wrap_agent", function, options)
 
 

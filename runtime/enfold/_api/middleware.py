@@ -21,12 +21,19 @@ if TYPE_CHECKING:
     from .tool import Tool
 
 Update = Mapping[str, Any] | None
+"""What a node hook returns: state keys to set, or None."""
 AgentFlow = AsyncGenerator[AgentRequest | RunResult[Any], RunResult[Any]]
+"""The return type of a `wrap_agent` hook that is a generator."""
 ModelFlow = AsyncGenerator[ModelRequest | AssistantMessage, AssistantMessage]
+"""The return type of a `wrap_model_*` hook that is a generator."""
 ToolFlow = AsyncGenerator[ToolRequest | ToolMessage, ToolMessage]
+"""The return type of a `wrap_tool_*` hook that is a generator."""
 AgentHandler = Callable[[AgentRequest], Awaitable[RunResult[Any]]]
+"""The next layer, for a `wrap_agent` hook that takes `(request, handler)`."""
 ModelHandler = Callable[[ModelRequest], Awaitable[AssistantMessage]]
+"""The next layer, for a `wrap_model_*` hook that takes `(request, handler)`."""
 ToolHandler = Callable[[ToolRequest], Awaitable[ToolMessage]]
+"""The next layer, for a `wrap_tool_*` hook that takes `(request, handler)`."""
 
 NODE_HOOKS = ("before_agent", "before_model", "after_model", "after_agent")
 WRAP_HOOKS: dict[str, tuple[type, type]] = {  # the request and the response of each
@@ -181,6 +188,17 @@ class Redactor(ABC):
     A pause stores a question, a hash of its key and then an answer, and the hooks and the tool
     inside the guard can put such a value into any of them. By default, questions and answers are
     stored with placeholders. Override `store_answer` and `read_answer` to encrypt answers instead.
+
+    `HumanInTheLoop` shows a reviewer the placeholders, and reads them in an edit.
+
+    ```python
+    class PinRedactor(Redactor):
+        def values(self, run):
+            return {"[PIN]": run.context["pin"]}
+
+        def store_key(self, key, run):
+            return hmac.digest(SECRET, key.encode(), "sha256").hex()
+    ```
     """
 
     @abstractmethod

@@ -107,7 +107,9 @@ class _LoneCall(Protocol):
 class WrappedModel(Model):
     """A model that passes its calls on to `model`. Subclass it, and override what you change.
 
-    Breakers and rate limits see through it, and treat it as the model inside.
+    Override `generate` to get between a model and its deltas. `RateLimit`, `CircuitBreaker` and
+    `ModelFallback` treat a wrapper as the model inside. `Cache` keeps separate entries for it, by
+    its class and attributes, unless it sets `changes_replies = False`.
     """
 
     changes_replies: bool = True

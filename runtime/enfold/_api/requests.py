@@ -53,6 +53,10 @@ class ModelRequest(_Request, frozen=True):
     "auto", "none", "required" or a tool's name. `hints` are provider-neutral wishes, which an
     adapter renders or ignores. `purpose` is "reply" for the run's own calls, the only ones
     that stream.
+
+    `messages` and `tools` are read-only, so make a new list:
+    `request.replace(tools=[*request.tools, extra])`. A tool that is left out does not run, even if
+    the model names it.
     """
 
     model: Model
@@ -80,7 +84,10 @@ class _ToolChanges(TypedDict, total=False):
 
 
 class ToolRequest(_Request, frozen=True):
-    """One call to a tool. `tool` is None if the model named one that does not exist."""
+    """One call to a tool. `tool` is None if the model named one that it was not offered.
+
+    Do not change the call's `args` in place: use `tool_call.replace(args=...)`.
+    """
 
     tool_call: ToolCall
     tool: Tool | None

@@ -193,11 +193,25 @@ class Run(Generic[ContextT_co]):  # not an ABC, whose isinstance check is slow
 
     @abstractmethod
     def update(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-        """Change the state, with the keys that a node hook may return.
+        """Change the state. A node hook does the same by returning a dict.
 
-        A tool call sees its own changes at once. The rest of the run sees them when all calls
-        of the reply are done, merged in call order. Around a `run_alone` call, where calls take
-        turns, each also sees the changes of those before it.
+        Three keys are special:
+
+        - `append`: messages to add to the history.
+        - `messages`: the new history. A list that drops the newest message is refused, unless it is
+          empty or rewrites the history role for role. While the history is one message, only a
+          guard may replace its text; others may extend it.
+        - `jump_to`: "model" starts a new round, "tools" runs the pending calls, "end" goes to
+          `after_agent`, and "agent:NAME" hands the run over. Calls that a jump leaves behind get
+          the result "This call was not run."
+
+        A tool call sees its own changes at once. The rest of the run sees them when all calls of
+        the reply are done, merged in call order. Around a `run_alone` call, where calls take turns,
+        each also sees the changes of those before it.
+
+        A tool call that raises keeps none of its changes. When a model call fails, the keys that
+        its hooks set are stored, unless a hook also changed the history or set a jump, or a guard
+        in `after_model` has yet to see them.
         """
 
     @abstractmethod
@@ -225,11 +239,18 @@ class Run(Generic[ContextT_co]):  # not an ABC, whose isinstance check is slow
     ) -> Any:
         """Pause the run with a question; once it is resumed, return the answer.
 
-        The hook or tool call then runs again from its start. A function's questions are told
-        apart by their order, or by `key`.
-        `answer_type` is a type or a JSON Schema. If `validate` raises
-        `ValueError` for an answer, the run pauses again with that as the interrupt's `error`.
-        With no answer `expires_in` seconds after it was first asked, it returns `default`.
+        The hook or tool call then runs again from its start. A wrap hook that pauses after its
+        inner call gets `MiddlewareError`.
+
+        Args:
+            payload: The question, for whoever answers.
+            key: Tells a function's questions apart, in place of their order. Those of different
+                wrap hooks also differ by the function's name, so a renamed hook asks again.
+            answer_type: A type or a JSON Schema that the answer must fit.
+            validate: If it raises `ValueError` for an answer, the run pauses again with that as the
+                interrupt's `error`.
+            expires_in: Seconds after the first asking when the question takes no more answers.
+            default: What is returned once it has expired.
         """
 
     @abstractmethod

@@ -44,14 +44,20 @@ class _Options(TypedDict, total=False):
 class Tool(Generic[Function_co]):
     """A function with the name, description and JSON Schema that a model sees.
 
-    A sync function runs in a thread. A parameter annotated `Run` gets the run. If `parameters`
-    is given, it replaces the derived schema, and arguments that fit it arrive as plain data.
+    A sync function runs in a thread. A parameter annotated `Run` gets the run.
 
-    `return_direct`: the result ends the run as its output. `idempotent`: a call whose outcome
-    a crash left unknown may run again. `run_alone`: no other call of the same reply overlaps it.
-    `subagents`: the agents that the function runs, so that a control may name their tools.
-    `delegates`: the function does nothing but call `as_tool` tools, so after a crash it is called
-    again, and its subagents go on from their journals.
+    Args:
+        name: In place of the function's name.
+        description: In place of the function's docstring.
+        parameters: A JSON Schema in place of the derived one. Arguments that fit it arrive as plain
+            data.
+        return_direct: The result is the run's output, if every call of that reply is to such a tool
+            and succeeds.
+        idempotent: A call whose outcome a crash left unknown may run again.
+        run_alone: No other call of the same reply overlaps it, and later ones see its updates.
+        delegates: The function does nothing but call `as_tool` tools, so after a crash it is called
+            again, and its subagents go on where they were.
+        subagents: The agents that the function runs, so that a control may name their tools.
     """
 
     def __init__(
@@ -138,7 +144,14 @@ class Tool(Generic[Function_co]):
         return type(self)(function, **(self._options | options))
 
     def coerce(self, args: dict[str, Any]) -> dict[str, Any]:
-        """A model's arguments as it plainly meant them, such as `3` for `3.0` or `"3"`."""
+        """A model's arguments as it plainly meant them. Nothing is converted with a loss.
+
+        | the schema wants | taken | refused |
+        | --- | --- | --- |
+        | an integer | `3.0`, `"3"` | `3.5`, `"007"`, a float from 2⁵³ up |
+        | a number, a boolean or null | `"2.5"`, `"true"`, `"null"` | `"1,000"`, `"yes"` |
+        | a list or an object | its JSON in a string | `"a, b"`, a lone item |
+        """
         meant: dict[str, Any] = self._coercer(args)
         return meant
 
@@ -147,7 +160,7 @@ class Tool(Generic[Function_co]):
         return Coercer(self.parameters)
 
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
-        """A model's arguments as the function takes them. A misfit is a `ValueError`."""
+        """A model's arguments as the function takes them. Invalid ones raise `ValueError`."""
         try:
             return self._validate(args)
         except ValueError:

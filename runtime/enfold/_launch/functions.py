@@ -42,6 +42,10 @@ def with_middleware(
     JSON in a `ToolMessage`. If they pass that on, the caller gets the value itself. If they
     answer with another, it is read as the function's return type; an error result is raised
     as `ToolCallError`. The function itself is `request.tool.original`.
+
+    The caller's value is never consumed: hooks see `"<Type>"` for an iterator, or for a part with
+    no JSON form. If the text would not read back as an equal value, `run.cacheable` is false. Such
+    a call is not the model's, so it passes no tool hook of an inherited control.
     """
     runner = Runner(as_middleware(middleware))
     for one in middleware:

@@ -23,6 +23,10 @@ from ..messages import (
 from .files import from_base64
 
 Input = Part | Message | Mapping[str, Any] | Sequence[Part | _Message | Mapping[str, Any]]
+"""What a run takes: a string, a message, an OpenAI-style dict, or a list of those.
+
+A list with an `Image` or a `File` in it is one user message.
+"""
 _KINDS = set(get_args(Message))
 _PART_TYPES = ("text", "image_url", "file")
 

@@ -1,9 +1,4 @@
-"""The contract between a thread's journal and the place where it is kept.
-
-A store knows nothing of messages. For each thread it keeps numbered entries of bytes, a
-status and a lease. A *base* entry stands for all that came before it, so loading starts at
-the newest one. A thread's first entry is a base.
-"""
+"""The contract between a thread's journal and the place where it is kept."""
 
 from __future__ import annotations
 
@@ -18,6 +13,7 @@ from .._values.ids import random_hex
 from ..errors import StaleWriterError, StoreError
 
 Status = Literal["done", "paused", "unfinished", "cancelled"]
+"""How a thread's last turn stands. It is "unfinished" while it runs, and if it was cut off."""
 
 
 class ThreadInfo(Struct, frozen=True):
@@ -75,6 +71,10 @@ class Store(ABC):
     `task.cancel()`, and the lease then says what happened. `append` and `release` also work in
     a scope that is already cancelled, and leave that cancellation to the next checkpoint. So a
     store bounds its own waits, and raises `StoreTimeoutError`.
+
+    A store knows nothing of messages. For each thread it keeps numbered entries of bytes, a status
+    and a lease. A *base* entry stands for all that came before it, so loading starts at the newest
+    one. A thread's first entry is a base.
     """
 
     durable = True

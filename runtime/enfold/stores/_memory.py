@@ -60,9 +60,15 @@ class MemoryStore(Store):
     """Keeps threads until the process ends, or until they are evicted.
 
     When a run ends and the idle threads are past `max_threads` or `max_bytes`, whole threads are
-    evicted, least recently run first: those that never got an answer, then the others, and paused
-    ones last. Using an evicted thread raises `ThreadEvictedError`, until it is deleted. A write
-    that would take one thread past `max_bytes` raises `ThreadFullError`.
+    evicted, least recently run first, in this order:
+
+    1. Those whose runs all failed or were abandoned, down to 1% of the store, for retries.
+    2. Conversations, even if their last turn failed, down to 25% of the store.
+    3. Paused threads, with a warning in the log.
+
+    Using an evicted thread raises `ThreadEvictedError`, until it is deleted; each such id takes
+    about 8 bytes beside `max_bytes`. A write that would take one thread past `max_bytes` raises
+    `ThreadFullError`, and leaves the thread as it was.
 
     A pickled or deep-copied store has the same bounds and no threads.
     """

@@ -23,13 +23,14 @@ _A_MONDAY = 4 * _DAY
 class Tally:
     """Named sums in a store, such as what a tenant has used today.
 
-    Make one for each use: it stays in the period in which it was made, so that a correction
-    reaches the sums that it corrects. A store that is not SQL has its tallies in memory.
+    Make one for each use: it stays in the period in which it was made, so that a correction reaches
+    the sums that it corrects. Old periods are erased. A store that is not SQL has its tallies in
+    memory, and evicts none.
 
     Args:
         name: All tallies with this name and period are one.
-        period: "hour", "day", "week" or "month" of the calendar in UTC, or a length, in seconds
-            or as a `timedelta`. Each starts at zero. With None, the sums never reset.
+        period: "hour", "day", "week" or "month" of the calendar in UTC, or a length, in seconds or
+            as a `timedelta`. Each starts at zero. With None, the sums never reset.
     """
 
     def __init__(self, store: Store, name: str, *, period: Period | None = None) -> None:

@@ -282,4 +282,5 @@ PROFILES: list[Profile] = [
         source="Its users' reports",
     ),
 ]
+"""What enfold knows of each provider and family of models."""
 # fmt: on
