@@ -4,6 +4,7 @@ The navigation is the README's table of pages. The reference has the names in te
 keep both complete.
 """
 
+import json
 import os
 import re
 from collections import defaultdict
@@ -34,11 +35,16 @@ def exported_names():
 
 
 def reference_page(module, names):
-    # The core's messages and requests get members from private base classes.
-    options = "\n    options: {inherited_members: true}" if module == "enfold" else ""
-    errors_last = sorted(names, key=lambda name: name.endswith("Error"))
-    entries = [f"::: {module}.{name}{options}" for name in errors_last]
-    return "\n\n".join([f"# {module}", f"Import these names from `{module}`.", *entries])
+    parts = [f"# {module}", f"Import these names from `{module}`."]
+    for name in names:
+        options = {
+            # The core's messages and requests get members from private base classes.
+            "inherited_members": module == "enfold",
+            # An error's bases say what catches it. Most other bases are private.
+            "show_bases": name.endswith("Error"),
+        }
+        parts.append(f"::: {module}.{name}\n    options: {json.dumps(options)}")
+    return "\n\n".join(parts)
 
 
 def manual_sections():

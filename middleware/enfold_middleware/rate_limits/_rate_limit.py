@@ -45,16 +45,18 @@ _UNKNOWN_WAIT = 1.0  # Nobody can tell when a call in flight will free its slot.
 class RateLimit(ForTools):
     """Make model calls wait their turn, so that all runs together stay within the limits.
 
-    Every attempt counts, wherever this stands in the list. After a 429, all calls to that model
-    wait as advised; with `adaptive`, the concurrency also finds its own level.
+    Every attempt counts, those of subagents too, wherever this stands in the list. After a 429, all
+    calls to that model wait as long as the provider advised.
 
-    `burst` requests may start at once (a quarter of a second's worth, unless given), and
-    `token_burst` tokens (nearly a minute's worth). `key(request)` gives each tenant its own limits.
-    With `tools` ("*" for all) the limits are on those tools' calls instead. A call that would
-    wait over `max_wait` seconds raises `RateLimitWaitError`. `limiter` paces requests with your
-    own `AsyncLimiter`, and `backend` shares the limits among processes.
-
-    The calls of subagents count too.
+    Args:
+        adaptive: Find the concurrency that the provider allows.
+        burst: Requests that may start at once. By default, a quarter of a second's worth.
+        token_burst: The same for tokens. By default, nearly a minute's worth.
+        key: A function of the request, which gives each tenant its own limits.
+        tools: Limit the calls to these tools ("*" for all), in place of model calls.
+        max_wait: A call that would wait more seconds than this raises `RateLimitWaitError`.
+        limiter: Your own `AsyncLimiter`, to pace the requests.
+        backend: Shares the limits among processes.
     """
 
     control = True

@@ -33,11 +33,17 @@ ToText = Callable[[Exception], str | Awaitable[str]]
 class ModelRetry(Middleware):
     """Call the model again after an error that may pass.
 
-    The wait grows from `initial_delay` by `backoff_factor` (0 keeps it constant) up to
-    `max_delay`, and is never less than the provider advised. The last error is raised when the
-    retries or the `budget` are spent, the advice is over `max_retry_after`, or the wait would
-    end past the caller's deadline. If `on_failure` is a function, its text is the reply instead,
-    and the run is "incomplete".
+    The wait is never less than the provider advised. The last error is raised when the retries are
+    spent, or the wait would end past the caller's deadline.
+
+    Args:
+        on_failure: A function, whose text is the reply in place of the last error. The run is then
+            "incomplete".
+        initial_delay: Seconds before the first retry.
+        backoff_factor: What each further wait is multiplied by. 0 keeps it constant.
+        max_delay: Where the wait stops growing.
+        max_retry_after: Give up if the provider advises a longer wait.
+        budget: Give up if this has no room for a retry.
     """
 
     def __init__(

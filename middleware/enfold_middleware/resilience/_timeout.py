@@ -30,10 +30,15 @@ from ._errors import ModelTimeoutError, RunTimeoutError, ToolTimeoutError
 
 
 class Timeout(ForTools):
-    """Limit, in seconds, each attempt on a `model` or a `tool`, a whole `run`, or `idle` streams.
+    """Limit how many seconds a call or a run may take.
 
-    `tool` may map tools to their limits, with "*" for the rest. An attempt's time starts anew
-    with each retry, and stops while it waits for a `RateLimit`. The run's time never stops.
+    An attempt's time starts anew with each retry, and stops while it waits for a `RateLimit`.
+
+    Args:
+        model: For each attempt on a model.
+        tool: For each attempt on a tool. A dict gives tools their own, with "*" for the rest.
+        run: For a whole run. This time never stops.
+        idle: For the silence in a model's stream.
     """
 
     def __init__(

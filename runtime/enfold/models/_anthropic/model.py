@@ -54,7 +54,7 @@ _deferred_tool = cached_encoding(lambda *given: _describe(*given) | {"defer_load
 class Anthropic(RemoteModel):
     """A model behind the Messages API, at Anthropic or any compatible server.
 
-    Other keywords are the options of docs/models.md, or settings such as `max_tokens`.
+    Other keywords are the manual's model options, or settings such as `max_tokens`.
     """
 
     provider = "anthropic"

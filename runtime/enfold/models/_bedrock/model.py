@@ -82,7 +82,7 @@ class Bedrock(RemoteModel):
     """A model behind Bedrock's Converse API.
 
     Without a Bedrock API key it signs with AWS credentials, those of `profile` if that is given,
-    which needs the extra `bedrock`. Other keywords are the options of docs/models.md, or settings.
+    which needs the extra `bedrock`. Other keywords are the manual's model options, or settings.
     """
 
     provider = "bedrock"

@@ -65,7 +65,7 @@ class OpenAIChat(_OpenAIModel):
     """A model behind the Chat Completions API, at OpenAI or any compatible server.
 
     `provider` is a prefix such as "groq", and picks the address and the key's variable. Other
-    keywords are the options of docs/models.md, or settings such as `temperature`.
+    keywords are the manual's model options, or settings such as `temperature`.
     """
 
     _api = "chat"
