@@ -13,6 +13,7 @@ from enfold import AssistantMessage
 from enfold.testing import ScriptedModel
 from enfold_cli import main
 from enfold_cli._demo_tools import calculate
+from support.cli_server import serving
 from support.http_server import Answer, Server
 from support.wire import reply
 
@@ -91,9 +92,12 @@ async def test_all_else_is_refused(expression):
         await calculate(expression)
 
 
+def without_checkout():
+    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
 def sh(*command, cwd, code=0):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=cwd, env=without_checkout(), capture_output=True, text=True)
     assert done.returncode == code, done.stderr
     return done
 
@@ -101,7 +105,7 @@ def sh(*command, cwd, code=0):
 @pytest.mark.real_model
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_answers_when_installed_outside_the_checkout(tmp_path, source):
+def test_it_answers_and_serves_when_installed_outside_the_checkout(tmp_path, source):
     if not (shutil.which("uv") and shutil.which("git")):
         pytest.skip("this needs uv and git on PATH")
     copy = tmp_path / "copy"
@@ -124,10 +128,17 @@ def test_it_answers_when_installed_outside_the_checkout(tmp_path, source):
     assert "enfold[local]" in sh(*demo, cwd=tmp_path, code=1).stderr
 
     sh("uv", "pip", "install", "-p", "env", f"enfold[local] @ {url}", cwd=tmp_path)
-    shutil.rmtree(copy)
     done = sh(*demo, cwd=tmp_path)
     assert "<- calculate: 69104" in done.stderr
     assert "69104" in done.stdout.replace(",", "")
+
+    sh("uv", "pip", "install", "-p", "env", f"enfold[serve] @ {url}", cwd=tmp_path)
+    shutil.rmtree(copy)
+    with serving([demo[0], "serve"], cwd=tmp_path, env=without_checkout()) as client:
+        answer = client.post("/invoke", json={"input": demo[2]}).json()
+        assert "69104" in answer["output"]["content"].replace(",", "")
+        assert client.get("/playground/").status_code == 200
+        assert client.get("/playground/app.js").status_code == 200
 
 
 def test_a_reply_that_is_cut_off_fails(monkeypatch, capsys):
