@@ -126,6 +126,18 @@ async def test_a_repeated_key_does_not_shed_what_the_message_was_sent_with(tmp_p
         assert (await actors.result(receipt.id)).output == "re: hi"
 
 
+@pytest.mark.parametrize("need", ["context", "middleware"])
+async def test_a_retry_does_not_shed_what_the_message_was_sent_with(tmp_path, need):
+    desk = Desk(store=SQLiteStore(tmp_path / "t.db"), name="desk")
+    given = {need: [ToolPermission(allow=[])]}
+    receipt = await leave_in_store(desk.agent, "hi", **given)
+    async with Actors(desk.agent, on_error=lambda failure: None) as actors:
+        with pytest.raises(MessageStuckError, match=f"{need}="):
+            await actors.retry(receipt.id)
+        await actors.retry(receipt.id, **given)
+        assert (await actors.result(receipt.id)).output == "re: hi"
+
+
 async def test_the_agents_middleware_does_not_stand_in_for_a_messages_of_the_same_name(tmp_path):
     class Tagged(Middleware):
         def before_model(self, state, run):
@@ -285,3 +297,22 @@ async def test_a_receipt_in_place_of_its_id_is_named():
         for call in actors.result, actors.retry, lambda one: actors.cancel("t", turn=one):
             with pytest.raises(TypeError, match=r"receipt\.id"):
                 await call(receipt)
+
+
+async def test_a_cancel_outlasts_a_process_that_ends_before_the_turn_has(tmp_path):
+    gate = Gate()
+
+    async def work():
+        with anyio.CancelScope(shield=True):  # like a sync tool
+            await gate.wait()
+
+    model = ScriptedModel([ToolCall("1", "work"), "Done."])
+    agent = Agent(model, tools=[work], store=SQLiteStore(tmp_path / "t.db"))
+    async with Actors(agent, on_error=lambda failure: None) as actors:
+        receipt = await actors.tell("t", "go")
+        await gate.reached.wait()
+        with anyio.move_on_after(0.1):
+            await actors.cancel("t")
+        [row] = await mailboxes_of(agent.store).get([receipt.id])
+        gate.opened.set()
+    assert (row.state, row.stop) == ("running", "it was cancelled")

@@ -245,7 +245,7 @@ class Actors(Generic[OutputT]):
     async def retry(
         self, id: str, *, context: Any = None, middleware: Iterable[Middleware] = ()
     ) -> Receipt:
-        """Run a message that is parked or stuck, with this agent and with what is given here."""
+        """Run a message that is parked or stuck, given the context and middleware that it needs."""
         spec = describe(context=context, middleware=middleware)
         row = await _control.retry(self._open(), id, self._for_actor(spec))
         return Receipt(row.id, row.thread_id, row.due or None)

@@ -11,6 +11,7 @@ from .._journal.format import Saved
 from .._journal.mail import (
     A_DAY,
     EXPIRY,
+    Body,
     Notes,
     body_of,
     encode,
@@ -22,13 +23,14 @@ from .._journal.mail import (
 )
 from .._journal.reading import read_saved
 from .._launch.runner import PreparedRun
+from .._run.plan import Plan
 from .._run.spec import RunSpec
 from ..errors import ThreadError
 from ..stores._mail import MailRow
 from ._envelopes import Envelope, Waiter
-from ._errors import closed, not_found
+from ._errors import MessageStuckError, closed, not_found
 from ._hosting import Hosting
-from ._replica import Replica
+from ._replica import Replica, missing_middleware
 from ._screening import unseal
 from ._waiting import settle_if_ended, stop, until_done, waiting_for
 
@@ -100,6 +102,7 @@ async def retry(host: Hosting, id: str, given: RunSpec) -> MailRow:
     spec = replica.stored_spec(row, body)
     spec = spec.replace(context=context, middleware=given.middleware, scoped=given.scoped)
     plan = PreparedRun(replica.agent.runner, spec).plan
+    _check_needs(id, body, plan, context)
     spec = await unseal(replica.agent, spec, body, saved)
     body.middleware, body.signature = replica.needs(plan), replica.host.signature
     body.context = context is not None
@@ -116,6 +119,16 @@ async def retry(host: Hosting, id: str, given: RunSpec) -> MailRow:
     envelope.is_posted = True
     host.supervisor.wake(row.thread_id)
     return row
+
+
+def _check_needs(id: str, body: Body, plan: Plan, context: object) -> None:
+    if missing := missing_middleware(body, plan):
+        lack = f"{missing}. Pass it again, as with retry(..., middleware=[...])"
+    elif body.context and context is None:
+        lack = "a context. Pass it again, as with retry(..., context=...)"
+    else:
+        return
+    raise MessageStuckError(f"Message {id} was sent with {lack}, or cancel it and send it anew.")
 
 
 async def _find(

@@ -214,9 +214,8 @@ class Replica:
                 "it was sent to an agent without a name, whose prompt or tools differ from this "
                 "one's. Give each agent that shares a store a name of its own"
             )
-        own = [*self.plan.controls, *(one.name for one in self.plan.middleware if not one.control)]
-        if missing := Counter(body.middleware) - Counter(own):
-            return f"it was sent with {', '.join(missing)}, which these actors do not have"
+        if missing := missing_middleware(body, self.plan):
+            return f"it was sent with {missing}, which these actors do not have"
         if body.context and self.settings.context_factory is None:
             return "it was sent with a context, and these actors have no context_factory"
         return None
@@ -258,3 +257,9 @@ class Replica:
             return spec
         mail = Mail(id, thread_id, self.agent.name, "ended", None, [], {}, caller)
         return spec.replace(context=await self.context_for(mail))
+
+
+def missing_middleware(body: Body, plan: Plan) -> str:
+    """The names of those that the message was sent with, and that `plan` lacks."""
+    own = [*plan.controls, *(one.name for one in plan.middleware if not one.control)]
+    return ", ".join(Counter(body.middleware) - Counter(own))
