@@ -257,7 +257,11 @@ class AgentTarget(Target[RunRequest]):
 
     def shown(self, messages: Iterable[Message]) -> list[dict[str, Any]]:
         shows_all = "system_messages" in self.policy.allow
-        return [message(one) for one in messages if shows_all or not isinstance(one, SystemMessage)]
+        return [
+            message(one) | {"created_at": one.created_at}
+            for one in messages
+            if shows_all or not isinstance(one, SystemMessage)
+        ]
 
     def offered(self, waiting: Iterable[Interrupt]) -> list[Interrupt]:
         return offered(waiting, self.policy)
