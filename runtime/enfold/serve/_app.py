@@ -103,7 +103,7 @@ def add_routes(
             ApproverRoutes(target, has_owners=identity is not None).add_to(theirs)
     if playground:
         chat = isinstance(target, AgentTarget)
-        PlaygroundRoutes(target.name, chat=chat, listing=listing).add_to(routes)
+        PlaygroundRoutes(target.name, policy, chat=chat, listing=listing).add_to(routes)
     opened = target.opened if isinstance(target, AgentTarget) else nullcontext
     _extend_lifespan(router, opened, admission)
 

@@ -1,16 +1,21 @@
-"""The playground's files. They are the same for every agent, and hold nothing private."""
+"""The playground's routes. Its files are the same for every agent, and hold nothing private."""
 
 from __future__ import annotations
 
 from importlib.resources import files
 from pathlib import PurePath
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import Path, Response
 from fastapi.responses import RedirectResponse
+from msgspec import Struct
 
 from ._errors import Refusal
+from ._policy import Policy
 from ._responses import json_response
 from ._routing import Caller, Routes
+
+MAX_MARKDOWN = 100_000  # characters in one request
 
 _TYPES = {
     ".html": "text/html",
@@ -28,9 +33,15 @@ _HEADERS = {
 }
 
 
+class Texts(Struct):
+    texts: list[str]
+
+
 class PlaygroundRoutes:
-    def __init__(self, name: str, *, chat: bool, listing: bool) -> None:
-        self._about = {"name": name, "chat": chat, "listing": listing}
+    def __init__(self, name: str, policy: Policy, *, chat: bool, listing: bool) -> None:
+        self._policy, most = policy, policy.limits.max_body_bytes
+        self._about = {"name": name, "chat": chat, "listing": listing, "max_body_bytes": most}
+        self._parsing = CapacityLimiter(1)  # More threads would only slow the event loop down.
         self._files = {
             file.name: (file.read_bytes(), _TYPES[suffix])
             for file in (files(__package__) / "playground").iterdir()
@@ -39,6 +50,7 @@ class PlaygroundRoutes:
 
     def add_to(self, routes: Routes) -> None:
         routes.add("GET", "/playground/about", self.about, documented=False)
+        routes.add("POST", "/playground/markdown", self.markdown, documented=False)
         routes.add("GET", "/playground", self.redirect, static=True, documented=False)
         routes.add("GET", "/playground/", self.file, static=True, documented=False)
         name = [("name", str, Path())]
@@ -49,6 +61,12 @@ class PlaygroundRoutes:
     async def about(self, caller: Caller) -> Response:
         return json_response(self._about)
 
+    async def markdown(self, caller: Caller) -> Response:
+        texts = (await self._policy.read(caller.request, Texts)).texts
+        if max(len(texts), sum(map(len, texts))) > MAX_MARKDOWN:
+            raise Refusal(413, f"Send at most {MAX_MARKDOWN:,} characters at a time.")
+        return await to_thread.run_sync(_parsed, texts, limiter=self._parsing)
+
     async def redirect(self, caller: Caller) -> Response:
         return RedirectResponse("playground/")
 
@@ -57,3 +75,9 @@ class PlaygroundRoutes:
             raise Refusal(404, "Not Found")
         content, media_type = self._files[name]
         return Response(content, headers=_HEADERS, media_type=media_type)
+
+
+def _parsed(texts: list[str]) -> Response:
+    from ._markdown import parse  # A server whose playground nobody opens never loads the parser.
+
+    return json_response([parse(text) for text in texts])

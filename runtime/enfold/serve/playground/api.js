@@ -3,21 +3,29 @@
 import { $, parse } from "./dom.js";
 
 export const base = new URL("..", location.href);
-const tokenKey = `enfold.token:${base.pathname}`;
+export const storageKey = (name) => `enfold.${name}:${base.pathname}`;
+const tokenKey = storageKey("token");
 
-async function request(method, path, body, signal) {
+/** An error has a `status` only if the server has answered. */
+const refusal = (message, status) => Object.assign(new Error(message), { status });
+
+function unreachable(error) {
+  throw error?.name === "AbortError" ? error : new Error("The server cannot be reached.");
+}
+
+async function request(method, path, { body, signal, key } = {}) {
   for (;;) {
     const token = sessionStorage.getItem(tokenKey);
     const headers = { "content-type": "application/json" };
     if (token) headers.authorization = `Bearer ${token}`;
+    if (key) headers["idempotency-key"] = key;
     const options = { method, headers, signal, body: JSON.stringify(body) };
-    const response = await fetch(new URL(path, base), options);
+    const response = await fetch(new URL(path, base), options).catch(unreachable);
     if (response.ok) return response;
     if (response.status !== 401) {
       const problem = await response.json().catch(() => ({}));
       const detail = typeof problem.detail === "string" && problem.detail;
-      const message = problem.message || detail || `The server answered ${response.status}.`;
-      throw Object.assign(new Error(message), { status: response.status });
+      throw refusal(problem.message || detail || `The server answered ${response.status}.`, response.status);
     }
     await logIn(token);
   }
@@ -46,26 +54,43 @@ function logIn(refused) {
   return login;
 }
 
-export async function call(method, path, body, signal) {
-  return parse(await (await request(method, path, body, signal)).text());
+export async function call(method, path, options) {
+  const response = await request(method, path, options);
+  return parse(await response.text().catch(unreachable));
 }
 
 export const threadPath = (id) => `threads/${encodeURIComponent(id)}`;
 
-/** A run's events, up to and with `end`. A failure, or a stream that is cut short, throws. */
-export async function* events(path, body, signal) {
-  const response = await request("POST", path, { ...body, stream: true }, signal);
+/** The thread, or null if there is none. */
+export async function readThread(id, signal) {
+  if (/^\.\.?$|\//.test(id)) return null; // Such an id would name another route.
+  try {
+    return await call("GET", threadPath(id), { signal });
+  } catch (error) {
+    if (error.status === 404 || error.status === 422) return null;
+    throw error;
+  }
+}
+
+/** A turn's events, up to its `end` or `error`. A refusal throws, as does a stream that is cut short. */
+export async function* events(method, path, options) {
+  const response = await request(method, path, options);
+  if (response.status === 204) return;
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
-  for (let read; !(read = await reader.read()).done; ) {
+  for (let read; !(read = await reader.read().catch(unreachable)).done; ) {
     const frames = (pending + read.value).split("\n\n");
     pending = frames.pop();
-    for (const frame of frames.filter((one) => one.startsWith("event: "))) {
-      const data = parse(frame.slice(frame.indexOf("\ndata: ") + "\ndata: ".length));
-      if (frame.startsWith("event: error\n")) throw new Error(data.message);
-      yield data;
-      if (data.type === "end") return;
+    for (const frame of frames) {
+      const field = (name) => frame.split("\n").find((line) => line.startsWith(name))?.slice(name.length);
+      const type = field("event: ");
+      if (!type) continue;
+      const data = parse(field("data: "));
+      // An error without an id has ended no turn.
+      if (type === "error" && !field("id: ")) throw refusal(data.message, data.status_code);
+      yield { ...data, type };
+      if (type === "end" || type === "error") return;
     }
   }
-  throw new Error("The connection closed before the run had ended.");
+  unreachable();
 }

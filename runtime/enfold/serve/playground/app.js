@@ -1,76 +1,89 @@
-// The page's state: which thread is open, and whether a run is under way.
+// The page around a conversation. The address says which thread is open.
 
-import { call, events, threadPath } from "./api.js";
-import { $, announce, button, duration, el, parse, pretty } from "./dom.js";
-import { ThreadList, newThreadId, readThread } from "./threads.js";
-import { Transcript } from "./transcript.js";
-import { drawRun, isProfile } from "./waterfall.js";
+import { call, storageKey, threadPath } from "./api.js";
+import { Conversation } from "./conversation.js";
+import { $, button, cached, el, isComposing, newId, pretty, setChildren } from "./dom.js";
+import { FunctionCalls } from "./function.js";
+import { ThreadList } from "./threads.js";
+import { drawRun } from "./waterfall.js";
 
-const list = new ThreadList({ open: openThread, remove: deleteThread });
-let about = null;
-let threadId = null;
-let transcript = new Transcript();
-let running = null; // its AbortController
-let paused = false;
+// A thread that is left goes on being followed, for its waterfall. But a browser has only six
+// connections to a server.
+const BACKGROUND_STREAMS = 2;
+const newThreadKey = storageKey("new");
+const conversations = new Map();
+const fileButtons = new WeakMap();
+let about, list, current;
+let isAtEnd = true;
 
 function showView(view) {
   document.body.dataset.view = view;
   for (const tab of $("views").children) tab.ariaPressed = String(tab.dataset.view === view);
 }
 
-function refresh() {
-  const busy = running !== null;
-  $("send").hidden = $("new-thread").disabled = busy;
-  $("stop").hidden = !busy;
-  $("send").disabled = paused || !about;
-  $("log").ariaBusy = String(busy);
-  if (about?.chat) $("input").placeholder = paused ? "Answer above to go on" : "Send a message";
-  list.draw(threadId, busy);
+function draw() {
+  const { draft } = current;
+  if ($("input").value !== draft.text) $("input").value = draft.text;
+  setChildren($("attached"), draft.files.map((file) => cached(fileButtons, file, () => fileButton(file))));
+  setChildren($("log"), current.nodes);
+  $("log").ariaBusy = String(current.isBusy);
+  $("stop").hidden = !current.turn;
+  $("send").disabled = !current.takesMessage;
+  if (!about.chat) return;
+  $("input").placeholder = current.isPaused ? "Answer above to go on" : "Send a message";
+  drawRun(current.run);
 }
 
-/** Follows new content, unless the reader has scrolled up. */
-function following(change, always = false) {
-  const pane = $("scroller");
-  const atEnd = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 80;
-  change();
-  if (atEnd || always) pane.scrollTop = pane.scrollHeight;
-}
-
-function notice(text, { failed = false, resumable = false } = {}) {
-  const go = resumable && button("Continue", () => run("resume", {}), ".quiet");
-  const node = el(failed ? "p.notice.problem" : "p.notice", { role: "alert" }, text, go);
-  following(() => transcript.add(node), true);
-}
-
-const report = (error) => notice(error.message, { failed: true });
-
-function ask(interrupts) {
-  paused = interrupts.length > 0;
-  const answer = (id, value) => {
-    transcript.answering(id);
-    run("resume", { answers: { [id]: value } });
+function fileButton(file) {
+  const remove = () => {
+    current.draft.set({ files: current.draft.files.filter((other) => other !== file) });
+    draw();
   };
-  following(() => transcript.ask(interrupts, answer), paused);
-  // The form takes the focus, not its first button: a stray Enter must not approve a call.
-  (transcript.firstForm ?? $("input")).focus({ preventScroll: true });
+  return Object.assign(button(`${file.name} ×`, remove), { ariaLabel: `Remove ${file.name}` });
 }
 
-async function openThread(id) {
-  const wanted = (threadId = id ?? newThreadId());
-  history.replaceState(null, "", id ? `#${encodeURIComponent(id)}` : location.pathname);
-  transcript = new Transcript();
-  showView("chat");
-  drawRun(null);
-  const thread = id && (await readThread(id).catch(report));
-  if (wanted !== threadId) return;
-  if (thread) {
-    following(() => thread.messages.forEach((message) => transcript.message(message)), true);
-    drawRun({ usage: thread.usage });
-    list.note(thread);
-    if (thread.status === "unfinished") notice("The last run has not finished.", { resumable: true });
+function changed(conversation, { showsRun } = {}) {
+  const { id, thread, turn, isNew, firstMessage } = conversation;
+  if (!isNew && sessionStorage.getItem(newThreadKey) === id) {
+    sessionStorage.removeItem(newThreadKey);
+    if (conversation === current) history.replaceState(null, "", `#${id}`);
   }
-  ask(thread?.interrupts ?? []);
-  refresh();
+  if (thread) list.note({ ...thread, turn });
+  else if (turn) list.note({ id, turn, updated_at: Date.now() / 1000, metadata: {}, messages: [firstMessage] });
+  else if (thread === null) list.forget(id);
+  if (conversation === current) draw();
+  if (showsRun) {
+    showView("run");
+    $("run-pane").focus();
+  }
+}
+
+function addressedId() {
+  try {
+    return decodeURIComponent(location.hash.slice(1));
+  } catch {
+    return location.hash.slice(1);
+  }
+}
+
+function openAddress() {
+  const isNew = !addressedId();
+  // The new thread keeps its id until it exists, and with that its draft.
+  if (isNew && !sessionStorage.getItem(newThreadKey)) sessionStorage.setItem(newThreadKey, newId());
+  const id = addressedId() || sessionStorage.getItem(newThreadKey);
+  if (current) current.isOpen = false;
+  current = cached(conversations, id, () => {
+    const conversation = new Conversation(id, { isNew, changed: (what) => changed(conversation, what) });
+    return conversation;
+  });
+  current.isOpen = isAtEnd = true;
+  const followed = [...conversations.values()].filter((one) => one !== current && one.isStreaming && one.turn);
+  followed.slice(0, -BACKGROUND_STREAMS).forEach((one) => one.release());
+  showView("chat");
+  draw();
+  list.draw(id);
+  $("input").focus();
+  current.refresh();
 }
 
 async function deleteThread(id, title) {
@@ -78,124 +91,104 @@ async function deleteThread(id, title) {
   try {
     await call("DELETE", threadPath(id));
   } catch (error) {
-    if (error.status !== 404) return report(error);
+    if (error.status !== 404) return current.report(error);
   }
+  conversations.get(id)?.release();
+  conversations.get(id)?.draft.take();
+  conversations.delete(id);
   list.forget(id);
-  if (id === threadId) return openThread(null);
-  refresh();
-  $("new-thread").focus();
+  if (id !== current.id) return $("new-thread").focus();
+  history.replaceState(null, "", location.pathname);
+  openAddress();
 }
 
-/** Runs `work(signal)` as the one run under way, and returns its failure, if any. */
-async function busy(work) {
-  running = new AbortController();
-  $("log").querySelectorAll(".notice").forEach((node) => node.remove());
-  following(refresh); // which adds the dot below the last message
-  announce("Running.");
-  try {
-    return void (await work(running.signal));
-  } catch (error) {
-    return error;
-  }
-}
-
-async function run(route, body) {
-  history.replaceState(null, "", `#${encodeURIComponent(threadId)}`);
-  const started = performance.now();
-  const summary = {};
-  let output;
-  const failure = await busy(async (signal) => {
-    for await (const event of events(`${threadPath(threadId)}/${route}`, body, signal)) {
-      if (event.type === "progress" && isProfile(event.data)) summary.profile = event.data;
-      else following(() => transcript.event(event));
-      output = event.output;
-    }
-  });
-  summary.seconds = summary.profile?.duration ?? (performance.now() - started) / 1000;
-  const stopped = failure?.name === "AbortError";
-  if (stopped) await call("POST", `${threadPath(threadId)}/cancel`).catch(() => {});
-  const thread = await readThread(threadId).catch(() => null);
-  if (thread) list.note(thread);
-  if (failure) transcript.interrupted();
-  running = null;
-  ask(thread?.interrupts ?? output?.additional_kwargs.interrupts ?? []);
-  if (failure) {
-    const resumable = thread?.status === "unfinished";
-    notice(stopped ? "Stopped." : failure.message, { failed: !stopped, resumable });
-  } else {
-    following(() => transcript.add(footer({ ...summary, usage: output.usage_metadata })));
-    announce(paused ? "The agent is waiting for your answer." : output.content);
-  }
-  refresh();
-  return failure;
-}
-
-function footer(summary) {
-  const { input_tokens, output_tokens } = summary.usage;
-  const tokens = (input_tokens + output_tokens).toLocaleString();
-  const label = `${duration(summary.seconds)} · ${tokens} tokens`;
-  const open = () => {
-    drawRun(summary);
-    showView("run");
-    $("run-pane").focus();
-  };
-  drawRun(summary);
-  return Object.assign(button(label, open, ".quiet.footer"), { title: "Show this run" });
-}
-
-async function invoke(text) {
-  const failure = await busy(async (signal) => {
-    const { output } = await call("POST", "invoke", { input: parse(text) }, signal);
-    following(() => transcript.add(el("pre.output", pretty(output))), true);
-  });
-  running = null;
-  if (failure) notice(failure.name === "AbortError" ? "Stopped." : failure.message, { failed: true });
-  refresh();
-  return failure;
-}
-
-async function send(event) {
+function send(event) {
   event.preventDefault();
-  const text = $("input").value;
-  if (!about || running || paused || !text.trim()) return;
-  $("input").value = "";
-  let bubble;
-  following(() => (bubble = transcript.say("human", text)), true);
-  const failure = await (about.chat ? run("messages", { input: text }) : invoke(text));
-  // A message that was refused, or never arrived, goes back into the box.
-  const lost = failure?.status || ["SyntaxError", "TypeError"].includes(failure?.name);
-  if (lost && !$("input").value) {
-    $("input").value = text;
-    bubble.remove();
+  if (!current.takesMessage || current.draft.isEmpty) return;
+  isAtEnd = true;
+  current.send();
+  $("input").focus();
+}
+
+async function attach(files) {
+  const conversation = current;
+  for (const file of files) {
+    try {
+      await conversation.draft.attach(file, about.max_body_bytes);
+    } catch (error) {
+      conversation.report(error);
+    }
   }
+  draw();
+}
+
+function takeFiles(event) {
+  const { files } = event.clipboardData ?? event.dataTransfer;
+  // Office programs copy a picture of the text along with it.
+  if (!files.length || event.clipboardData?.getData("text/plain")) return;
+  event.preventDefault();
+  attach([...files]);
+}
+
+function startChat() {
+  list = new ThreadList({ listing: about.listing, remove: deleteThread });
+  $("new-thread").onclick = () => (location.hash ? (location.hash = "") : openAddress());
+  $("threads-pane").onclick = ({ target }) => target.closest("a") && showView("chat");
+  $("attach").onclick = () => $("files").click();
+  $("files").onchange = () => {
+    attach([...$("files").files]);
+    $("files").value = "";
+  };
+  $("input").onpaste = document.ondrop = takeFiles;
+  document.ondragover = (event) => event.dataTransfer.types.includes("Files") && event.preventDefault();
+  window.onhashchange = openAddress;
+  window.onfocus = document.onvisibilitychange = () => {
+    if (document.hidden) return;
+    current.refresh();
+    list.load();
+  };
+  openAddress();
+  list.load();
+}
+
+async function startFunction() {
+  document.body.classList.add("function");
+  $("input").placeholder = "The input, as JSON";
+  current = new FunctionCalls(draw);
+  draw();
+  $("input").focus();
+  const schema = el("pre", pretty(await call("GET", "input_schema")));
+  $("welcome").replaceChildren(el("h2", "Call the function"), el("p", "Its input's schema:"), schema);
 }
 
 async function start() {
   about = await call("GET", "playground/about");
   $("name").textContent = about.name;
   document.title = `${about.name} · enfold playground`;
-  if (about.chat) {
-    await openThread(decodeURIComponent(location.hash.slice(1)) || null);
-    await list.load(about.listing);
-  } else {
-    document.body.classList.add("function");
-    $("input").placeholder = "The input, as JSON";
-    const schema = el("pre", pretty(await call("GET", "input_schema")));
-    $("welcome").replaceChildren(el("h2", "Call the function"), el("p", "Its input's schema:"), schema);
-    $("input").focus();
-  }
-  refresh();
+  $("input").disabled = false;
+  $("input").oninput = () => current.draft.set({ text: $("input").value });
+  $("input").onkeydown = (event) => {
+    if (event.key === "Enter" && !event.shiftKey && !isComposing(event)) send(event);
+  };
+  $("composer").onsubmit = send;
+  $("stop").onclick = () => current.stop();
+  document.onkeydown = (event) => {
+    if (event.key === "Escape" && !isComposing(event) && !$("login").open) current.stop();
+  };
+  await (about.chat ? startChat() : startFunction());
 }
 
-$("composer").onsubmit = send;
-$("stop").onclick = () => running?.abort();
-$("new-thread").onclick = () => openThread(null);
+// The pane follows new content, unless the reader has scrolled up.
+const pane = $("scroller");
+let lastTop = 0;
+pane.onscroll = () => {
+  const isNearEnd = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 40;
+  isAtEnd = isNearEnd || (isAtEnd && pane.scrollTop >= lastTop);
+  lastTop = pane.scrollTop;
+};
+const follower = new ResizeObserver(() => isAtEnd && (pane.scrollTop = pane.scrollHeight));
+follower.observe($("log"));
+follower.observe(pane);
+
 $("views").onclick = ({ target }) => target.dataset.view && showView(target.dataset.view);
-$("input").onkeydown = (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) send(event);
-};
-document.onkeydown = (event) => {
-  if (event.key === "Escape" && !$("login").open) running?.abort();
-};
-refresh();
-start().catch(report);
+start().catch((error) => $("welcome").replaceChildren(el("p.problem", { role: "alert" }, error.message)));

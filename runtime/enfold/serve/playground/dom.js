@@ -15,6 +15,31 @@ export function el(selector, ...children) {
 export const button = (label, onclick, style = "") =>
   el(`button${style}`, { type: "button", onclick }, label);
 
+/** Gives `parent` these children. One that stays is not moved, so it keeps its focus and selection. */
+export function setChildren(parent, children) {
+  const wanted = new Set(children.filter(Boolean));
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+  let next = parent.firstElementChild;
+  for (const child of wanted) {
+    if (child === next) next = next.nextElementSibling;
+    else parent.insertBefore(child, next);
+  }
+}
+
+/** What `map` has under `key`, which `make()` gives the first time. */
+export function cached(map, key, make) {
+  if (!map.has(key)) map.set(key, make());
+  return map.get(key);
+}
+
+export function newId() {
+  const bytes = crypto.getRandomValues(new Uint8Array(16));
+  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+/** Whether an input method has taken the key. Safari tells only by the code. */
+export const isComposing = (event) => event.isComposing || event.keyCode === 229;
+
 /** JSON to read. Characters that are invisible, or that reorder text, are spelt out. */
 export function pretty(value, indent = 2) {
   const spell = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;

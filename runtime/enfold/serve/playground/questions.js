@@ -1,6 +1,8 @@
 // The forms for a paused run: an approval, or any other question.
 
-import { button, el, parse, pretty, shown } from "./dom.js";
+import { $, button, cached, el, parse, pretty, setChildren, shown } from "./dom.js";
+
+const SETTLING_MS = 600; // longer than a double click
 
 const DECISIONS = {
   approve: { label: "Approve" },
@@ -12,10 +14,58 @@ const DECISIONS = {
 export const isApproval = ({ payload }) =>
   payload?.type === "approval" && Array.isArray(payload.allowed_decisions);
 
-/** `answer(value)` resumes the run. */
-export function questionForm(interrupt, answer) {
+/** The forms of one thread. Each keeps what has been typed into it, whatever becomes of a request. */
+export class Questions {
+  node = el("div.questions", { role: "group", ariaLabel: "Questions" });
+  #forms = new Map();
+  #shownIds = "";
+  #isBusy = false;
+  #settling = null;
+
+  /** `answer(interrupt, value)` resumes the run. */
+  constructor(answer) {
+    this.answer = answer;
+    const hold = (event) => this.node.ariaDisabled === "true" && event.stopPropagation();
+    this.node.addEventListener("click", hold, { capture: true });
+  }
+
+  show(interrupts, isBusy) {
+    const forms = interrupts.map((one) => {
+      const form = cached(this.#forms, one.id, () => questionForm(one, (value) => this.answer(one, value)));
+      form.querySelector(".refused").textContent = one.error ?? "";
+      return form;
+    });
+    setChildren(this.node, forms);
+    const ids = interrupts.map((one) => one.id).join();
+    if (ids !== this.#shownIds || isBusy !== this.#isBusy) this.#moved(forms[0]);
+    this.#shownIds = ids;
+    this.#isBusy = isBusy;
+    this.#lock();
+  }
+
+  /** Another call's button may now be under the pointer, so a click that is on its way must not count. */
+  #moved(firstForm) {
+    clearTimeout(this.#settling);
+    this.#settling = setTimeout(() => {
+      this.#settling = null;
+      this.#lock();
+    }, SETTLING_MS);
+    // Focus that has left with a form goes to the next form, and not to its button: a stray Enter
+    // must not approve a call.
+    if (this.node.isConnected && document.activeElement === document.body) {
+      (firstForm ?? $("input")).focus({ preventScroll: true });
+    }
+  }
+
+  #lock() {
+    this.node.ariaDisabled = String(this.#isBusy || this.#settling !== null);
+  }
+}
+
+function questionForm(interrupt, answer) {
   const form = el("fieldset.question", { tabIndex: -1 });
-  const problem = el("p.problem", { role: "alert" }, interrupt.error);
+  const problem = el("p.problem", { role: "alert" });
+  const refused = el("p.problem.refused", { role: "alert" });
   const editor = (label, text, submit, read, back) => {
     const field = el("textarea", { value: text, spellcheck: false });
     field.rows = Math.min(12, Math.max(2, text.split("\n").length));
@@ -33,7 +83,7 @@ export function questionForm(interrupt, answer) {
     return el("div", el("label", label, field), actions);
   };
   const parts = isApproval(interrupt) ? approval : question;
-  form.append(...parts(interrupt, editor, answer).filter(Boolean), problem);
+  form.append(...parts(interrupt, editor, answer).filter(Boolean), problem, refused);
   return form;
 }
 

@@ -6,7 +6,12 @@ const STYLES = { hook: "hook", model: "model", tool: "tool-call" };
 
 export const isProfile = (data) => data?.type === "profile" && Array.isArray(data.spans);
 
+let drawn;
+
+/** `run` has the `usage`. It has `seconds`, and maybe a `profile`, if this page saw it happen. */
 export function drawRun(run) {
+  if (run === drawn) return;
+  drawn = run;
   const note = (text) => el("p.empty", text);
   if (!run) return $("run").replaceChildren(note("A run's time and tokens will appear here."));
   const { seconds, usage, profile } = run;
@@ -14,13 +19,12 @@ export function drawRun(run) {
   const figures = el(
     "dl.figures",
     figure("Time", seconds === undefined ? "–" : duration(seconds)),
-    figure("Input tokens", usage.input_tokens.toLocaleString()),
-    figure("Output tokens", usage.output_tokens.toLocaleString()),
+    figure("Input tokens", usage?.input_tokens.toLocaleString() ?? "–"),
+    figure("Output tokens", usage?.output_tokens.toLocaleString() ?? "–"),
   );
-  const missing =
-    seconds === undefined
-      ? "Timings are not stored. The next run's will appear here."
-      : "For a waterfall, add Profiler() to the agent's middleware.";
+  let missing = "For a waterfall, add Profiler() to the agent's middleware.";
+  if (run.failure) missing = "This run ended without sending its timings.";
+  if (seconds === undefined) missing = "Timings are not stored. The next run's will appear here.";
   $("run").replaceChildren(figures, ...(profile ? waterfall(profile) : [note(missing)]));
 }
 
