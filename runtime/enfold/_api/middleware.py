@@ -61,6 +61,10 @@ class Middleware:
 
     One instance serves any number of concurrent runs, so keep what belongs to a run in its
     state, in `run.locals` or in a generator's own variables.
+
+    Each hook is a method, with the name and the arguments of the decorator for it, such as
+    `wrap_model_call`; `lifespan` is an async generator that yields once. If the name of another
+    method looks like a misspelt hook, start it with an underscore.
     """
 
     tools: Sequence[Tool | Callable[..., Any]] = ()
