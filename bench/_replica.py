@@ -62,7 +62,7 @@ def plant(fault):
 
     choose = _delivery.choose
     if fault == "keys":
-        _sending._keyed_id = lambda row, key: f"k{os.urandom(16).hex()}"
+        _sending.keyed_id = lambda row, key: f"k{os.urandom(16).hex()}"
     elif fault == "taking":
         _claim.Claim.take = lambda *arguments: None
     elif fault == "takeover":
