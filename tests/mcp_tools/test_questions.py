@@ -141,3 +141,13 @@ async def test_a_call_that_needs_a_visit_to_a_page(server, page, pauses):
         if pauses:
             result = await agent.resume("t", {result.interrupts[0].id: {"action": "accept"}})
     assert (result.messages[2].text == "paid") is bool(pauses)
+
+
+@pytest.mark.parametrize(("name", "tries"), [("quote", 1), ("reserve", 2)])
+@pytest.mark.parametrize("transport", ["http", pytest.param("stdio", marks=slow)])
+async def test_a_question_in_mid_call_from_a_server_of_both_protocols(url, transport, name, tries):
+    async with agent_with(MCPTools(url) if transport == "http" else stdio()) as agent:
+        if tries == 2:  # It may have done something, so repeating it is up to the model.
+            assert "make the same call again" in (await call(agent, name)).text
+        [question] = (await agent.run("go", thread_id="t", context=calling(name))).interrupts
+        assert (await agent.resume("t", {question.id: seats(3)})).messages[-2].text == "3 reserved"

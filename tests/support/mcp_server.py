@@ -16,7 +16,7 @@ import anyio
 import uvicorn
 from mcp.server.mcpserver import Context, Elicit, Image, MCPServer, Resolve
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import BlobResourceContents, EmbeddedResource
+from mcp.types import BlobResourceContents, EmbeddedResource, ToolAnnotations
 from pydantic import BaseModel
 
 server = MCPServer("test", log_level="CRITICAL")
@@ -115,6 +115,14 @@ def book(log: str, seats: Annotated[Seats, Resolve(ask_seats)]) -> str:
     with Path(log).open("a") as file:
         file.write("booked\n")
     return f"{seats.count} booked"
+
+
+@server.tool()
+async def reserve(ctx: Context) -> str:
+    return f"{(await ctx.elicit('How many?', Seats)).data.count} reserved"
+
+
+server.tool(name="quote", annotations=ToolAnnotations(read_only_hint=True))(reserve)
 
 
 def with_sessions(app):

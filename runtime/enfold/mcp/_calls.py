@@ -38,6 +38,14 @@ _LOST = (
     "part of its work before it asked. If that is safe to repeat, make the same call again, and "
     "the answer will be used."
 )
+_COULD_NOT_ASK = (
+    "The call stopped when the server could not ask the user a question, which it now can. It may "
+    "have done part of its work before that. If that is safe to repeat, make the same call again."
+)
+
+
+class _CannotAskError(Exception):
+    """The tool asks in mid-call, as with `ctx.elicit`, and the stateless protocol cannot."""
 
 
 class Call(Asker):
@@ -83,6 +91,8 @@ class Call(Asker):
                 raise NotRunError(
                     f"The server no longer knows the call to {self.name!r}."
                 ) from error
+            if self.session.is_stateless and "Cannot send 'elicitation/create'" in str(error):
+                raise _CannotAskError from error
             if error.code == types.PARSE_ERROR:
                 return ToolMessage(_UNREADABLE, is_error=True)
             details = "" if error.data is None else f"\n{msgspec.json.encode(error.data).decode()}"
@@ -155,6 +165,11 @@ class Calls:
         except BaseException:
             call.scope.cancel()
             raise
+        if isinstance(call.outcome, _CannotAskError):
+            self._connection.use_handshake(call.session)
+            if _is_repeatable(tool) and not (await self._connection.session()).is_stateless:
+                return await self._follow(run, tool, args)
+            return ToolMessage(_COULD_NOT_ASK, is_error=True)
         if isinstance(call.outcome, Exception):
             raise call.outcome
         await call.session.tools_listed()
@@ -214,8 +229,12 @@ class Calls:
 
 def _may_start_again(session: Session, tool: types.Tool) -> bool:
     """In the stateless protocol, a call that asks a question has not yet done its work."""
+    return session.is_stateless or _is_repeatable(tool)
+
+
+def _is_repeatable(tool: types.Tool) -> bool:
     hints = tool.annotations or types.ToolAnnotations()
-    return session.is_stateless or bool(hints.read_only_hint or hints.idempotent_hint)
+    return bool(hints.read_only_hint or hints.idempotent_hint)
 
 
 def _is_from(tool: types.Tool, payload: Any) -> bool:

@@ -40,7 +40,7 @@ class Connection:
         self._wanted = anyio.Event()
         self._attempted = Notifier()
         self._mode = "auto"
-        self._is_closed = False
+        self._is_closed = self._needs_back_channel = False
 
     async def open(self) -> None:
         await self._attempt()
@@ -62,10 +62,17 @@ class Connection:
             raise self._session.why_not_open() from self._session.failure
         return self._session
 
+    def use_handshake(self, stateless: Session) -> None:
+        """Go over to the older protocol, in which a server can ask in the middle of a call."""
+        self._needs_back_channel = True
+        stateless.ended.set()
+
     async def _attempt(self) -> None:
-        session = Session(self._transport, self._mode, self._timeout, self._on_tools)
+        mode = "legacy" if self._needs_back_channel else self._mode
+        session = Session(self._transport, mode, self._timeout, self._on_tools)
         self._tasks.start_soon(session.hold)
         await session.settled.wait()
+        self._needs_back_channel &= session.has_opened  # The server may speak only the newer one.
         self._session, self._wanted = session, anyio.Event()
         self._attempted.notify()
 
