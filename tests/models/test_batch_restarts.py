@@ -204,3 +204,20 @@ async def test_stops_at_random_moments(api, tmp_path):
                 await anyio.sleep(chance.uniform(0, 0.1))
         assert [text.partition(":")[0] for text in await outputs(agent, rows(120))] == rows(120)
         assert provider.stats().batched == 240
+
+
+@on_trio
+async def test_equal_rows_that_run_apart_get_replies_of_their_own(tmp_path):
+    async with SimulatedProvider(batch_seconds=0.2) as provider:
+
+        def batch(**options):
+            agent = Agent(batch_model("chat", provider.url, tmp_path))
+            return agent.batch(["same"] * 4, output=tmp_path / "out.jsonl", **options)
+
+        async with batch(limit=2) as items:
+            assert len([item async for item in items]) == 2
+        async with batch():
+            await until(lambda: provider.stats().batches == 2)
+        async with batch() as items:
+            assert [item.error async for item in items] == [None, None]
+        assert provider.stats().batched == 4

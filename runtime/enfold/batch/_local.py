@@ -18,11 +18,10 @@ from .._run.spec import RunSpec
 from .._support.concurrency import task_group
 from .._values.history import stop_reason
 from ..messages import NO_USAGE
+from ..models._batch import INPUT_KEY
 from ._items import BatchError, BatchInput, BatchItem, Finish, Price, error_of
 from ._provider_batches import JobThreads
 from ._retry import take_back_reply
-
-_KEY = "batch_key"  # in a thread's state: the key of the last input that had one
 
 
 class _Meter(Middleware):
@@ -116,14 +115,14 @@ class LocalExecutor:
         if given.key is not None:
             if await self._can_resume(given):
                 return describe(thread_id=given.thread_id, context=given.context)
-            state = {**(state or {}), _KEY: given.key}
+            state = {**(state or {}), INPUT_KEY: given.key}
         return describe(new_messages(given.input), given.thread_id, state, context=given.context)
 
     async def _can_resume(self, given: BatchInput) -> bool:
         if given.thread_id is None:
             raise ValueError("An input's key is kept in its thread. Give it a thread_id too.")
         thread = await self._agent.threads.get(given.thread_id)
-        if thread is None or thread.state.get(_KEY) != given.key:
+        if thread is None or thread.state.get(INPUT_KEY) != given.key:
             return False
         reason = stop_reason(thread.messages) if thread.status == "done" else None
         if reason == "moderation":

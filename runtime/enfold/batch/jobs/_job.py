@@ -16,6 +16,7 @@ from typing import IO, Any
 from msgspec import structs
 
 from ..._launch.runner import Runnable
+from ...models._batch import INPUT_KEY
 from .._items import BatchError, BatchInput, BatchItem, RowError, failed
 from ..tables import TableError, check_writable, write_table
 from . import _format1
@@ -162,23 +163,30 @@ class Job:
 
     def _pending_in(self, page: RowPage, count: int, names: TurnNames) -> Iterator[Pending]:
         context, offsets, threads = self._context, self.offsets, self._threads
+        is_batched = self.agent.model.batched
         for n in range(count):
             given, key, position = page.inputs[n], page.keys[n], page.start + n
             own = given if type(given) is BatchInput else None
             has_thread = threads or (own is not None and own.thread_id is not None)
             name = names.next(key) if key and has_thread else None
+            state = own.state if own else None
+            if (
+                key and is_batched and not has_thread
+            ):  # A `BatchModel` tells equal rows apart by it.
+                state = {**(state or {}), INPUT_KEY: f"{key}-{names.count(key)}"}
             if offsets[position] != NO_RESULT:
                 continue
             tag = position, page.id_of(n), key, own and own.tag
             if key is None:
                 yield failed(position, BatchInput("", tag=tag), RowError(page.problems[n]))
             elif own is None:
-                yield BatchInput(given, name, context, None, name, tag)
+                yield BatchInput(given, name, context, state, name, tag)
             else:
                 yield structs.replace(
                     own,
                     thread_id=own.thread_id or name,
                     context=context if own.context is None else own.context,
+                    state=state,
                     key=own.key or name,
                     tag=tag,
                 )

@@ -25,9 +25,14 @@ class TurnNames:
             "CREATE INDEX by_key ON first_ids (key, nth)"
         )
 
-    def next(self, key: str) -> str:
+    def count(self, key: str) -> int:
+        """Note one more row with this content, and say how many there have been."""
         count = "INSERT INTO seen VALUES (?, 1) ON CONFLICT DO UPDATE SET times = times + 1"
         (nth,) = self._db.execute(f"{count} RETURNING times", [key]).fetchone()
+        return int(nth)
+
+    def next(self, key: str) -> str:
+        nth = self.count(key)
         name = key if nth == 1 else f"{key}-{nth}"
         query = "SELECT id FROM first_ids WHERE key = ? AND nth = ?"
         for (name,) in self._db.execute(query, [key, nth]):  # as format 1 named it

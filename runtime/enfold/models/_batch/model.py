@@ -25,6 +25,7 @@ from .._common.failures import as_profile_says
 from .._common.wire import Decoder
 from .._names import resolve_model
 from .._openai.model import OpenAIChat, OpenAIResponses
+from . import INPUT_KEY
 from .anthropic import AnthropicBatches
 from .api import BatchAPI
 from .calls import OVERHEAD, Call
@@ -142,7 +143,9 @@ class BatchModel(WrappedModel):
             if run is top and stored_id and request.system_prompt:
                 # The run and its history identify this call, even if the prompt has the date in it.
                 content = api.model.encode(request.replace(system_prompt=None), False)[1]
-        key = sha256(f"{self.id} {stored_id} ".encode() + content).digest()
+        # Of equal rows, one that runs after a restart must not get the reply that another has had.
+        owner = stored_id or top.state.get(INPUT_KEY) or ""
+        key = sha256(f"{self.id} {owner} ".encode() + content).digest()
         return Call(key, body, decoder.prefix, run.connection(_Session, _Session).id), decoder
 
     async def _wait(self, call: Call) -> None:
