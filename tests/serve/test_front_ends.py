@@ -1,15 +1,17 @@
 """What holds on the routes of chat front ends. test_npm_clients.py has their real clients."""
 
 import json
+import threading
 from itertools import count
 from random import Random
 
+import anyio
 import pytest
 from fastapi import Header
 
 from enfold import Agent, RejectedError, ToolCall, before_agent
 from enfold.serve import ClientTools
-from enfold.testing import ScriptedModel
+from enfold.testing import FunctionModel, ScriptedModel
 from enfold_middleware import PII, ToolPermission
 
 RUNS = count()
@@ -161,6 +163,26 @@ def test_an_edit_does_not_give_up_a_question_for_an_approver(serve, agent, post)
     post(client, ("1", "user", "pay"))
     assert "waiting for an answer" in edit(client, post, "1", "x").text
     assert client.get("/threads/t").json()["status"] == "paused"
+
+
+@pytest.mark.parametrize("content", ["ada@example.com", [{"type": "text", "text": "x"}]])
+@pytest.mark.parametrize("strategy", ["redact", "reversible"])
+def test_the_same_message_follows_its_running_turn(serve, eventually, content, strategy):
+    asked, may_end = [], threading.Event()
+
+    async def slow(request):
+        asked.append(request)
+        await anyio.to_thread.run_sync(may_end.wait, 30, abandon_on_cancel=True)
+        return "Done."
+
+    client = serve(Agent(FunctionModel(slow), middleware=[PII("email", strategy=strategy)]))
+    body = {"threadId": "t", "messages": [{"id": "1", "role": "user", "content": content}]}
+    with client.stream("POST", "/ag-ui", json=body | {"runId": "first"}):
+        eventually(lambda: asked)
+    with client.stream("POST", "/ag-ui", json=body | {"runId": "again"}) as again:
+        may_end.set()
+        assert "Done." in again.read().decode()
+    assert len(asked) == 1
 
 
 def spoiled(value, random):

@@ -25,10 +25,12 @@ from ._chats import (
     before_replies,
     call_of,
     decision,
+    is_stored_as,
     message_request,
     relay,
     replacing,
     send,
+    user_message,
 )
 from ._client_tools import ClientResult, Declaration, is_for_client
 from ._errors import Refusal, as_refusal, no_thread
@@ -115,7 +117,11 @@ class AGUIRoutes:
         last = messages[-1] if messages and messages[-1].role == "user" else None
         known = last and await self._stored_copy(key, thread, last, messages)
         request, work = None, None
-        if last and not (known and (body.resume or (turn and known.content == last.content))):
+        is_old = bool(known and body.resume)
+        if last and known and turn and not is_old:
+            sent = user_message(target, last.id, _content(last))
+            is_old = await is_stored_as(target, caller, key, sent, known)
+        if last and not is_old:
             if any(one.status == "resolved" and run.waits_on(one) for one in body.resume or ()):
                 raise Refusal(422, "Send the answers first, and the new message after their run.")
             once = idempotency_key(caller) or sha256(to_json([body.run_id, last.id])).hexdigest()

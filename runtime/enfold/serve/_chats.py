@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
 
 from .._api.requests import RunResult
-from .._journal.mail import body_of
+from .._journal.mail import Body, body_of
+from .._launch.runner import PreparedRun, describe
 from ..actors import TurnCancelledError, TurnEvents
+from ..actors._screening import screen
 from ..errors import ThreadError
 from ..events import Event, Interrupt, ReasoningDelta, Reply, TextDelta, ToolEnd
 from ..messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
@@ -74,6 +76,29 @@ def attachment(url: str, media_type: str, name: str | None) -> FilePart | ImageP
     return FilePart(FileData(url, name))
 
 
+def user_message(
+    target: AgentTarget, id: str, parts: list[TextPart | ImagePart | FilePart]
+) -> Message:
+    if not parts:
+        raise Refusal(422, "The last message has neither text nor a file.")
+    content = parts[0].text if len(parts) == 1 and isinstance(parts[0], TextPart) else parts
+    return read_messages([IncomingMessage("user", content=content, id=id)], target.policy)[0]
+
+
+async def is_stored_as(
+    target: AgentTarget, caller: Caller, key: str, sent: Message, stored: Message
+) -> bool:
+    """Whether the thread has this very content, perhaps as the guards have changed it."""
+    if sent.content == stored.content:
+        return True
+    agent, body = target.agent, Body()
+    spec = describe([sent], key, context=caller.context)
+    with suppress(Exception):  # Sending the message reports whatever keeps it from passing.
+        await screen(agent, PreparedRun(agent.runner, spec).plan, spec, body)
+        return [one.content for one in body.messages] == [stored.content]
+    return False
+
+
 async def message_request(
     target: AgentTarget,
     caller: Caller,
@@ -83,11 +108,7 @@ async def message_request(
     key: str | None,
 ) -> RunRequest:
     """The request for a user's message, which is given as its id and its parts."""
-    id, parts = message
-    if not parts:
-        raise Refusal(422, "The last message has neither text nor a file.")
-    content = parts[0].text if len(parts) == 1 and isinstance(parts[0], TextPart) else parts
-    messages = read_messages([IncomingMessage("user", content=content, id=id)], target.policy)
+    messages = [user_message(target, *message)]
     state = declared_state(target.agent, tools)
     request = await target.new_request(caller, messages, Configurable(thread_id), key)
     request.state = state
