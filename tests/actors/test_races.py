@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from enfold import Agent, AssistantMessage, Middleware, ToolCall, before_model
+from enfold import Agent, AssistantMessage, Middleware, StoreError, ToolCall, before_model
 from enfold.actors import (
     Actors,
     ActorsClosedError,
@@ -316,3 +316,21 @@ async def test_a_cancel_outlasts_a_process_that_ends_before_the_turn_has(tmp_pat
         [row] = await mailboxes_of(agent.store).get([receipt.id])
         gate.opened.set()
     assert (row.state, row.stop) == ("running", "it was cancelled")
+
+
+async def test_in_an_outage_an_ask_gives_up_and_a_wait_for_told_mail_does_not(tmp_path):
+    class Failing(SQLiteStore):
+        is_down = True
+
+        async def acquire(self, lease):
+            if self.is_down:
+                raise StoreError("down")
+            return await super().acquire(lease)
+
+    agent = Desk(store=Failing(tmp_path / "t.db")).agent
+    async with Actors(agent) as actors, anyio.create_task_group() as group:
+        told = outcome(group, actors.result((await actors.tell("t", "told")).id))
+        with pytest.raises(StoreError, match="down"):
+            await actors.ask("t", "asked")
+        agent.store.is_down = False
+    assert (told.result.output, await said(agent, "t")) == ("re: told", ["told"])

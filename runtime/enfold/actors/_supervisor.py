@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -56,6 +57,7 @@ class Supervisor:
         self._tasks = tasks
         self._line: OrderedDict[Actor, None] = OrderedDict()
         self._aside: dict[str, _SetAside] = {}
+        self._asks: dict[str, list[str]] = {}
 
     @property
     def has_room(self) -> bool:
@@ -189,8 +191,21 @@ class Supervisor:
 
     def give_up_asks(self, thread_id: str, error: Exception) -> None:
         """Their senders get the error. A message with a key goes on, for its sender's retry."""
-        for waiter in [one for one in self.replica.waiters.values() if one.thread_id == thread_id]:
-            envelope = self.replica.envelopes.get(waiter.id)
-            if envelope is not None and envelope.asked and envelope.is_posted:
+        waiters = self.replica.waiters
+        for id in self._asks.get(thread_id, ()):
+            envelope = self.replica.envelopes.get(id)
+            if id in waiters and envelope is not None and envelope.asked and envelope.is_posted:
                 envelope.stopped = "" if envelope.row.digest else "its sender gave up"
-                self.replica.waiters.pop(waiter.id).finish(None, error)
+                waiters.pop(id).finish(None, error)
+
+    @contextmanager
+    def noting_ask(self, row: MailRow) -> Iterator[None]:
+        """By thread, so that an outage does not have each thread search all who wait."""
+        ids = self._asks.setdefault(row.thread_id, [])
+        ids.append(row.id)
+        try:
+            yield
+        finally:
+            ids.remove(row.id)
+            if not ids:
+                del self._asks[row.thread_id]

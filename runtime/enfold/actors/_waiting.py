@@ -42,6 +42,7 @@ async def asking(
                 envelope = await sender.envelope(draft)
                 is_awaited = envelope.row.id in replica.waiters
                 waiter = stack.enter_context(replica.waiting(envelope.row.id, thread_id))
+                stack.enter_context(supervisor.noting_ask(envelope.row))
                 if not is_awaited:
                     waiter.is_posted, waiter.pacer = False, pacer
                 try:
