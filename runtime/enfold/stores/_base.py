@@ -83,7 +83,8 @@ class Store(ABC):
     keeps_history = False
     """Whether entries before the newest base stay until `prune`.
 
-    If so, a base leaves large files and images in the entries that first had them.
+    If so, a file or image of more than about 3 KB is stored once in a thread: a base leaves it in
+    the entry that first had it. Override `read_entries` too, so that loading reads only those.
     """
 
     lease_wait = 30.0
