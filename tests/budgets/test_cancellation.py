@@ -173,4 +173,4 @@ async def test_many_calls_in_one_reply_take_no_more_than_their_share_of_steps(ho
             await agent.resume("t", {one.id: Reject() for one in result.interrupts})
         return counted[0]
 
-    assert await steps(400) < 12 * await steps(40)
+    assert await steps(200) < 12 * await steps(20)

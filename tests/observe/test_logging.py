@@ -157,7 +157,7 @@ async def test_a_run_that_is_blocked_at_its_input_is_logged(caplog, order, on):
     assert "bob@" not in everything(caplog)
 
 
-async def test_a_blocked_message_that_was_steered_into_a_run_is_logged_once(caplog):
+async def test_a_blocked_message_to_a_running_turn_is_logged_once_and_spares_the_turn(caplog):
     started, steered = anyio.Event(), anyio.Event()
 
     async def wait() -> str:
@@ -171,6 +171,8 @@ async def test_a_blocked_message_that_was_steered_into_a_run_is_logged_once(capl
     async with Actors(agent, on_busy="steer") as actors:
         await actors.tell("t", "Hi")
         await started.wait()
-        await actors.tell("t", "bob@example.com")
+        with pytest.raises(BlockedError):
+            await actors.tell("t", "bob@example.com")
         steered.set()
-    assert [r.status for r in caplog.records if getattr(r, "event", "") == "run"] == ["error"]
+    runs = [r.status for r in caplog.records if getattr(r, "event", "") == "run"]
+    assert runs == ["error", "ok"]

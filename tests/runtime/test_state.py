@@ -239,7 +239,7 @@ async def test_the_context_is_checked_and_never_stored(context):
 
 async def test_input_in_openai_form():
     function = {"name": "echo", "arguments": '{"text": "a"}'}
-    picture = {"type": "image_url", "image_url": {"url": "data:x"}}
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
     result = await scripted("ok").run(
         [
             {"role": "developer", "content": "Be brief."},
@@ -254,7 +254,7 @@ async def test_input_in_openai_form():
     )
     assert result.messages[:4] == [
         SystemMessage("Be brief."),
-        UserMessage(["See", Image("data:x")]),
+        UserMessage(["See", Image("data:image/png;base64,AA==")]),
         AssistantMessage("", [ToolCall("1", "echo", {"text": "a"})]),
         ToolMessage("a", "1"),
     ]
