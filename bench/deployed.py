@@ -6,6 +6,7 @@ Times are CPU time. A figure is the median over the rounds, and so is a ratio.
 
 import argparse
 import asyncio
+import gc
 import logging
 import statistics
 import subprocess
@@ -70,6 +71,8 @@ async def deployed_run(stack):
 
 async def take_turns(timers, rounds):
     """For each name, what `await timer()` gave in each round after a first to warm up."""
+    gc.collect()
+    gc.freeze()  # No side pays for walking what another has imported.
     samples = {name: [] for name in timers}
     for _ in range(rounds + 1):
         for name, timer in timers.items():
