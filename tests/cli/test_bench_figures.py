@@ -52,8 +52,8 @@ def blocking(us):
     return lambda n, machine, draws: (machine["speed"], us)
 
 
-def spiking(us):
-    return lambda n, machine, draws: (1 + us * machine["speed"] * (n % 100 == 0), 0)
+def spiking(us, follows="speed"):
+    return lambda n, machine, draws: (1 + us * machine.get(follows, 1) * (n % 100 == 0), 0)
 
 
 def risen(was, now, tolerance=0.1):
@@ -68,8 +68,9 @@ def risen(was, now, tolerance=0.1):
         (lambda share: usual(50 * share, "nothing"), [{"slowness": 0.85}, {"slowness": 1.15}]),
         (lambda share: blocking(5000 * share), [{"slowness": 3}, {"slowness": 0.3}]),
         (lambda share: spiking(20_000 * share), []),
+        (lambda share: spiking(20_000 * share, "nothing"), [{"slowness": 1.15}]),
     ],
-    ids=["computing", "memory", "polling", "blocking", "spikes"],
+    ids=["computing", "memory", "polling", "blocking", "spikes", "polling spikes"],
 )
 def test_a_tolerance_of_ten_percent_passes_five_and_fails_twenty_five(kind, machines):
     was = report(hook=kind(1))

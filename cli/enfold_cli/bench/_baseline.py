@@ -117,7 +117,9 @@ def _risen(
             yield _Change.of("blocked time", old.blocked, new.blocked, 1, BLOCKED_FLOOR)
             # Only rare costs need the mean, which a busy machine moves far more than the median.
             if new.has_spikes:
-                yield _Change.of("mean CPU time", old.mean, new.mean, slowdown, NOISY_FLOOR * bare)
+                fixed = alike and old.mean_is_fixed and new.mean_is_fixed
+                factor = 1 if fixed else slowdown
+                yield _Change.of("mean CPU time", old.mean, new.mean, factor, NOISY_FLOOR * bare)
 
     found = {
         label: changes(was.hooks[label], cost, is_hook=True)

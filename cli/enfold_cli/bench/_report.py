@@ -28,7 +28,10 @@ class Spread(Struct, frozen=True):
     @classmethod
     def of(cls, values: Sequence[float]) -> Spread:
         quartiles = statistics.quantiles(values, method="inclusive")
-        error = _error(statistics.median, values, 5)
+        # Neighbouring batches are not independent, so the error is that of stretches of them.
+        size = max(1, min(5, len(values) // 3))
+        starts = range(0, len(values) - size + 1, size)
+        error = _error([statistics.median(values[n : n + size]) for n in starts])
         return cls(*(round(max(0.0, one), 6) for one in (*quartiles, error)))
 
 
@@ -43,7 +46,8 @@ class Cost(Struct, frozen=True):
     """What something costs in one run. A baseline may lack the fields that have a default.
 
     The usual CPU time is in three units: microseconds, yardsticks, and runs without middleware.
-    `mean` is CPU time too, and `p99` is CPU and blocked time together.
+    `mean` is CPU time too, and `p99` is CPU and blocked time together. `mean_is_fixed` says that
+    the mean stayed put while the machine's speed changed.
     """
 
     us: Spread
@@ -51,6 +55,7 @@ class Cost(Struct, frozen=True):
     calls: float | None = None
     bare_runs: Spread | None = None
     mean: Mean = Mean()
+    mean_is_fixed: bool = False
     blocked: Mean = Mean()
     p99: float | None = None
 
@@ -130,27 +135,32 @@ def summed_up(processes: Sequence[Samples]) -> LoopReport:
 
 
 def _cost(batches: Sequence[Batch], read: Callable[[Batch], float]) -> Cost:
+    mean, speed = _mean(batches, read), statistics.median(batch.yardstick for batch in batches)
+    at_one_speed = _mean(batches, lambda batch: read(batch) * speed / batch.yardstick)
     return Cost(
         us=Spread.of([read(batch) for batch in batches]),
         yardsticks=Spread.of([read(batch) / batch.yardstick for batch in batches]),
         bare_runs=Spread.of([read(batch) / batch.bare for batch in batches]),
-        mean=_mean(batches, read),
+        mean=mean,
+        mean_is_fixed=mean.error < at_one_speed.error / 3,
     )
 
 
 def _mean(batches: Sequence[Batch], read: Callable[[Batch], float]) -> Mean:
-    values, runs = [read(batch) for batch in batches], [batch.runs for batch in batches]
-    error = _error(statistics.fmean, values, 100 // runs[0])
-    return Mean(round(max(0.0, statistics.fmean(values, runs)), 2), round(error, 2))
+    """The error is that of stretches of 100 runs, or of the batches if runs are few."""
+    total = sum(batch.runs for batch in batches)
+    stretches, time, runs = [], 0.0, 0
+    for batch in batches:
+        time, runs = time + read(batch) * batch.runs, runs + batch.runs
+        if runs >= 100 or total < 300:
+            stretches.append(time / runs)
+            time, runs = 0.0, 0
+    mean = sum(read(batch) * batch.runs for batch in batches) / total
+    return Mean(round(max(0.0, mean), 2), round(_error(stretches), 2))
 
 
-def _error(
-    average: Callable[[Sequence[float]], float], values: Sequence[float], size: int
-) -> float:
-    """From stretches of up to `size` batches, since neighbouring ones are not independent."""
-    size = max(1, min(size, len(values) // 3))
-    stretches = [average(values[n : n + size]) for n in range(0, len(values) - size + 1, size)]
-    return statistics.stdev(stretches) / math.sqrt(len(stretches))
+def _error(averages: Sequence[float]) -> float:
+    return statistics.stdev(averages) / math.sqrt(len(averages))
 
 
 def _p99(histogram: Counter[float]) -> float:
