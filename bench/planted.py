@@ -1,8 +1,8 @@
 """Whether `enfold bench` finds costs that were planted, and keeps quiet when there are none.
 
 It runs the command as a user does, with its default settings on one loop. The stack has built-ins
-beside the planted hooks, since they are the likeliest to raise a false alarm. Every try has the
-measurement before it as its baseline, so no one lucky baseline decides the result.
+beside the planted hooks, since they are the likeliest to raise a false alarm. Each unchanged
+measurement is the baseline of the next try, so no one lucky baseline decides the result.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from _common import report
@@ -64,7 +65,7 @@ def bench(folder, agent, *options):
 
 
 def accuracy(folder, loop):
-    usual = bench(folder, "usual", "--loop", loop, "--save", "base.json")["loops"][loop]["hooks"]
+    usual = bench(folder, "usual", "--loop", loop, "--save", "0.json")["loops"][loop]["hooks"]
     blocking = bench(folder, "blocking", "--loop", loop)["loops"][loop]["hooks"]
     for name, planted, found in [
         ("a spin, median", 200, usual["spin.before_agent"]["us"]["median"]),
@@ -77,19 +78,24 @@ def accuracy(folder, loop):
 
 
 def comparisons(folder, loop):
-    options = ["--loop", loop, "--compare", "base.json", "--tolerance", "10"]
-    alarms, caught = 0, dict.fromkeys(["spin", "compute", "block", "spike"], 0)
-    for n in range(20):
-        if n % 2:
-            risen = bench(folder, "dearer", *options)["regressions"]
-            for name in caught:
-                caught[name] += any(f" {name}." in line for line in risen)
-            print("caught so far:", caught)
-        unchanged = bench(folder, "usual", *options)
-        Path(folder, "base.json").write_text(json.dumps(unchanged))
-        alarms += bool(unchanged["regressions"])
-        print(f"try {n + 1}, load {os.getloadavg()[0]:.1f}", *unchanged["regressions"], flush=True)
-    for name, count in caught.items():
+    def compare(agent, n):
+        options = ["--loop", loop, "--compare", f"{n}.json", "--tolerance", "10"]
+        found = bench(folder, agent, *options)
+        risen = [line.split()[1] for line in found["regressions"]]
+        print(f"{agent} {n + 1}, load {os.getloadavg()[0]:.1f}, risen:", *risen, flush=True)
+        return found
+
+    alarms, dearer = 0, []
+    # The two kinds of try run at once, so each is also the other's noisy neighbour.
+    with ThreadPoolExecutor(2) as pool:
+        for n in range(20):
+            if n < 10:
+                dearer.append(pool.submit(compare, "dearer", n))
+            unchanged = compare("usual", n)
+            Path(folder, f"{n + 1}.json").write_text(json.dumps(unchanged))
+            alarms += bool(unchanged["regressions"])
+    for name in ("spin", "compute", "block", "spike"):
+        count = sum(f" {name}." in str(one.result()["regressions"]) for one in dearer)
         yield report(f"a 20% rise of {name}: caught in {count} of 10 (9 or more)", count >= 9)
     yield report(f"no change: {alarms} alarms in 20 (none)", not alarms)
 

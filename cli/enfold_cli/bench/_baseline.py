@@ -16,6 +16,7 @@ from ._report import FORMAT, Cost, LoopReport, Mean, Report, Spread
 # A smaller rise is not worth a failed build.
 FLOOR = 0.01  # of the run without middleware
 NOISY_FLOOR = 0.1  # likewise, for a mean, and for a difference of two timings
+CPU_FLOOR = 6  # microseconds; a few cache misses cost that much
 BLOCKED_FLOOR = 100  # microseconds
 _MEDIAN = "median CPU time"
 
@@ -88,7 +89,9 @@ class _Change(NamedTuple):
         )
 
     def exceeds(self, tolerance: float) -> bool:
-        return self.after - self.before > max(self.before * tolerance, self.floor, 3 * self.error)
+        # A mean has a wider margin, since a few stalls more or less make its error uncertain too.
+        noise = (2 if self.what == _MEDIAN else 3) * self.error
+        return self.after - self.before > max(self.before * tolerance, self.floor, noise)
 
 
 def _risen(
@@ -102,7 +105,7 @@ def _risen(
     crowding = max(1, now.bare.yardsticks.median / was.bare.yardsticks.median)
 
     def changes(old: Cost, new: Cost, *, is_hook: bool) -> Iterator[_Change]:
-        floor = (FLOOR if is_hook else NOISY_FLOOR) * bare
+        floor = max(CPU_FLOOR, (FLOOR if is_hook else NOISY_FLOOR) * bare)
         if is_hook and same_run and old.bare_runs and new.bare_runs:
             # The hooks that suffer most from crowding do so by half as much again as a run does.
             units = [
