@@ -13,6 +13,7 @@ from enfold import (
     Model,
     Progress,
     Reply,
+    ResumeError,
     Run,
     TextDelta,
     ThreadBusyError,
@@ -252,6 +253,18 @@ async def test_a_turn_never_runs_without_its_controls(tmp_path, how):
     async with Actors(talker.agent(store, middleware=deny)) as actors:
         await actors.drain()
     assert (await said(actors.agent, "t"), talker.worked) == (["go", "behind"], 0)
+
+
+async def test_a_resume_that_is_refused_leaves_a_stuck_turn_waiting(tmp_path):
+    store, deny = SQLiteStore(tmp_path / "db"), [ToolPermission(deny=["work"])]
+    await left_behind(store, middleware=deny)
+    async with Actors(Talker().agent(store), on_error=ignore) as actors:
+        before = await actors.agent.threads.mail()
+        with pytest.raises(ResumeError, match="ToolPermission"):
+            await actors.resume("t")
+        assert await actors.agent.threads.mail() == before
+        await actors.resume("t", middleware=deny)
+        assert (await actors.result(before[0].id)).output == "cd"
 
 
 async def test_one_agent_never_runs_the_mail_of_another(tmp_path):

@@ -241,6 +241,9 @@ class Delivery(Work):
         """With `stop`, a thread that has recorded the turn is marked as cancelled."""
         turn = self.turn
         is_recorded = turn.is_recorded if turn else rows[0].state == "running"
+        if turn and not (is_recorded or stop):
+            # A resume that was refused has changed nothing for the turn that it was to rescue.
+            rows = [row for row in rows if row.state != "running"]
         outcome = stored_error(error, turn.plan if turn else None)
         await self._end(claim, rows, None, error, outcome, cancelled=stop and is_recorded)
 

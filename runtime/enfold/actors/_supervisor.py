@@ -179,7 +179,8 @@ class Supervisor:
     def _set_aside(self, actor: Actor, blocked: Blocked) -> None:
         until = time.monotonic() + RECHECK_AFTER
         self._aside[actor.thread_id] = _SetAside(actor.version, until, blocked)
-        if blocked.error is not None:
+        # Mail that has come meanwhile may be the resume that frees the thread.
+        if blocked.error is not None and not actor.has_mail:
             self.give_up_asks(actor.thread_id, ThreadBusyError(str(blocked.error)))
 
     def _note_store_error(self, actor: Actor, error: StoreError) -> float:
