@@ -21,6 +21,8 @@ def is_internal(member, cls):
         return True
     if member.docstring:
         return False
+    if member.is_attribute and str(member.value) == "_read_only":  # a method that only refuses
+        return True
     if member.is_attribute:
         init = cls.members.get("__init__")
         return init is not None and init.lineno <= member.lineno <= init.endlineno

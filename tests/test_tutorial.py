@@ -11,6 +11,7 @@ from support.cli_server import serving
 from support.docs import FENCE, ROOT
 
 PROGRAMS = {"enfold": [sys.executable, "-m", "enfold_cli"], "python": [sys.executable]}
+TYPED = "Refund order 1042.\ny\n"
 STAND_IN = """
 from enfold import ToolCall
 from enfold.testing import FunctionModel
@@ -45,7 +46,7 @@ def follow(folder, model):
             else:
                 command = [*PROGRAMS[program], *words]
                 done = subprocess.run(
-                    command, cwd=folder, input="y\n", capture_output=True, text=True
+                    command, cwd=folder, input=TYPED, capture_output=True, text=True
                 )
                 assert done.returncode == 0, done.stderr
                 yield done.stdout
@@ -57,12 +58,13 @@ def test_each_step_does_what_the_text_says(tmp_path, real):
     if not real:
         (tmp_path / "shop.py").write_text(STAND_IN)
     printed = follow(tmp_path, '"local"' if real else "model")
-    hello, tool, timed, _, recalled, thread, review, served = printed
+    hello, tool, timed, _, recalled, thread, chat, review, served = printed
 
     assert hello.strip()
     assert "Oslo" in tool and "order_status gave" not in tool
     assert "order_status gave 'shipped to Oslo' in " in timed
     assert "Oslo" in recalled
     assert "Where is order 1042?" in thread and "Which city was that?" in thread
-    assert review.startswith("Allow refund {'order': 1042}? [y/n] refund gave 'Order 1042 is")
+    assert "refund gave 'Order 1042 is refunded.'" in chat
+    assert review.startswith("paused before refund {'order': 1042}\nrefund gave 'Order 1042 is")
     assert "Oslo" in served

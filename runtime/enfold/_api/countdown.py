@@ -18,10 +18,13 @@ _ENTERED: ContextVar[tuple[Countdown, ...]] = ContextVar("enfold.countdowns", de
 
 
 class Countdown:
-    """Cancels `scope` once the call made inside `with countdown` has had `seconds` of its own.
+    """A deadline for one model or tool call, whose clock stops while the call waits in a queue.
 
-    A call is named by its request or, in a tool, by the tool's `Run`. `is_limit` says that the
-    call is made inside `scope` too, so that it fails when the time is up.
+    It cancels `scope` once the call made inside `with countdown` has had its `seconds`.
+
+    Args:
+        call: The call's request or, in a tool, the tool's `Run`.
+        is_limit: The call is made inside `scope` too, so that it fails when the time is up.
     """
 
     def __init__(self, call: Call, seconds: float, *, is_limit: bool = True) -> None:

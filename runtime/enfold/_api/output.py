@@ -51,7 +51,7 @@ class OutputSchema:
         return OutputSchema, (self.type,)
 
     def parse(self, answer: AssistantMessage | ToolCall | str) -> Any:
-        """The value in a reply, whichever way it was given. A misfit is a `ValueError`."""
+        """The value in a reply, whichever way it was given. An invalid one raises `ValueError`."""
         if isinstance(answer, AssistantMessage):
             if answer.finish_reason == "length":  # what came may be valid, and still lack a part
                 raise ValueError("the reply was cut off before its end")

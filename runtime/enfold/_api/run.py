@@ -216,7 +216,7 @@ class Run(Generic[ContextT_co]):  # not an ABC, whose isinstance check is slow
 
     @abstractmethod
     def keep(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-        """Set state keys for good, as a count of what was spent needs.
+        """Set state keys so that nothing undoes them. Use it to count what was spent.
 
         Unlike those of `update`, the values take effect at once, even in a tool call, and are
         stored even if the run then pauses, fails or is cancelled. No guard sees them first.

@@ -40,7 +40,10 @@ def _read_only(self: object, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 class State(dict[str, Any]):
-    """A snapshot of a run's state. "messages" is the history. An update makes a new snapshot."""
+    """A read-only snapshot of a run's state. "messages" is the history.
+
+    An update makes a new snapshot.
+    """
 
     __slots__ = ()
     __setitem__ = __delitem__ = __ior__ = _read_only

@@ -31,7 +31,7 @@ class TurnEvents(Generic[OutputT]):
     _is_over = False
 
     def __init__(self, opener: Opener, place: Place | None = None) -> None:
-        """Without a `place`, these are the events of the sender, who must hear of an error."""
+        # Without a `place`, these are the events of the sender, who must hear of an error.
         self._open, self._place, self._is_senders = opener, place or Place(""), place is None
         self._missed: deque[Event] = deque()
         self._after_missed = "", 0  # the attempt and the number that those lead up to

@@ -56,11 +56,14 @@ def add_routes(
 ) -> None:
     """Serve an agent, its `Actors`, or a typed async function under `path`.
 
-    `identity` is a FastAPI dependency that returns the caller's id; each id has threads of its
-    own. `context` is one that returns the run's context, and `context_factory` makes that context
-    for a turn whose request is not at hand. `approver` is a dependency that returns the id of
-    somebody who may answer other callers' questions. `allow` names what else a client may send or
-    do. The agent opens after the app's own lifespan has begun, and closes before it ends.
+    The agent opens after the app's own lifespan has begun, and closes before it ends.
+
+    Args:
+        identity: A FastAPI dependency that returns the caller's id. Each id has its own threads.
+        context: A dependency that returns the run's context.
+        context_factory: Makes that context for a turn whose request is not at hand.
+        approver: A dependency that returns the id of one who may answer other callers' questions.
+        allow: What else a client may send or do.
     """
     path = path.rstrip("/")
     if (path and not path.startswith("/")) or "{thread_id" in path:
