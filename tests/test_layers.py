@@ -24,3 +24,9 @@ def test_no_import_circle_spans_folders_or_holds_more_than_eight_files():
 
 def test_few_files_lie_loose_in_the_runtime():
     assert len([*Path(enfold.__file__).parent.glob("*.py")]) <= 14
+
+
+def test_only_the_command_touches_the_garbage_collector():
+    graph = grimp.build_graph(*PACKAGES, include_external_packages=True, cache_dir=None)
+    users = graph.find_modules_that_directly_import("gc")
+    assert {module.partition(".")[0] for module in users} == {"enfold_cli"}

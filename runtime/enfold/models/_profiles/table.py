@@ -43,7 +43,7 @@ def _as_openai(provider: str, model: str) -> list[Profile]:
         ),
         Profile(
             provider=provider, model=model, api="chat", call_id_pattern=".{1,40}",
-            source="archestra-ai/archestra#866",
+            source="agno-agi/agno#5382",
         ),
         Profile(
             provider=provider, model=model, api="responses", file_types=(*EXTENSIONS,),
@@ -239,7 +239,7 @@ PROFILES: list[Profile] = [
     Profile(model="deepseek-reasoner", forced_tool_choice="never", source="It always thinks"),
     Profile(
         api=f"{_OPENAI_APIS}|messages", model=r"qwen3(\.\d+)?-(max|plus|flash)|kimi-k(2\.|[3-9])",
-        forced_tool_choice="unless_thinking", source="QwenLM/qwen-code#7659",
+        forced_tool_choice="unless_thinking", source="can1357/oh-my-pi#886, for Qwen",
     ),
     *(
         Profile(
