@@ -13,7 +13,7 @@ from ._journal.format import UNTOUCHED, Answer, Saved
 from ._journal.journal import check_thread_id, hold, not_found
 from ._journal.mail import Mail, Outcome, StoredError, encode, ids_to_cancel, mail_of
 from ._journal.reading import read_entries
-from ._journal.rewinding import timeline_of
+from ._journal.rewinding import as_next_turn, timeline_of
 from ._journal.timeline import Timeline
 from ._values.history import open_calls, repaired, stamped, stop_reason
 from .errors import ThreadError
@@ -155,9 +155,8 @@ class Threads:
         async with hold(self.store, thread_id) as journal:
             if not journal.lease.seq:
                 raise not_found(thread_id)
-            journal.rewind_at_next_write(
-                (await timeline_of(journal)).rewind_before(before, journal.saved)
-            )
+            base = (await timeline_of(journal)).fork_before(before)
+            journal.rewind_at_next_write(as_next_turn(base, journal.saved))
             await journal.write_rewind()
 
     async def prune(self, thread_id: str) -> None:

@@ -12,7 +12,7 @@ from fastapi import Header
 from enfold import Agent, RejectedError, ToolCall, before_agent
 from enfold.serve import ClientTools
 from enfold.testing import FunctionModel, ScriptedModel
-from enfold_middleware import PII, ToolPermission
+from enfold_middleware import PII, ModelCallLimit, ToolPermission
 
 RUNS = count()
 
@@ -183,6 +183,22 @@ def test_the_same_message_follows_its_running_turn(serve, eventually, content, s
         may_end.set()
         assert "Done." in again.read().decode()
     assert len(asked) == 1
+
+
+@both
+@pytest.mark.parametrize("last", ["y", "pay"])
+def test_an_edit_over_a_limit_leaves_the_conversation(serve, agent, post, last):
+    client = serve(agent.with_middleware(ModelCallLimit(thread_limit=2, exit_behavior="error")))
+    post(client, ("1", "user", "x"))
+    post(client, ("2", "user", last))
+    before = client.get("/threads/t").json()
+    for id in "121":
+        assert "usage limit" in edit(client, post, id, "z").text
+        after = client.get("/threads/t").json()
+        assert all(after[key] == before[key] for key in ("messages", "status", "interrupts"))
+    for question in before["interrupts"]:
+        ai_sdk(client, ("r", "assistant", ""), answers={question["id"]: {"type": "approve"}})
+        assert "Paid 5" in said(client)
 
 
 def spoiled(value, random):

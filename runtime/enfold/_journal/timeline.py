@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 
-from msgspec import Raw, structs
+from msgspec import structs
 
 from .._values.history import OUTCOME_UNKNOWN, error_result, open_calls, repaired, stamped
 from ..errors import ThreadError
@@ -79,14 +79,6 @@ class Timeline:
                 if call.id not in kept:
                     before.calls[position] = _unknown(call)
         return self._base(_settled(before), step)
-
-    def rewind_before(self, message_id: str, now: Saved) -> Entry:
-        """That fork, as the thread's next turn, with what no rewind undoes."""
-        base = self.fork_before(message_id)
-        base.at = structs.replace(base.at or Position(), turn=now.at.turn + 1)
-        base.set |= {key: Raw(now.state[key]) for key in now.kept if key in now.state}
-        base.kept, base.settled, base.past = [*now.kept], [*now.settled.values()], []
-        return base
 
     def _fork_open_round(self, message_id: str) -> Entry:
         """Fork before a result that readers see, though its turn stopped before adding it."""

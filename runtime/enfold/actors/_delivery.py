@@ -13,7 +13,7 @@ from .._api.requests import RunResult
 from .._journal.format import Saved
 from .._journal.journal import hold
 from .._journal.mail import body_of, notes_of, with_notes
-from .._journal.rewinding import timeline_of
+from .._journal.rewinding import as_next_turn, timeline_of, undo_rewind
 from ..errors import (
     StaleWriterError,
     StateError,
@@ -47,6 +47,7 @@ class Delivery(Work):
     delay: float | None = None  # the seconds to wait before that
     blocked: Blocked | None = None
     store_error: StoreError | None = None  # a failure that may pass
+    _before_edit: Saved | None = None
     _choosing: anyio.CancelScope | None = None
 
     def __init__(self, replica: Replica, thread_id: str) -> None:
@@ -189,10 +190,12 @@ class Delivery(Work):
             id = spec.messages[0].id
             if id and any(one.id == id and one.role == "user" for one in timeline.originals()):
                 try:
-                    claim.rewind_at_next_write(timeline.rewind_before(id, claim.saved))
+                    base = as_next_turn(timeline.fork_before(id), claim.saved)
                 except ThreadError as error:
                     await self._fail(claim, [choice.lead], error)
                     return
+                self._before_edit = claim.saved
+                claim.rewind_at_next_write(base)
         await self._run(claim, choice)
 
     async def _run(self, claim: Claim, choice: Choice) -> None:
@@ -210,6 +213,8 @@ class Delivery(Work):
             except (StateError, ThreadFullError) as error:  # The last entry cannot be stored.
                 await self._fail(claim, turn.rows, error)
         elif turn.error is not None:
+            if self._before_edit is not None and turn.is_refused:
+                await undo_rewind(claim, self._before_edit)
             if turn.stopped or not await self._restart(claim, turn, turn.error):
                 await self._fail(claim, turn.rows, turn.error)
         elif turn.stopped:

@@ -19,6 +19,7 @@ from .._run.spec import RunSpec
 from .._run.streamer import Streamer
 from .._run.view import RunView
 from .._values.schema import plain
+from ..errors import RejectedError
 from ..events import Event, Progress, SubagentEvent
 from ..stores._mail import EventBatch, MailRow
 from ._aside import has_redactors, replay
@@ -71,6 +72,11 @@ class ActorTurn(Inbox):
     @property
     def is_recorded(self) -> bool:
         return self.lead.state == "running" or bool(self._claim.recorded)
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether a limit has turned the message down before the model replied to it."""
+        return isinstance(self.error, RejectedError) and not self._prepared.has_replied
 
     async def run(self, work: Work) -> None:
         """Leave a result or an error. With neither, the turn was stopped or handed over."""
