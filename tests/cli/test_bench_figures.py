@@ -63,9 +63,9 @@ def risen(was, now, tolerance=0.1):
 @pytest.mark.parametrize(
     ("kind", "machines"),
     [
-        (lambda share: usual(50 * share), [{"slowness": 3}, {"slowness": 0.3}, {"crowding": 2}]),
-        (lambda share: usual(50 * share, "run"), [{"slowness": 3}, {"crowding": 0.6}]),
-        (lambda share: usual(50 * share, "nothing"), [{"slowness": 0.85}, {"slowness": 1.15}]),
+        (lambda share: usual(150 * share), [{"slowness": 3}, {"slowness": 0.3}, {"crowding": 2}]),
+        (lambda share: usual(150 * share, "run"), [{"slowness": 3}, {"crowding": 0.6}]),
+        (lambda share: usual(150 * share, "nothing"), [{"slowness": 0.85}, {"slowness": 1.15}]),
         (lambda share: blocking(5000 * share), [{"slowness": 3}, {"slowness": 0.3}]),
         (lambda share: spiking(20_000 * share), []),
         (lambda share: spiking(20_000 * share, "nothing"), [{"slowness": 1.15}]),
