@@ -146,7 +146,7 @@ async def test_a_file_as_people_save_it_gives_the_same(root, saved):
         ("---\n---\n", "`name: ...`"),
         ("---\nname: refunds\n---\n", "`description: ...`"),
         (skill("refunds", "[a, b]"), "`description: ...`"),
-        (skill("refunds", "Use when: asked"), "line 3 is not YAML.*quotes"),
+        (skill("refunds", '"Use" when: asked'), "line 3 is not YAML.*quotes"),
         (skill("refunds", "\x07"), "not YAML"),
         (skill("refunds", "[" * 2000), "not YAML"),
         (REFUNDS.encode("utf-16"), "save it as UTF-8"),
@@ -158,6 +158,22 @@ def test_a_malformed_skill_is_named(root, content, cause):
     write(root / "refunds/SKILL.md", content)
     with pytest.raises(ValueError, match=f"refunds/SKILL.md: .*{cause}"):
         Skills(root)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "description",
+    ["Use when: asked", 'It\'s for: "a", C:\\b and #3', "Refunds.\n  Triggers: money back", "For:"],
+)
+async def test_a_description_needs_no_quotes_around_a_colon(root, description, line_end):
+    more = "argument-hint: [order] [why]\nmetadata:\n  by: me\n"
+    write(root / "refunds/SKILL.md", skill("refunds", description, more).replace("\n", line_end))
+    manual = "disable-model-invocation: true # why: it pays\n"
+    write(root / "pay/SKILL.md", skill("pay", description, manual))
+    model = ScriptedModel(["Hi."])
+    await Agent(model, middleware=[Skills(root)]).run("Go")
+    listed = model.requests[0].system_prompt.split("\n- ")[1:]
+    assert listed == [f"refunds: {' '.join(description.split())}", "flights: Does things."]
 
 
 def test_all_problems_are_named_at_once(root):

@@ -18,6 +18,12 @@ logger = logging.getLogger("enfold.skills")
 _MOST_BYTES = 5_000_000
 _DEEPEST = 4  # levels of folders that are searched for skills
 _FRONT_MATTER = re.compile(r"(\s*)---[ \t]*(\n.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
+# A field of free text that has no quotes, with the indented lines that go on from it.
+_PROSE = re.compile(
+    r"^(?!name:|disable-model-invocation:)([\w-]+:[ \t]+)"
+    r"""([^\s"'|>#].*(?:\n +(?![a-z-]+:\s)\S.*)*)""",
+    re.MULTILINE,
+)
 
 
 class SkillError(Exception):
@@ -103,8 +109,7 @@ def _parse(text: str) -> tuple[dict[str, Any], str]:
     if (found := _FRONT_MATTER.match(text)) is None:
         raise SkillError("it must begin with a name and a description, between two lines of ---.")
     try:
-        # This loader builds no objects, and leaves `name: 404` a string.
-        fields = yaml.load(found[2], yaml.BaseLoader)
+        fields = _load(found[2])
     except yaml.MarkedYAMLError as error:
         line = found[1].count("\n") + (error.problem_mark.line if error.problem_mark else 0) + 1
         raise SkillError(
@@ -114,6 +119,16 @@ def _parse(text: str) -> tuple[dict[str, Any], str]:
     except (yaml.YAMLError, RecursionError) as error:
         raise SkillError(f"its front matter is not YAML: {error}") from None
     return fields if isinstance(fields, dict) else {}, text[found.end() :].strip()
+
+
+def _load(front_matter: str) -> Any:
+    """People write `description: Use when: ...`, which is no YAML, but has only one meaning."""
+    try:
+        # This loader builds no objects, and leaves `name: 404` a string.
+        return yaml.load(front_matter, yaml.BaseLoader)
+    except yaml.MarkedYAMLError:
+        quoted = _PROSE.sub(lambda m: "{}'{}'".format(m[1], m[2].replace("'", "''")), front_matter)
+        return yaml.load(quoted, yaml.BaseLoader)
 
 
 def _line(fields: dict[str, Any], key: str) -> str:
