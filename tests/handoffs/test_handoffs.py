@@ -213,6 +213,44 @@ async def test_specialists_with_a_reversible_guard_each_lose_no_value():
     assert (await agent.run(hidden, thread_id="t")).output == f"billing: {' '.join(addresses)}"
 
 
+@pytest.mark.parametrize("next_agent", ["tech", "triage"])
+@pytest.mark.parametrize("pauses", [False, True])
+async def test_values_that_a_former_specialist_restores_are_not_logged(caplog, next_agent, pauses):
+    caplog.set_level("INFO", "enfold")
+    billing = member("billing", mw.PII("email", strategy="reversible"))
+    handoffs = mw.Handoffs([billing, member("tech")])
+    agent = member("triage", mw.Logging(content=True), mw.HumanInTheLoop(["pay"]), handoffs)
+    await agent.run(">billing", thread_id="t")
+    orders = f">{next_agent} {'!pay >billing >' + next_agent if pauses else ''}"
+    result = await agent.run(f"{orders} ada@example.com", thread_id="t")
+    if pauses:
+        result = await agent.resume("t", {result.interrupts[0].id: mw.Approve()})
+    assert result.output.startswith(next_agent) and result.output.endswith("ada@example.com")
+    assert "event='run'" in caplog.text and "ada@example.com" not in caplog.text
+
+
+async def test_a_former_specialists_agent_hook_covers_the_run_after_a_pause(tmp_path):
+    def agent():
+        def signing(name):
+            @wrap_agent
+            async def sign(request):
+                result = yield request
+                yield result.replace(output=f"{result.output} /{name}")
+
+            return sign
+
+        tech = member("tech", signing("tech"), mw.HumanInTheLoop(["pay"]))
+        handoffs = mw.Handoffs([member("billing", signing("billing")), tech])
+        return member("triage", handoffs).replace(store=SQLiteStore(tmp_path / "t.db"))
+
+    unpaused = await agent().run(">billing >tech", thread_id="u")
+    paused = await agent().run(">billing >tech !pay", thread_id="t")
+    resumed = await agent().resume("t", {paused.interrupts[0].id: mw.Approve()})
+    assert unpaused.output.endswith(" /tech /billing")
+    assert resumed.output == "tech: paid by tech /tech /billing"
+    assert (await agent().run("next", thread_id="t")).output == "tech: next /tech"
+
+
 async def test_a_pause_keeps_the_specialist_and_its_controls_across_a_restart(tmp_path):
     store = SQLiteStore(tmp_path / "t.db")
     paused = await desk(store, mw.HumanInTheLoop(["pay"])).run(">billing !pay", thread_id="t")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._api.driver import Around, Call
+from .._api.driver import Around, Call, layers
 from .._api.middleware import Hook, Middleware
 from .._api.output import OutputSchema
 from .._api.run import AgentSettings
@@ -75,6 +75,7 @@ class Team:
         """The plan of the last of the agents that have had a run.
 
         It lacks the `before_agent` hooks that have run, except those of guards that were away.
+        It keeps the earlier agents' `wrap_agent` hooks, which are around the run until it ends.
         """
         plan = self.plans[agents[-1] if agents else ""]
         earlier = [self.plans[name] for name in agents[:-1] if name in self.plans]
@@ -85,4 +86,12 @@ class Team:
             if one is earlier[-1] or not hook.owner.guard
         }
         left = {label: h for label, h in plan.before_agent.items() if id(h.owner) not in done}
-        return replace(plan, before_agent=left) if done else plan
+        if done:
+            plan = replace(plan, before_agent=left)
+        if not any(one.hooks["wrap_agent"] for one in earlier):
+            return plan
+        around: list[Hook] = []
+        for one in (*earlier, plan):
+            entered = {id(hook.owner) for hook in around}
+            around += [hook for hook in one.hooks["wrap_agent"] if id(hook.owner) not in entered]
+        return replace(plan, hooks={**plan.hooks, "wrap_agent": around}, wrap_agent=layers(around))
