@@ -123,6 +123,12 @@ async def test_two_budgets_that_are_alike_count_apart_and_a_new_amount_keeps_the
     assert await outputs(agent, 1, 1) == [True, False]
 
 
+async def test_agents_with_no_store_of_their_own_draw_on_one_budget():
+    budget = by_context(tokens=2000, period="month")
+    agents = [Agent(FunctionModel(answer), middleware=[budget]) for _ in range(3)]
+    assert [await outputs(one, "a") for one in agents] == [[True], [True], [False]]
+
+
 async def test_bad_options_are_named():
     for options in {"period": "year"}, {"period": 0}, {"period": True}:
         with pytest.raises(ValueError, match="period is"):

@@ -46,8 +46,8 @@ class Budget(ModelLimit):
     `cost_of`.
 
     With `key` or `period`, all runs share the budget, in any thread or process. `key(request)`
-    gives each tenant its own, and `period` is as for `Tally`. The count is in the agent's store,
-    or in `store`.
+    gives each tenant its own, and `period` is as for `Tally`. The count is in `store`, or else
+    in the agent's. Agents whose stores are not durable share one count in memory.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class Budget(ModelLimit):
         self._tenant_of, self._period, self._store = key, period, store
         # Budgets that differ only in their amounts share a count, so a raised limit keeps it.
         self._kind = [*self._limits], key is not None, Tally.check_period(period)
-        self._store_without_agent = MemoryStore() if self._is_shared else None
+        self._in_memory: Store | None = None
         self._per: Per = per
         self._key = "used_tokens" if cost is None else "used_money"
         self._prices = checked_prices(prices)
@@ -185,9 +185,17 @@ class Budget(ModelLimit):
                 f"The key of {self.name} gave a {type(tenant).__name__}. Give the tenant's id, "
                 "such as a string or a number."
             ) from None
-        stores = self._store, store_for(home), self._store_without_agent
-        store = next(one for one in stores if one is not None)
-        return Tally(store, name.decode(), period=self._period)
+        return Tally(self._store_of(home), name.decode(), period=self._period)
+
+    def _store_of(self, home: Run) -> Store:
+        if self._store is not None:
+            return self._store
+        if (store := store_for(home)) is not None and store.durable:
+            return store
+        # By default each agent has a store of its own, and a new agent must not get a new budget.
+        if self._in_memory is None:
+            self._in_memory = MemoryStore() if store is None else store
+        return self._in_memory
 
     def _amounts(self, usage: Usage, model: Model) -> dict[str, float]:
         amounts: dict[str, float] = {
