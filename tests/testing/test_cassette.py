@@ -202,6 +202,17 @@ async def test_ignored_text_may_differ_and_a_reply_repeats_the_new_one(path):
     assert recorded[6:] not in path.read_text()
 
 
+@pytest.mark.parametrize("text", ["[ORDER_{}]", '{{"id":"00{}","text":"Hi"}}'])
+async def test_text_that_only_looks_like_a_built_ins_is_compared(path, text):
+    agent = Agent(
+        live(lambda request: "Shipped."), middleware=[PII("email", strategy="reversible")]
+    )
+    with Cassette(path, record=True):
+        await agent.run(text.format(123456))
+    with pytest.raises(CassetteError, match="654321"), Cassette(path, record=False):
+        await agent.run(text.format(654321))
+
+
 @pytest.mark.parametrize("strategy", ["hash", "reversible"])
 async def test_the_placeholders_of_a_guard_may_differ(path, strategy):
     def answer(request):

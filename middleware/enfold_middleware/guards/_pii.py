@@ -77,9 +77,12 @@ class PII(TextGuard):
         key = key.encode() if isinstance(key, str) else key
         self._key = key or secrets.token_bytes(32)
         self._reverser: Reverser | None = None
+        if strategy == "hash":
+            self.volatile_text = [f"<{re.escape(pii_type)}_hash:[0-9a-f]{{16}}>"]
         if strategy == "reversible":
             self._reverser = Reverser(self.name, self._label, key, vault)
             self.state_schema = PlaceholderState
+            self.volatile_text = [self._reverser.pattern]
             detectors = self._detectors if apply_to_tool_results else ()
             self.redactor = PauseRedactor(self._reverser, detectors)
 

@@ -54,6 +54,11 @@ class Memory(Middleware):
         max_chars: The length of a note.
     """
 
+    volatile_text = (  # the id and the date of a note, as `_search` gives them
+        r'(?<=\{"id":")[0-9a-f]{8}(?=","text":")',
+        r'(?<=,"saved":")\d{4}-\d\d-\d\d(?="\})',
+    )
+
     def __init__(
         self,
         *,

@@ -95,6 +95,10 @@ class Middleware:
     models: Sequence[Model] = ()
     """The models that the hooks call, so that middleware bound to those get their `lifespan`."""
 
+    volatile_text: Sequence[str] = ()
+    """Regular expressions for text that it makes up anew in each run and shows the model, such as
+    a random id. A `Cassette` does not compare such text."""
+
     if TYPE_CHECKING:  # loose on purpose: either form of a hook must pass as an override
         before_agent: Callable[..., Update | Awaitable[Update]]
         before_model: Callable[..., Update | Awaitable[Update]]

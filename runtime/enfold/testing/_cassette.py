@@ -63,6 +63,7 @@ class Cassette(Middleware):
         self.recording = record
         patterns = [ignore] if isinstance(ignore, str | re.Pattern) else ignore
         self._ignore = [re.compile(pattern) for pattern in patterns]
+        self._volatile: set[str] = set()  # what the middleware that it has met make up
         self._tape = Tape(self.path) if record else Tape.read(self.path)
         self._blocks: list[ExitStack] = []
         self._users = 0  # the open agents, and the runs outside of those
@@ -104,6 +105,8 @@ class Cassette(Middleware):
 
     def instrument(self, hook: Hook) -> Hook:
         """A hook further in may swap the model, which must not take the call off the cassette."""
+        # This sees the hooks of every specialist, whose text may be in another agent's request.
+        self._volatile.update(hook.owner.volatile_text)
         if hook.name != "wrap_model_attempt" or isinstance(hook.owner, Cassette):
             return hook
         original = hook.as_handler()
@@ -131,7 +134,8 @@ class Cassette(Middleware):
         return False
 
     async def _generate(self, request: ModelRequest, emit: Emit | None) -> AssistantMessage:
-        masks = Masks(self._ignore)
+        self._volatile.update(text for one in request.run.middleware for text in one.volatile_text)
+        masks = Masks([*map(re.compile, sorted(self._volatile)), *self._ignore])
         asked = masks.hide_in_request(recorded_request(request))
         if self.recording:
             return await self._record(request, emit, self._tape.add(asked), masks)

@@ -25,11 +25,6 @@ Piece = Delta | ToolCallDelta
 _IGNORED = "<ignored>"
 _NUMBERED = re.compile(r"<ignored (\d+)>")
 _NOT_IN_A_WORD = "(?!(?<=[A-Za-z0-9])[A-Za-z0-9])"
-_MADE_UP_BY_BUILT_INS = [
-    re.compile(r"\[\w{1,200}_[0-9a-f]{6}\]|<\w{1,200}_hash:[0-9a-f]{16}>"),  # `PII`'s placeholders
-    re.compile(r'(?<=\{"id":")[0-9a-f]{8}(?=","text":")'),  # the id of a note of `Memory`
-    re.compile(r'(?<=,"saved":")\d{4}-\d\d-\d\d(?="\})'),  # and its date
-]
 _SECRET_NAME = re.compile(r"(^|[_-])(key|apikey|token|secret|password|authorization)$", re.I)
 _SHORTEST_SECRET = 16  # A shorter value, such as "test", may be an ordinary word of the prompt.
 
@@ -45,7 +40,7 @@ class Masks:
         secrets = {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
         long = sorted((one for one in secrets if len(one) >= _SHORTEST_SECRET), key=len)[::-1]
         self._secrets = [re.compile(re.escape(one)) for one in long]
-        self._ignore = [*_MADE_UP_BY_BUILT_INS, *ignore]
+        self._ignore = ignore
         self._hidden: list[str] = []
 
     def hide_in_request(self, request: Json) -> Json:
