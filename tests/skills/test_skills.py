@@ -165,7 +165,7 @@ def test_a_malformed_skill_is_named(root, content, cause):
     "description",
     ["Use when: asked", 'It\'s for: "a", C:\\b and #3', "Refunds.\n  Triggers: money back", "For:"],
 )
-async def test_a_description_needs_no_quotes_around_a_colon(root, description, line_end):
+async def test_a_description_needs_no_quotes(root, description, line_end):
     more = "argument-hint: [order] [why]\nmetadata:\n  by: me\n"
     write(root / "refunds/SKILL.md", skill("refunds", description, more).replace("\n", line_end))
     manual = "disable-model-invocation: true # why: it pays\n"
@@ -174,6 +174,14 @@ async def test_a_description_needs_no_quotes_around_a_colon(root, description, l
     await Agent(model, middleware=[Skills(root)]).run("Go")
     listed = model.requests[0].system_prompt.split("\n- ")[1:]
     assert listed == [f"refunds: {' '.join(description.split())}", "flights: Does things."]
+
+
+@pytest.mark.parametrize("line", ["Post to #general", "Post to #general\n# a comment"])
+async def test_a_hashtag_does_not_end_a_description(root, line):
+    write(root / "refunds/SKILL.md", skill("refunds", line))
+    model = ScriptedModel(["Hi."])
+    await Agent(model, middleware=[Skills(root)]).run("Go")
+    assert "- refunds: Post to #general\n" in model.requests[0].system_prompt
 
 
 def test_all_problems_are_named_at_once(root):

@@ -7,6 +7,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ _PROSE = re.compile(
     r"""([^\s"'|>#].*(?:\n +(?![a-z-]+:\s)\S.*)*)""",
     re.MULTILINE,
 )
+_HAS_HASHTAG = re.compile(r"^description:.* #\w", re.MULTILINE)
 
 
 class SkillError(Exception):
@@ -122,13 +124,13 @@ def _parse(text: str) -> tuple[dict[str, Any], str]:
 
 
 def _load(front_matter: str) -> Any:
-    """People write `description: Use when: ...`, which is no YAML, but has only one meaning."""
-    try:
-        # This loader builds no objects, and leaves `name: 404` a string.
-        return yaml.load(front_matter, yaml.BaseLoader)
-    except yaml.MarkedYAMLError:
-        quoted = _PROSE.sub(lambda m: "{}'{}'".format(m[1], m[2].replace("'", "''")), front_matter)
-        return yaml.load(quoted, yaml.BaseLoader)
+    """People leave out quotes. YAML then refuses `Use when: ...`, and cuts `Post to #general`."""
+    if not _HAS_HASHTAG.search(front_matter):
+        with suppress(yaml.MarkedYAMLError):
+            # This loader builds no objects, and leaves `name: 404` a string.
+            return yaml.load(front_matter, yaml.BaseLoader)
+    quoted = _PROSE.sub(lambda m: "{}'{}'".format(m[1], m[2].replace("'", "''")), front_matter)
+    return yaml.load(quoted, yaml.BaseLoader)
 
 
 def _line(fields: dict[str, Any], key: str) -> str:
