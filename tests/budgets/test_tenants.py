@@ -129,6 +129,16 @@ async def test_agents_with_no_store_of_their_own_draw_on_one_budget():
     assert [await outputs(one, "a") for one in agents] == [[True], [True], [False]]
 
 
+@pytest.mark.parametrize("durable", [False, True])
+async def test_the_workers_of_a_batch_spend_the_budget_once(tmp_path, durable):
+    whole, answered = by_context(tokens=4000, period="month"), []
+    for _ in range(2):
+        store = SQLiteStore(tmp_path / "t.db") if durable else None
+        worker = Agent(FunctionModel(answer), middleware=[whole.divided(2)], store=store)
+        answered.append(sum(await outputs(worker, *"aaaaa")))
+    assert answered == ([4, 0] if durable else [2, 2])
+
+
 async def test_bad_options_are_named():
     for options in {"period": "year"}, {"period": 0}, {"period": True}:
         with pytest.raises(ValueError, match="period is"):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from datetime import timedelta
 from inspect import iscoroutinefunction
 from itertools import takewhile
-from typing import Literal
+from typing import Any, Literal, Self
 
 import anyio
 import msgspec
@@ -87,12 +88,25 @@ class Budget(ModelLimit):
         # Budgets that differ only in their amounts share a count, so a raised limit keeps it.
         self._kind = [*self._limits], key is not None, Tally.check_period(period)
         self._in_memory: Store | None = None
+        self._parts = 1  # processes, each of which has a count of its own if that is in memory
         self._per: Per = per
         self._key = "used_tokens" if cost is None else "used_money"
         self._prices = checked_prices(prices)
         self.exit_behavior = exit_behavior
         if cost is not None and not prices:
             price_list()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The store of an agent that it once served need not go to another process."""
+        return vars(self) | {"_in_memory": None}
+
+    def divided(self, parts: int) -> Self:
+        """A copy for one of `parts` processes. Without a durable store, each gets a share."""
+        if not self._is_shared:
+            return self
+        part = copy(self)
+        part._parts *= parts
+        return part
 
     def transform_input(self, messages: list[Message], run: Run) -> None:
         """Drop unanswered messages that exceed the whole budget, as they would block every turn."""
@@ -159,14 +173,17 @@ class Budget(ModelLimit):
                 self._amounts(Usage(_UNSEEN_INPUT, longest), request.model),
             )
         )
-        charge = Charge(self._tally(request, home), least)
-        if unit := await charge.open({} if must_go_on(request) else self._limits, reply):
+        store = self._store_of(home)
+        parts = 1 if store.durable else self._parts
+        limits = {unit: limit / parts for unit, limit in self._limits.items()}
+        charge = Charge(self._tally(request, home, store), least)
+        if unit := await charge.open({} if must_go_on(request) else limits, reply):
             budget, resets_at = _amount(self._limits[unit], unit), charge.tally.resets_at
             problem = f"too little is left of the budget of {budget}{until(resets_at)}"
             self._refuse(request, problem, resets_at)
         return charge
 
-    def _tally(self, request: ModelRequest, home: Run) -> Tally:
+    def _tally(self, request: ModelRequest, home: Run, store: Store) -> Tally:
         """`home` is the run that lists this budget. Its subagents spend for its tenant."""
         tenant = (
             self._tenant_of(msgspec.structs.replace(request, run=home)) if self._tenant_of else None
@@ -185,7 +202,7 @@ class Budget(ModelLimit):
                 f"The key of {self.name} gave a {type(tenant).__name__}. Give the tenant's id, "
                 "such as a string or a number."
             ) from None
-        return Tally(self._store_of(home), name.decode(), period=self._period)
+        return Tally(store, name.decode(), period=self._period)
 
     def _store_of(self, home: Run) -> Store:
         if self._store is not None:
