@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import anyio
 import pytest
 
-from enfold import Agent, AssistantMessage, MiddlewareError, Usage, tool
+from enfold import Agent, AssistantMessage, MiddlewareError, Usage, middleware_scope, tool
 from enfold.stores import MemoryStore, SQLiteStore
 from enfold.testing import FunctionModel
 from enfold_middleware import Budget, LimitError
@@ -121,6 +121,17 @@ async def test_two_budgets_that_are_alike_count_apart_and_a_new_amount_keeps_the
     assert await outputs(agent, 1, 1, 1) == [True, True, False]
     agent = Agent(FunctionModel(answer), middleware=[by_context(tokens=3000)], store=store)
     assert await outputs(agent, 1, 1) == [True, False]
+
+
+async def test_a_budget_from_outside_does_not_give_the_agents_own_a_new_count():
+    agent = Agent(FunctionModel(answer), middleware=[by_context(tokens=1000)])
+    assert await outputs(agent, 1, 1) == [True, False]
+    outer = by_context(tokens=9000)
+    with middleware_scope(outer), pytest.raises(MiddlewareError, match="Tell them apart"):
+        await outputs(agent, 1)
+    outer.name = "team"
+    with middleware_scope(outer):
+        assert await outputs(agent, 1) == [False]
 
 
 async def test_agents_with_no_store_of_their_own_draw_on_one_budget():

@@ -194,6 +194,13 @@ class Budget(ModelLimit):
             for one in home.middleware
             if isinstance(one, Budget) and (one.name, one._kind) == (self.name, self._kind)
         ]
+        # Only the agent's own list is the same in every run, so only a place in that names a count.
+        own = home.agent.middleware if home.agent else alike
+        if len(alike) > 1 and any(one not in own for one in alike):
+            raise MiddlewareError(
+                f"This run has two shared budgets named {self.name} with the same units and "
+                'period, from different places. Tell them apart, as with budget.name = "team".'
+            )
         place = alike.index(self) if self in alike else 0
         try:
             name = msgspec.json.encode([self.name, self._kind, place, tenant], order="sorted")
