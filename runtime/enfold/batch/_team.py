@@ -108,6 +108,8 @@ class Team:
         free = self._concurrency - sum(one.concurrency for one in others)
         if any(one.concurrency and (one.report.parts or parts) < parts for one in others):
             free = min(free, member.concurrency)  # Those still have too much of the rate limits.
+        if member.report.stage == "opening":
+            free = 0  # Or a row that kills the worker would look like a failure to open the agent.
         return Terms(parts, max(0, min(fair, free)), frozenset(self.answered))
 
     async def _check_in(self, member: _Member, terms: Terms) -> None:
