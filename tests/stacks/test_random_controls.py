@@ -62,6 +62,7 @@ class World:
         self.payments, self.charged = iter(range(10**6)), set()
         self.by_context = rng.random() < 0.6  # or only by who the routes say is calling
         self.threshold = 0
+        self.numbers = {}  # of the calls that needed approval, by their keys
         self.store = MemoryStore()
 
         own, self.per_call, self.scoped = self.others(), [], []
@@ -79,10 +80,15 @@ class World:
         return [
             m.PII("email", strategy=strategy, key=None if strategy == "redact" else "k" * 32),
             m.ToolPermission(deny=denied),
-            m.HumanInTheLoop({"pay": lambda r: r.tool_call.args["number"] >= self.threshold}),
+            m.HumanInTheLoop({"pay": self.needs_approval}),
             m.ModelCallLimit(thread_limit=MODEL_CALLS),
             m.ToolCallLimit(tool_name="text", thread_limit=TEXTS_SENT),
         ]
+
+    def needs_approval(self, request):
+        if is_needed := (number := request.tool_call.args["number"]) >= self.threshold:
+            self.numbers[request.run.idempotency_key] = number
+        return is_needed
 
     def others(self):
         some = [
@@ -145,7 +151,9 @@ class World:
             if self.approved[number]:  # a reply from the cache may bring a number up again
                 self.approved[number] -= 1
             else:
-                exempt = number < self.threshold and number not in self.rejected
+                # Such a reply may also repeat a rejected number in a new call, which is exempt.
+                was_rejected = self.numbers.get(run.idempotency_key) in self.rejected
+                exempt = number < self.threshold and not was_rejected
                 self.check(exempt, "an unapproved tool ran")
             self.seen["paid"] += 1
             await self.maybe_cancel()
