@@ -133,15 +133,6 @@ class PreparedRun:
         """Whether the model has replied, so that tools may have run."""
         return self._turn is not None and self._turn.cursor.replied
 
-    @property
-    def has_held_thread(self) -> bool:
-        return self._turn is not None and self._turn.journal is not None
-
-    @property
-    def is_recorded(self) -> bool:
-        """Whether the thread has this run, so that a resume would go on with it."""
-        return self._turn is not None and self._turn.is_recorded
-
     async def run(self, streamer: Streamer | None = None, inbox: Inbox | None = None) -> Any:
         """Do the work as the current run, with all that its plan needs open."""
         __tracebackhide__ = True

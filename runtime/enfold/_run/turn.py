@@ -151,11 +151,6 @@ class Turn:
         self._id, self.number, self.usage = "", self.number + 1, NO_USAGE
         self.cursor, self.calls = Cursor(), Calls(self.calls.tools)
 
-    @property
-    def is_recorded(self) -> bool:
-        """Whether the thread has this run, so that a resume would go on with it."""
-        return self.journal is not None and self.journal.saved.at.run == self._id != ""
-
     async def commit_on_entry(self) -> None:
         """Commit on entering a phase, unless the run was resumed in it."""
         assert self.journal is not None

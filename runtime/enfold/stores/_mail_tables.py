@@ -33,6 +33,7 @@ _ROW = (
 _OPEN_ROW, _ANY_ROW = _ROW % "NULL", _ROW % (_CONTENT % OUTCOME)
 _DUE = "expires = 0 AND (timer = 0 OR due <= {now})"
 _CLAIM = f"{_OPEN_ROW} WHERE thread = ? AND agent = ? AND {_DUE}"
+_HOLDS = "UPDATE enfold_threads SET token = token WHERE id = ? AND token = ?"
 _LISTINGS = {
     "due": _DUE,
     "timers": "expires = 0 AND timer = 1 AND due > {now}",
@@ -168,8 +169,7 @@ def claimed(db: Database, thread_id: str, agent: str) -> Steps[list[MailRow]]:
 
 def check_lease(db: Database, lease: Lease) -> Steps[None]:
     """Check it by a write, which keeps others out until the commit."""
-    held = "UPDATE enfold_threads SET token = token WHERE id = ? AND token = ?"
-    if not (yield db.execute(held, (encode_id(lease.thread_id), lease.token))).rowcount:
+    if not (yield db.execute(_HOLDS, (encode_id(lease.thread_id), lease.token))).rowcount:
         raise stale(lease)
 
 
@@ -212,8 +212,7 @@ def _end(db: Database, mail: MailRow, *, only_waiting: bool) -> Steps[bool]:
 
 
 def write_events(db: Database, batches: Sequence[EventBatch]) -> Steps[None]:
-    held = "UPDATE enfold_threads SET token = token WHERE id = ? AND token = ?"
-    checks = [db.execute(held, (encode_id(one.thread_id), one.token)) for one in batches]
+    checks = [db.execute(_HOLDS, (encode_id(one.thread_id), one.token)) for one in batches]
     for batch, check in zip(batches, checks, strict=True):
         if check.rowcount:
             yield from _put_events(db, batch)
