@@ -2,13 +2,15 @@
 
 import contextlib
 import random
+import re
 import sqlite3
+import time
 
 import anyio
 import pytest
 
 from enfold.errors import StaleWriterError, StoreError, StoreFormatError
-from enfold.stores import Lease, SQLiteStore, _sqlite, _workers
+from enfold.stores import Lease, SQLiteStore, _sqlite, _sqlite_room, _workers
 from support.stores import add, entries, run_sql, take, write
 
 pytestmark = pytest.mark.anyio
@@ -195,6 +197,35 @@ async def test_the_room_of_deleted_threads_is_used_again(path):
             await store.delete(await take(store))
         sizes.append(path.stat().st_size)
     assert sizes[-1] < sizes[0] * 1.5
+
+
+@pytest.mark.parametrize("table", ["enfold_contents", "enfold_entries"])
+def test_a_file_too_large_to_copy_reuses_its_room_and_leaves_no_copies(path, monkeypatch, table):
+    monkeypatch.setattr(_sqlite_room, "_COPY_UP_TO", 0)
+    monkeypatch.setattr(_sqlite_room, "_STEP_SECONDS", 60)
+    db, rng, live, sizes = _sqlite._SQLite(path, True, 10), random.Random(0), [], []
+    is_mail = table == "enfold_contents"
+    erase = f"{db.erase_contents} WHERE mail = ?" if is_mail else f"{db.erase} WHERE thread = ?"
+    with contextlib.closing(db):
+        for start in range(0, 40_000, 10_000):
+            db.begin(True, time.monotonic() + 10)
+            for number in range(start, start + 10_000):
+                data = b"<<%05d>>" % number * rng.choice([1, 5, 50])
+                db.execute(f"INSERT INTO {table} VALUES (?, 0, ?)", (number, data))
+                live.append(number)
+            rng.shuffle(live)
+            while len(live) > 1000:
+                db.execute(erase, (live.pop(),))
+            db.commit()
+            db.tidy()
+            db.scrub()
+            sizes.append(path.stat().st_size)
+            assert {*map(int, re.findall(rb"<<(\d{5})>>", on_disk(path)))} == {*live}
+    kept = [row for row in run_sql(path, f"SELECT * FROM {table}") if row[0] is not None]
+    assert sorted((int(key), data[:9]) for key, _, data in kept) == [
+        (number, b"<<%05d>>" % number) for number in sorted(live)
+    ]
+    assert sizes[-1] < sizes[1] * 1.1
 
 
 async def test_a_deletion_that_a_reader_keeps_in_the_log_says_so(path):

@@ -30,7 +30,7 @@ Args = TypeVarTuple("Args")
 Work = Callable[[Database], Steps[T]] | Callable[[Database], T]
 Extra = Callable[[Database, Lease], Steps[None]]
 
-_TIDY_EVERY = 3600.0
+_TIDY_EVERY = 60.0
 
 
 class _Use:

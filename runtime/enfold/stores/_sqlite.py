@@ -15,9 +15,9 @@ from ..errors import StoreError, StoreFormatError, StoreTimeoutError
 from . import _migrations
 from ._database import Cursor, Database
 from ._sql import SQLStore
+from ._sqlite_room import reclaim
 
 _APPLICATION_ID = int.from_bytes(b"enfo")
-_COMPACT_UP_TO = 256 * 2**20  # bytes: copying a larger file would keep writers waiting too long
 _FOLDER = "substr(id, 1, instr(id, x'2f'))"
 _NOW = "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)"
 
@@ -146,8 +146,7 @@ class _SQLite(Database):
     def scrub(self) -> None:
         deadline = time.monotonic() + self._timeout
         self._wait_until(deadline)
-        size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-        self._compact("enfold_entries", "thread", _migrations.ENTRIES, size)
+        self._reclaim("enfold_entries", "thread", _migrations.ENTRIES, self.erase)
         self._wait_until(deadline)
         # SQLite waits for readers and writers here, but not for another checkpoint.
         while self.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
@@ -160,26 +159,12 @@ class _SQLite(Database):
             time.sleep(0.01)
 
     def tidy(self) -> None:
-        size = "SELECT total(length(data)) FROM enfold_contents"
-        self._compact("enfold_contents", "mail", _migrations.CONTENTS, size)
+        self._reclaim("enfold_contents", "mail", _migrations.CONTENTS, self.erase_contents)
 
-    def _compact(self, table: str, key: str, definition: str, size: str) -> None:
-        """Free the room of erased rows once they are the majority, if that will be quick."""
+    def _reclaim(self, table: str, key: str, definition: str, erase: str) -> None:
         assert self._connection is not None
         try:
-            erased, rows = self.execute(
-                f"SELECT (SELECT count(*) FROM {table} WHERE {key} IS NULL), max(rowid) "
-                f"FROM {table}"
-            ).fetchall()[0]
-            if erased <= max(100, (rows or 0) / 2):
-                return
-            if self.execute(size).fetchall()[0][0] <= _COMPACT_UP_TO:
-                self.execute("BEGIN IMMEDIATE")
-                self.execute(f"ALTER TABLE {table} RENAME TO old")
-                self.execute(definition)
-                self.execute(f"INSERT INTO {table} SELECT * FROM old WHERE {key} IS NOT NULL")
-                self.execute("DROP TABLE old")
-                self.commit()
+            reclaim(self, table, key, definition, erase)
         except sqlite3.OperationalError:  # no room, or locked: it is tried again later
             self._connection.rollback()
 
