@@ -127,7 +127,7 @@ async def test_each_message_and_list_item_is_stored_once():
         n = len(state["messages"])
         return {
             "list": [*state.get("list", []), f"item{n}."],
-            "dict": {**state.get("dict", {}), f"key{n}.": n},
+            "dict": {**state.get("dict", {}), f"key{n}.": "long " * 50},
         }
 
     async def fetch():

@@ -19,6 +19,9 @@ from ..events import Interrupt
 from ..messages import NO_USAGE, Message, ToolCall, ToolMessage, Usage
 
 FORMAT = 2
+_SMALL_VALUE = (
+    256  # bytes of JSON; a dict up to this size is quicker to store whole than to compare
+)
 
 Phase = Literal[
     "start", "before_agent", "before_model", "model", "after_model", "tools", "after_agent", "done"
@@ -50,6 +53,9 @@ class Position(Struct, frozen=True, omit_defaults=True):
     context: bool = False
     unsent: int = 0
     agents: tuple[str, ...] = ()
+
+
+_NOWHERE = Position()
 
 
 class CallRecord(Struct, frozen=True, omit_defaults=True):
@@ -194,7 +200,7 @@ class Saved:
     def _clear(self) -> None:
         self.messages: list[Message] = []
         self.state: dict[str, bytes] = {}
-        self.at = Position()
+        self.at = _NOWHERE
         self.usage = NO_USAGE
         self.calls: dict[int, CallRecord] = {}
         self.children: dict[int, dict[str, Saved]] = {}  # of the calls that have no result yet
@@ -219,7 +225,8 @@ class Saved:
         if entry.format:
             self._clear()
             self.format = entry.format
-            self._seed = f"{entry.at.run}/{entry.at.step}/{size}" if entry.at else ""
+            if entry.at is not None:
+                self._seed = f"{entry.at.run}/{entry.at.step}/{size}"
         self.size += size
         added: list[Message] = []
         if entry.history is not None:
@@ -233,19 +240,22 @@ class Saved:
         if (at := entry.at) is not None:
             if at.run != self.at.run or at.phase == "done":
                 self.answers = {}
-            if (at.run, at.step, at.phase) != (self.at.run, self.at.step, self.at.phase):
+            if at.phase != self.at.phase or at.step != self.at.step or at.run != self.at.run:
                 self.calls, self.children = {}, {}
             self.at, self.cancelled = at, False
-            self._ask_anew(at.waiting)
+            if at.waiting:
+                self._ask_anew(at.waiting)
         if entry.cancelled is not None:
             self.cancelled = entry.cancelled
         if entry.usage is not None:
             self.usage = entry.usage
-        for position, record in entry.calls.items():
-            self._note_call(position, record)
+        if entry.calls:
+            for position, record in entry.calls.items():
+                self._note_call(position, record)
         for child in entry.children:
             self._child(child.call, child.key).apply(child.entry, 0)
-        self.answers |= entry.answers
+        if entry.answers:
+            self.answers |= entry.answers
         if entry.kept:
             self.kept += tuple(entry.kept)
         for answer in entry.settled:
@@ -269,7 +279,8 @@ class Saved:
         self.calls[position] = structs.replace(record, children={}) if record.children else record
         if record.result is not None:
             self.children.pop(position, None)
-        self._ask_anew(record.waiting)
+        if record.waiting:
+            self._ask_anew(record.waiting)
 
     def _child(self, position: int, key: str) -> Saved:
         children = self.children.setdefault(position, {})
@@ -303,7 +314,7 @@ class Saved:
         asked = [*self.at.waiting]
         for position in sorted(self.calls):
             asked += self.calls[position].waiting
-        return tuple(interrupt for interrupt in asked if interrupt.id not in self.answers)
+        return tuple([one for one in asked if one.id not in self.answers])
 
     def status(self) -> Literal["done", "paused", "unfinished", "cancelled"]:
         if self.at.phase == "done":
@@ -340,6 +351,9 @@ class Saved:
 
     def note_history(self, entry: Entry, messages: list[Message], *, rewritten: bool) -> None:
         """Put into `entry` what turns the saved history into `messages`."""
+        if not rewritten and not self.calls:
+            entry.add = [*messages[len(self.messages) :]]
+            return
         results = {id(record.result): n for n, record in self.calls.items()}
         known = {id(old): n for n, old in enumerate(self.messages)} if rewritten else {}
         pieces: list[Piece] = []
@@ -365,7 +379,7 @@ class Saved:
             if old[:1] == b"[" and new.startswith(old[:-1] + b","):
                 entry.extend[key] = Raw(b"[" + new[len(old) :])
                 continue
-            if old[:1] == new[:1] == b"{":
+            if len(new) > _SMALL_VALUE and old[:1] == new[:1] == b"{":
                 before, after = fields_of(old), fields_of(new)
                 if [*after][: len(before)] == [*before]:
                     entry.merge[key] = {k: v for k, v in after.items() if before.get(k) != v}

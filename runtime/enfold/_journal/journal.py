@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
 from msgspec import structs
 
+from .._support.lock import Lock
 from ..errors import StateError, StoreError, ThreadBusyError, ThreadNotFoundError
 from ..messages import Usage
 from ..stores import Lease, Status, Store
@@ -16,7 +19,10 @@ from ..stores._mail import MailChanges
 from ..stores._mailboxes import mailboxes_of
 from .format import FORMAT, CallRecord, ChildEntry, Entry, Saved, encode
 from .local import Line, local_of, timer_keepers
-from .parts import Unpacker, pack
+from .parts import LARGE, Unpacker, pack
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 MAX_THREAD_ID = 512
 SMALL_THREAD = 16 * 2**10
@@ -45,9 +51,10 @@ async def hold(
 ) -> AsyncIterator[Journal]:
     """Wait for the thread, first behind this loop's other runs and then for its lease."""
     check_thread_id(thread_id)
+    await checkpoint_if_cancelled()
     local = local_of(store)
-    line = local.lines.get(thread_id) or local.lines.setdefault(thread_id, Line())
-    line.length += 1
+    lines = local.lines
+    line = lines.get(thread_id) or lines.setdefault(thread_id, Line())
     try:
         async with line, store:
             journal = (kind or Journal)(store, thread_id, local.take(thread_id))
@@ -71,9 +78,8 @@ async def hold(
             if read and journal.saved.at.phase == "done" and journal.lease.seq:
                 local.keep(journal)
     finally:
-        line.length -= 1
-        if not line.length:
-            del local.lines[thread_id]
+        if not line.lock.users:
+            del lines[thread_id]
         for callback in local.on_release if kind is None else ():
             callback(thread_id)
 
@@ -94,8 +100,8 @@ class Journal:
             self.saved, self._check_size_at = cached.saved, cached._check_size_at
         self._records: dict[int, CallRecord] = {}
         self._kept: dict[str, bytes] = {}
-        self._new_parts: dict[str, int] = {}  # those of the entry that is being written
-        self._writing: anyio.Lock | None = None
+        self._new_parts: dict[str, int] | None = None  # those of the entry that is being written
+        self._writing = Lock()  # Parallel calls and their subagents take turns.
         self.failure: StoreError | None = None
 
     async def acquire(self) -> list[bytes]:
@@ -114,7 +120,7 @@ class Journal:
         return entries
 
     async def read(self, entries: list[bytes]) -> None:
-        if not self.lease.seq:
+        if not self.lease.seq and self.saved.size:  # The thread was deleted since it was cached.
             self.saved = Saved()
         if entries:
             unpacker = Unpacker(entries, self.lease.thread_id)
@@ -206,26 +212,28 @@ class Journal:
 
     async def flush(self, usage: Usage) -> None:
         """Write the queued records, in one entry with those of any parallel calls."""
-        self._writing = self._writing or anyio.Lock(fast_acquire=True)
-        async with self._writing:
+        await self._writing.acquire()
+        try:
             if self.failure is not None:
                 raise self.failure
             if records := dict(self._records):
                 changed = usage if usage != self.saved.usage else None
                 await self._append(Entry(calls=records, usage=changed), "unfinished")
+        finally:
+            self._writing.release()
 
     async def write_children(
         self, children: list[ChildEntry], usage: Usage, on_written: Callable[[], None]
     ) -> None:
         """Write entries of a subagent. `on_written` hears of it even if a cancellation follows."""
-        self._writing = self._writing or anyio.Lock(fast_acquire=True)
-        async with self._writing:
-            changed, seq = usage if usage != self.saved.usage else None, self.lease.seq
-            try:
-                await self._append(Entry(usage=changed, children=children), "unfinished")
-            finally:
-                if self.lease.seq > seq:
-                    on_written()
+        await self._writing.acquire()
+        changed, seq = usage if usage != self.saved.usage else None, self.lease.seq
+        try:
+            await self._append(Entry(usage=changed, children=children), "unfinished")
+        finally:
+            self._writing.release()
+            if self.lease.seq > seq:
+                on_written()
 
     async def _append(
         self,
@@ -237,13 +245,14 @@ class Journal:
     ) -> None:
         if self.failure is not None:
             raise self.failure
-        if self.saved.format < FORMAT and not entry.format:
+        saved, lease = self.saved, self.lease
+        if saved.format < FORMAT and not entry.format:
             # Only a base has a format, and an older release must not misread what follows.
-            await self.write_base(self.saved.status())
+            await self.write_base(saved.status())
         if kept := self._kept:
-            self.saved.note_state(entry, kept)
-            entry.kept += [key for key in kept if key not in self.saved.kept]
-        if self.agent is not None and self.agent != self.saved.agent:
+            saved.note_state(entry, kept)
+            entry.kept += [key for key in kept if key not in saved.kept]
+        if self.agent != saved.agent and self.agent is not None:
             entry.agent = self.agent
         try:
             data = encode(entry)
@@ -252,42 +261,48 @@ class Journal:
                 f"A message cannot be stored: {error}. Keep its text valid Unicode, and the "
                 "arguments of its tool calls plain JSON."
             ) from None
-        seq = self.lease.seq
+        seq, self._new_parts = lease.seq, None
         try:
             await self._put(entry, data, status, release, mail)
         except StoreError as error:
             self.failure = error  # it is not known what the store has: write no more
             raise
         finally:
-            if self.lease.seq > seq:  # also when a cancellation came as the write finished
-                self.saved.apply(entry, len(data))
-                self.saved.parts |= self._new_parts
+            if lease.seq > seq:  # also when a cancellation came as the write finished
+                saved.apply(entry, len(data))
+                if self._new_parts:
+                    saved.parts |= self._new_parts
                 if kept:
-                    self._kept = {k: v for k, v in self._kept.items() if kept.get(k) is not v}
+                    self._kept = _changed_since(kept, self._kept)
                 if entry.calls:
-                    written = entry.calls
-                    self._records = {
-                        n: record
-                        for n, record in self._records.items()
-                        if written.get(n) is not record
-                    }
+                    self._records = _changed_since(entry.calls, self._records)
 
-    async def _put(
+    def _put(
         self, entry: Entry, data: bytes, status: Status, release: bool, mail: MailChanges | None
-    ) -> None:
+    ) -> Awaitable[None]:
         """Give an entry to the store. The lease's `seq` says whether that has it."""
-        lease, base, timer = self.lease, bool(entry.format), self.saved.timer
-        stands_alone = base and not self.store.keeps_history
-        packed, self._new_parts = pack(
-            data, lease.seq + 1, {} if stands_alone else self.saved.parts
-        )
-        if ends_pause := timer and timer != entry.timer and entry.moves_on:
-            mail = mail or MailChanges()
-            mail = structs.replace(mail, drop=[*mail.drop, timer])
+        base = entry.format != 0
+        if len(data) >= LARGE:
+            stored = {} if base and not self.store.keeps_history else self.saved.parts
+            data, self._new_parts = pack(data, self.lease.seq + 1, stored)
+        if self.saved.timer and self.saved.timer != entry.timer and entry.moves_on:
+            return self._end_pause(data, status, mail or MailChanges(), base, release)
         if mail is None:
-            await self.store.append(lease, packed, status, base=base, release=release)
-        else:
-            mailboxes = mailboxes_of(self.store)
-            await mailboxes.append(lease, packed, status, mail, base=base, release=release)
-        for keeper in timer_keepers(self.store) if ends_pause else ():
+            return self.store.append(self.lease, data, status, base=base, release=release)
+        mailboxes = mailboxes_of(self.store)
+        return mailboxes.append(self.lease, data, status, mail, base=base, release=release)
+
+    async def _end_pause(
+        self, data: bytes, status: Status, mail: MailChanges, base: bool, release: bool
+    ) -> None:
+        """Drop the pause's timer in the same commit as the entry that ends the pause."""
+        timer, mailboxes = self.saved.timer, mailboxes_of(self.store)
+        mail = structs.replace(mail, drop=[*mail.drop, timer])
+        await mailboxes.append(self.lease, data, status, mail, base=base, release=release)
+        for keeper in timer_keepers(self.store):
             keeper.forget_timer(timer)
+
+
+def _changed_since(written: dict[K, V], queued: dict[K, V]) -> dict[K, V]:
+    """What was queued while the write was under way."""
+    return {key: value for key, value in queued.items() if written.get(key) is not value}

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakKeyDictionary
 
-import anyio
-
+from .._support.lock import Lock
 from ..errors import StoreTimeoutError
 from ..stores import Store
 from ..stores._mail import MailRow
@@ -25,11 +24,9 @@ CACHED_BYTES = 32 * 2**20
 class Line:
     """The runs that want one thread, served in order."""
 
-    __slots__ = ("length", "lock", "timed_out", "timeouts")
-
     def __init__(self) -> None:
-        self.lock = anyio.Lock(fast_acquire=True)
-        self.length = self.timeouts = 0
+        self.lock = Lock()
+        self.timeouts = 0
         self.timed_out = ""
 
     async def __aenter__(self) -> None:
@@ -79,7 +76,7 @@ class Local(threading.local):
         while len(self._recent) > CACHED_THREADS or (
             self._size > CACHED_BYTES and len(self._recent) > 1
         ):
-            self.take(next(iter(self._recent)))
+            self._size -= self._recent.popitem(last=False)[1].saved.size
 
 
 _LOCALS: WeakKeyDictionary[Store, Local] = WeakKeyDictionary()

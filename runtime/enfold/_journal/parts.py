@@ -50,8 +50,6 @@ def pack(data: bytes, number: int, stored: Mapping[str, int]) -> tuple[bytes, di
 
     `stored` has the number of the entry that keeps each earlier part, by the part's digest.
     """
-    if len(data) < LARGE:
-        return data, {}
     gaps: list[_Gap] = []
     texts: dict[str, Raw] = {}
     rest, position = bytearray(), 0

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from contextlib import suppress
 
-from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint
 
 from .._api.output import ANSWER_TOOL
 from .._api.requests import ModelRequest
@@ -87,7 +87,7 @@ async def _loop(run: RunView) -> Result:
 
         if cursor.phase == "before_model":
             if cancels is not None and cancels.swallowed():
-                await _stop_if_cancelled(turn)
+                await turn.stop_if_cancelled()
             if turn.inbox is not None:
                 for steered in await turn.inbox.take():
                     conversation.append(await screened(run, steered))
@@ -140,7 +140,7 @@ async def _loop(run: RunView) -> Result:
 
         if cursor.phase == "tools":
             if cancels is None or cancels.swallowed():
-                await _stop_if_cancelled(turn)
+                await turn.stop_if_cancelled()
             if journal is not None:
                 await turn.commit_on_entry()
             has_jumped |= _go(turn, agent, await _tools(turn, agent))
@@ -157,7 +157,7 @@ async def _loop(run: RunView) -> Result:
                 has_jumped |= _go(turn, agent, "done")
             else:
                 conversation.make_valid()
-                await _stop_if_cancelled(turn)
+                await turn.stop_if_cancelled()
                 cursor.jump, cursor.phase = None, "done"
 
     if journal is not None:
@@ -193,11 +193,6 @@ async def _store_state(turn: Turn) -> None:
     if turn.journal is not None and turn.conversation.has_unsaved_values:
         with suppress(StoreError):  # the call's failure is the one to report
             await turn.commit("unfinished")
-
-
-def _stop_if_cancelled(turn: Turn) -> Awaitable[None]:
-    """A hook or a tool may have swallowed a cancellation."""
-    return checkpoint_if_cancelled() if turn.cancels is None else turn.cancels.check()
 
 
 def _go(turn: Turn, agent: AgentSettings, default: Phase) -> bool:

@@ -139,7 +139,8 @@ def _mark_start(run: ToolRun, tool: Tool) -> Awaitable[None] | None:
 
 async def _write_mark(run: ToolRun, journal: Journal, earlier: CallRecord) -> None:
     try:
-        await journal.flush(run.usage)
+        await run.turn.stop_if_cancelled()
+        await journal.flush(run.turn.usage)
     except BaseException:
         run.set_record(earlier)  # the function will not be called after all
         raise

@@ -49,6 +49,8 @@ class Calls:
 
     def swapped(self) -> tuple[str, ...]:
         """A stand-in cannot be stored, and after a resume the real tool must not run for it."""
+        if self.offered is self.tools.listed:
+            return ()
         own = self.tools.get
         return tuple(t.name for t in self.offered if own(t.name, t).function != t.function)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
+from msgspec import json
 
 from .._journal.format import Entry
 from .._journal.journal import Journal
@@ -76,7 +76,7 @@ class Conversation:
         if not reply.tool_calls and self._valid == len(self.messages):
             self._valid += 1
         if self._journal is not None:
-            reply = self.as_recorded(reply)
+            [reply] = stamped([reply], self.messages)
         self.messages, self._state, self.last_reply = History(self.messages), None, reply
         list.append(self.messages, reply)
 
@@ -175,10 +175,12 @@ class Conversation:
 
     def load(self, journal: Journal) -> None:
         self._journal, saved, load = journal, journal.saved, self._schema.load
-        values = {key: load(key, msgspec.json.decode(data)) for key, data in saved.state.items()}
-        self._set_history(History(saved.messages))
-        self.values = {**self.values, **values}
-        self._valid = len(saved.messages) if saved.at.phase == "done" else 0
+        if saved.state:
+            values = {key: load(key, json.decode(data)) for key, data in saved.state.items()}
+            self.values = {**self.values, **values}
+        if saved.messages:
+            self._set_history(History(saved.messages))
+            self._valid = len(saved.messages) if saved.at.phase == "done" else 0
 
     @property
     def has_unsaved_values(self) -> bool:
@@ -187,8 +189,10 @@ class Conversation:
     def describe_changes(self, entry: Entry) -> None:
         """Put into `entry` what the thread lacks."""
         assert self._journal is not None
-        self._journal.saved.note_history(entry, self.messages, rewritten=self._rewritten)
-        self._journal.saved.note_state(entry, self._unsaved)
+        saved = self._journal.saved
+        saved.note_history(entry, self.messages, rewritten=self._rewritten)
+        if self._unsaved:
+            saved.note_state(entry, self._unsaved)
 
     def mark_saved(self) -> None:
         self._rewritten, self._unsaved = False, NOTHING

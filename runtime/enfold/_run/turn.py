@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._api.run import Run
+from anyio.lowlevel import checkpoint_if_cancelled
+
 from .._journal.format import Entry, Position, Saved
 from .._journal.journal import Journal
 from .._support.asyncio_backend import watch_native_cancels
@@ -59,24 +60,15 @@ class Turn:
         self.resources: Mapping[int, Any] = NOTHING  # what lifespans yielded, by their owner's id
         self.usage = NO_USAGE
         self.ended = False
-        self._locals: dict[Any, Any] | None = None
+        self.locals: dict[Any, Any] = {}
         self._id = ""
         self.number = 0  # of this turn in its thread
 
     @property
     def id(self) -> str:
-        self._id = self._id or random_hex(8)
+        if not self._id:
+            self._id = random_hex(8)
         return self._id
-
-    @property
-    def locals(self) -> dict[Any, Any]:
-        if self._locals is None:
-            self._locals = {}
-        return self._locals
-
-    @property
-    def parent_run(self) -> Run | None:
-        return None if self.parent is None else self.spec.parent
 
     def use_resources(self, resources: Mapping[int, Any], tools: ToolsByName | None = None) -> None:
         """Take what lifespans have opened, with the tools of any toolsets among them."""
@@ -96,6 +88,10 @@ class Turn:
         """A `wrap_agent` hook may call the loop from another task, even after the run's end."""
         if self.cancels is not None:
             self.cancels = self.cancels.of_current_task()
+
+    def stop_if_cancelled(self) -> Awaitable[None]:
+        """A hook or a tool may have swallowed a cancellation."""
+        return checkpoint_if_cancelled() if self.cancels is None else self.cancels.check()
 
     def end(self) -> None:
         self.ended = True
@@ -155,7 +151,7 @@ class Turn:
         """Commit on entering a phase, unless the run was resumed in it."""
         assert self.journal is not None
         at = self.journal.saved.at
-        if (at.run, at.step, at.phase) != (self._id, self.cursor.step, self.cursor.phase):
+        if at.phase != self.cursor.phase or at.step != self.cursor.step or at.run != self._id:
             await self.commit("unfinished")
         if self.inbox is not None:
             await self.inbox.between_steps()

@@ -86,7 +86,7 @@ class RunView(Run):
 
     @property
     def parent(self) -> Run | None:
-        return self.turn.parent_run
+        return None if self.turn.parent is None else self.turn.spec.parent
 
     @property
     def ended(self) -> bool:

@@ -101,6 +101,8 @@ def stamped(messages: Sequence[M], history: Sequence[Message], now: float | None
     One whose id is taken is a copy of an earlier message, and gets a new id and time.
     """
     now = time.time() if now is None else now
+    if len(messages) == 1 and _is_new(message := messages[0]):
+        return [replace(message, id=random_hex(12), created_at=now)]
     has_ids = [message for message in messages if message.id is not None]
     taken = {message.id for message in history} if has_ids else set()
     done: list[M] = []
@@ -118,6 +120,11 @@ def stamped(messages: Sequence[M], history: Sequence[Message], now: float | None
         taken.add(id)
         done.append(message)
     return done
+
+
+def _is_new(message: Message) -> bool:
+    """Whether nothing but a random id and the time are to be added, as to most messages."""
+    return message.id is None and message.created_at is None and message.role != "tool"
 
 
 def derived_id(seed: str) -> str:

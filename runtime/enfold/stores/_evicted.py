@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left, insort
+from collections import defaultdict
 
 
 class EvictedIds:
@@ -17,11 +18,11 @@ class EvictedIds:
 
     def __init__(self) -> None:
         # Sorted arrays, by the digest's last bits. In one long array, an insertion would be slow.
-        self._parts: dict[int, array[int]] = {}
+        self._parts: dict[int, array[int]] = defaultdict(lambda: array("Q"))
 
     def add(self, thread_id: str) -> None:
         digest = _digest(thread_id)
-        insort(self._parts.setdefault(digest % 1024, array("Q")), digest)
+        insort(self._parts[digest % 1024], digest)
 
     def discard(self, thread_id: str) -> None:
         if found := self._find(thread_id):
@@ -35,7 +36,7 @@ class EvictedIds:
         if not self._parts:
             return None
         digest = _digest(thread_id)
-        part = self._parts.get(digest % 1024, array("Q"))
+        part = self._parts[digest % 1024]
         index = bisect_left(part, digest)
         return (part, index) if index < len(part) and part[index] == digest else None
 

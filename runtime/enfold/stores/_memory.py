@@ -18,14 +18,14 @@ from ._records import RecordsInMemory
 
 class _Thread:
     __slots__ = (
-        "answered", "base", "entries", "epoch", "pruned", "size", "status", "taken_at", "updated_at"
+        "answered", "base", "entries", "epoch", "seq", "size", "status", "taken_at", "updated_at"
     )  # fmt: skip
 
     def __init__(self, epoch: str) -> None:
         self.epoch = epoch
         self.entries: list[bytes] = []
         self.base = 0  # an index into `entries`
-        self.pruned = 0
+        self.seq = 0  # the number of the last entry
         self.size = 0
         self.status: Status = "unfinished"
         self.updated_at = 0.0
@@ -33,8 +33,8 @@ class _Thread:
         self.taken_at = 0  # `seq` when its holder acquired it
 
     @property
-    def seq(self) -> int:
-        return self.pruned + len(self.entries)
+    def pruned(self) -> int:
+        return self.seq - len(self.entries)
 
 
 class _Queue:
@@ -145,7 +145,7 @@ class MemoryStore(Store):
             thread.size += len(entry)
             thread.status, thread.updated_at = status, time.time()
             thread.answered |= status in ("done", "paused")
-            lease.seq += 1
+            thread.seq = lease.seq = lease.seq + 1
         if release:
             await self.release(lease)
 
@@ -244,7 +244,6 @@ class MemoryStore(Store):
             if thread := self._held(lease):
                 freed = sum(map(len, thread.entries[: thread.base]))
                 del thread.entries[: thread.base]
-                thread.pruned += thread.base
                 thread.base = 0
                 thread.size -= freed
 
