@@ -222,6 +222,26 @@ async def test_a_pause_needs_a_thread():
         await scripted(call("echo", text="a"), tools=[echo], middleware=[approval]).run("go")
 
 
+@pytest.mark.parametrize("keeps", [False, True])
+async def test_a_question_that_nobody_was_given_holds_up_no_message(keeps):
+    async def fail(run: Run):
+        await anyio.wait_all_tasks_blocked()
+        if keeps:
+            run.keep({"tries": 1})
+        raise OSError("down")
+
+    calls = [call("ask", question="a?"), call("fail")]
+    agent = scripted(calls, "fine", tools=[ask, fail])
+    with pytest.raises(OSError, match="down"):
+        await agent.run("go", thread_id="t")
+    thread = await agent.threads.get("t")
+    assert (thread.status, len(thread.interrupts)) == ("unfinished", 1)
+    result = await agent.run("other", thread_id="t")
+    assert_valid(result.messages)
+    assert texts(result.messages)[2] == "This call was not run."
+    assert result.output == "fine"
+
+
 async def test_a_new_message_must_discard_the_pause():
     agent = scripted(call("ask", question="a?"), "fine", tools=[ask])
     paused = await agent.run("go", thread_id="t")

@@ -127,6 +127,13 @@ class Journal:
             await unpacker.fetch(self.store)
             self.saved.read(unpacker, self.lease.thread_id)
 
+    async def status(self) -> Status:
+        """A run that broke off beside a question has given it to nobody, and so has not paused."""
+        status = self.saved.status()
+        if status == "paused" and (found := await self.store.read(self.lease.thread_id)):
+            return found[0].status
+        return status
+
     def rewind_at_next_write(self, base: Entry) -> None:
         """Show the thread as `base` has it. A run that fails before it writes changes nothing."""
         now, self.saved = self.saved, Saved()
@@ -147,7 +154,7 @@ class Journal:
         if self._records and self.failure is None:
             await self._append(Entry(calls=self._records), "unfinished")
         if self._kept and self.failure is None and self.lease.held and self.lease.seq:
-            await self._append(Entry(), self.saved.status())
+            await self._append(Entry(), await self.status())
 
     async def close(self) -> None:
         """Write the leftovers, then let the thread go."""

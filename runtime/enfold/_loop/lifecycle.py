@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Sequence
 
 from .._journal.format import Entry, Position, Saved
-from .._journal.journal import not_found
+from .._journal.journal import Journal, not_found
 from .._journal.reading import read_saved
 from .._run.answers import new_answers
 from .._run.plan import SPECIALIST
@@ -26,10 +26,12 @@ from .tool_round import abandon_calls
 from .unsent import without_unsent
 
 
-def start(run: RunView) -> Awaitable[Result]:
+def start(run: RunView, *, is_past_pause: bool = False) -> Awaitable[Result]:
     """Run a new turn on the spec's messages."""
     turn, spec = run.turn, run.turn.spec
     if turn.journal is not None:
+        if not (spec.discard_pause or is_past_pause) and turn.journal.saved.interrupts():
+            return _start_unless_paused(run, turn.journal)
         _leave_last_turn(turn, turn.journal.saved)
     if spec.state:
         if turn.plan.team is not None and SPECIALIST in spec.state:
@@ -45,12 +47,16 @@ def start(run: RunView) -> Awaitable[Result]:
     return _begin(run, spec.messages)
 
 
-def _leave_last_turn(turn: Turn, saved: Saved) -> None:
-    if not turn.spec.discard_pause and (waiting := saved.interrupts()):
+async def _start_unless_paused(run: RunView, journal: Journal) -> Result:
+    if await journal.status() == "paused":
         raise ThreadPausedError(
-            f"Thread {turn.spec.thread_id!r} is waiting on {len(waiting)} answer(s). Call "
-            "agent.resume, or pass discard_pause=True to drop the question."
+            f"Thread {run.thread_id!r} is waiting on {len(journal.saved.interrupts())} answer(s). "
+            "Call agent.resume, or pass discard_pause=True to drop the question."
         )
+    return await start(run, is_past_pause=True)
+
+
+def _leave_last_turn(turn: Turn, saved: Saved) -> None:
     abandon_calls(turn)
     if saved.at.unsent:
         turn.conversation.replace_history(
