@@ -9,10 +9,10 @@ import anyio
 import pytest
 from fastapi import Header
 
-from enfold import Agent, RejectedError, ToolCall, before_agent
+from enfold import Agent, RejectedError, ToolCall, before_agent, wrap_agent
 from enfold.serve import ClientTools
 from enfold.testing import FunctionModel, ScriptedModel
-from enfold_middleware import PII, ModelCallLimit, ToolPermission
+from enfold_middleware import PII, ModelCallLimit, Moderation, ToolPermission
 
 RUNS = count()
 
@@ -199,6 +199,33 @@ def test_an_edit_over_a_limit_leaves_the_conversation(serve, agent, post, last):
     for question in before["interrupts"]:
         ai_sdk(client, ("r", "assistant", ""), answers={question["id"]: {"type": "approve"}})
         assert "Paid 5" in said(client)
+
+
+@both
+@pytest.mark.parametrize("last", ["y", "pay"])
+@pytest.mark.parametrize("around", [False, True])
+@pytest.mark.parametrize("why", ["limit", "moderation"])
+def test_a_notice_takes_the_place_of_no_answer(serve, agent, post, last, around, why):
+    @wrap_agent
+    async def hook(request):
+        yield request
+
+    async def classify(text):
+        return ["rude"] if text == "z" else []
+
+    control = ModelCallLimit(thread_limit=2) if why == "limit" else Moderation(classify)
+    client = serve(agent.with_middleware(control, *[hook] * around))
+    post(client, ("1", "user", "x"))
+    post(client, ("2", "user", last))
+    before = client.get("/threads/t").json()
+    for id in "121":
+        end = items(edit(client, post, id, "z"))[-1]
+        assert "error" in end["type"].lower()
+        assert why in str(end)
+        after = client.get("/threads/t").json()
+        assert all(after[key] == before[key] for key in ("messages", "status", "interrupts"))
+    assert "error" not in items(post(client, ("3", "user", "z")))[-1]["type"].lower()
+    assert why in said(client)[-1]
 
 
 def spoiled(value, random):

@@ -54,7 +54,7 @@ async def replay(run: RunView, streamer: Streamer, saved: Saved, since: str) -> 
         if isinstance(message, AssistantMessage):
             calls.update((call.id, call) for call in message.tool_calls)
     recorded = (saved.calls.get(n, UNTOUCHED).result for n in open_calls(saved.messages))
-    for message in [*_turn_after(saved.messages, since), *filter(None, recorded)]:
+    for message in [*turn_after(saved.messages, since), *filter(None, recorded)]:
         if isinstance(message, AssistantMessage):
             calls.update((call.id, call) for call in message.tool_calls)
             await streamer.announce(run, message)
@@ -63,7 +63,7 @@ async def replay(run: RunView, streamer: Streamer, saved: Saved, since: str) -> 
             await streamer.send(ToolEnd(call, message))
 
 
-def _turn_after(messages: Sequence[Message], since: str) -> Sequence[Message]:
+def turn_after(messages: Sequence[Message], since: str) -> Sequence[Message]:
     ids, roles = [one.id for one in messages], [one.role for one in messages]
     if since and since not in ids:  # It has been trimmed or summarized away.
         return messages[len(roles) - roles[::-1].index("user") :] if "user" in roles else messages

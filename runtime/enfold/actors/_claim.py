@@ -57,6 +57,10 @@ class Claim(Journal):
         else:
             await self._write(entry, status, mail, release=False)
 
+    def drop_last_entry(self) -> None:
+        """Leave the run's end unrecorded, if that is still possible."""
+        self._last = None
+
     async def finish(self, mail: MailChanges, *, cancelled: bool = False) -> None:
         """Commit the changes and let the thread go, with the run's last entry if that waits."""
         last, self._last = self._last, None

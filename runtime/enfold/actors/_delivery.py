@@ -200,6 +200,7 @@ class Delivery(Work):
 
     async def _run(self, claim: Claim, choice: Choice) -> None:
         turn = self.turn = ActorTurn(self._replica, claim, choice)
+        turn.is_edit = self._before_edit is not None
         for row in self._early:
             turn.offer(row)
         for id in self._withdrawn:

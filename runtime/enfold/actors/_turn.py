@@ -22,7 +22,7 @@ from .._values.schema import plain
 from ..errors import RejectedError
 from ..events import Event, Progress, SubagentEvent
 from ..stores._mail import EventBatch, MailRow
-from ._aside import has_redactors, replay
+from ._aside import has_redactors, replay, turn_after
 from ._choosing import Choice
 from ._claim import Claim
 from ._envelopes import HANDLING, Work
@@ -41,9 +41,11 @@ class ActorTurn(Inbox):
     outcome = b""  # the stored form of the result
     stopped = ""  # why it was cancelled
     is_over = False  # whether the run has ended, so that only its outcome is left to store
+    is_edit = False  # whether its message takes the place of part of the conversation
     is_watched = False  # whether a reader in another process wants its events
 
     _run: RunView | None = None
+    _has_only_notice = False
     _interrupter = ""  # a message that stops the turn once its own message is recorded
     _written: int | None = None  # the number of the last event that is in the store
 
@@ -75,8 +77,9 @@ class ActorTurn(Inbox):
 
     @property
     def is_refused(self) -> bool:
-        """Whether a limit has turned the message down before the model replied to it."""
-        return isinstance(self.error, RejectedError) and not self._prepared.has_replied
+        """Whether a limit or a guard has turned the message down before it got any reply."""
+        is_early = self._has_only_notice or not self._prepared.has_replied
+        return isinstance(self.error, RejectedError) and is_early
 
     async def run(self, work: Work) -> None:
         """Leave a result or an error. With neither, the turn was stopped or handed over."""
@@ -109,8 +112,20 @@ class ActorTurn(Inbox):
         for row in self.rows:
             self._show_to_waiter(row)
         result = await (start(run) if self.spec.messages else resume(run))
+        if self.is_edit and result.stop_reason in ("limit", "moderation"):
+            self._refuse_lone_notice(result)
         self.outcome, self.result = await stored_result(run, result, self._since), result
         await streamer.finish(run, result)
+
+    def _refuse_lone_notice(self, result: RunResult[Any]) -> None:
+        """A conversation is not given up for a notice. The error tells the sender that it stays."""
+        replies = [m for m in turn_after(result.messages, self._since) if m.role == "assistant"]
+        if len(replies) == 1:
+            self._has_only_notice = True
+            self._claim.drop_last_entry()
+            raise RejectedError(
+                replies[0].text, status=403 if result.stop_reason == "limit" else 422
+            )
 
     def _show_to_waiter(self, row: MailRow) -> None:
         self._replica.logs[row.id] = self.log
