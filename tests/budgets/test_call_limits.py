@@ -166,6 +166,23 @@ async def test_a_tool_call_that_pauses_counts_once():
     assert ran(result) == ["x", "x"]
 
 
+async def test_the_limits_add_no_write_and_keep_nothing_of_finished_subagents():
+    async def stored(*middleware):
+        def reply(request):
+            return "done" if results(request.messages) else call("echo", text="a")
+
+        child = Agent(FunctionModel(reply), tools=[echo], name="child")
+        tasks = [call("child", task=str(number)) for number in range(5)]
+        agent = scripted(*tasks, "done", tools=[child.as_tool()], middleware=middleware)
+        result = await agent.run("go", thread_id="t")
+        return (await agent.store.threads())[0].entries, result.state
+
+    writes, state = await stored(ToolCallLimit(run_limit=20), ModelCallLimit(run_limit=20))
+    assert writes == (await stored())[0]
+    assert state["used_tool_calls"]["run"] == {"calls": 10}
+    assert len(state["used_tool_calls"]["notes"]) <= 2  # the run's own, and the last child's
+
+
 async def test_limits_reach_children_that_lack_the_named_tool():
     plain, child = Agent(FunctionModel(lambda request: "hi")), endless()
 

@@ -43,6 +43,30 @@ async def test_records_have_ids_durations_and_usage_but_no_content(family, caplo
     assert "secret" not in everything(caplog)
 
 
+async def test_a_record_factory_may_set_the_same_fields(caplog):
+    def with_ids(*args, **kwargs):
+        record = plain(*args, **kwargs)
+        record.run_id, record.request_id = "theirs", "r1"
+        return record
+
+    plain = logging.getLogRecordFactory()
+    logging.setLogRecordFactory(with_ids)
+    try:
+        await scripted("ok", middleware=[Logging()]).run("go")
+    finally:
+        logging.setLogRecordFactory(plain)
+    assert [(one.event, one.request_id) for one in caplog.records] == [
+        ("model", "r1"),
+        ("run", "r1"),
+    ]
+    assert "theirs" not in everything(caplog)
+
+
+def test_only_a_logger_or_its_name_will_do():
+    with pytest.raises(TypeError, match="give the logger a filter"):
+        Logging(logging.LoggerAdapter(logging.getLogger("enfold")))
+
+
 async def test_a_child_with_its_own_logging_is_logged_once(family, caplog):
     await family(Logging(), of_child=[Logging()]).run("go")
     assert len(caplog.records) == 9

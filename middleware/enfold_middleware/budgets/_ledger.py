@@ -37,27 +37,37 @@ class Ledger:
 
     def __init__(self, run: Run, key: str) -> None:
         self.run, self._key = run, key
-        saved = {} if run.thread_id is None else run.state.get(key, {})
-        resumed = bool(saved) and saved.get("run_id") == run.id
+        self._run_id = None if run.thread_id is None else run.id  # None if nothing is stored
+        saved = run.state.get(key, {}) if self._run_id else {}
+        resumed = bool(saved) and saved.get("run_id") == self._run_id
         self.used: dict[Per, dict[str, float]] = {
             "run": dict(saved["run"]) if resumed else {},
             "thread": dict(saved.get("thread", ())),
         }
         self.notes: dict[str, Any] = dict(saved["notes"]) if resumed else {}
         self.reserved: dict[str, float] = {}  # by requests in flight
+        self._last_copy: object = None
 
     def add(self, amounts: Mapping[str, float]) -> None:
         for used in self.used.values():
             for unit, amount in amounts.items():
                 used[unit] = used.get(unit, 0) + amount
-        if self.run.thread_id is not None:
-            copy = {per: dict(used) for per, used in self.used.items()}
-            # A specialist's limit misses what is used while it is away, and must not undo that.
-            saved = self.run.state.get(self._key, {})
-            for per in copy if saved.get("run_id") == self.run.id else ():
+        if self._run_id is None:
+            return
+        copy: dict[str, Any] = {
+            "run_id": self._run_id,
+            "notes": {**self.notes},
+            "run": {**self.used["run"]},
+            "thread": {**self.used["thread"]},
+        }
+        saved = self.run.state.get(self._key)
+        if saved is None or saved is self._last_copy or saved.get("run_id") != self._run_id:
+            self._last_copy = copy
+        else:  # A specialist's limit misses what is used while it is away, and must not undo that.
+            for per in self.used:
                 for unit, amount in saved[per].items():
                     copy[per][unit] = max(copy[per].get(unit, 0), amount)
-            self.run.keep({self._key: {"run_id": self.run.id, "notes": dict(self.notes), **copy}})
+        self.run.keep({self._key: copy})
 
 
 class Limit(Middleware):

@@ -68,18 +68,17 @@ class ToolCallLimit(Limit):
             refuse_unknown(self.name, [self.tool_name], tools)
 
     def before_model(self, state: State, run: Run) -> Update:
-        latest: _Round | None = self._ledger(run).notes.get(run.id)
-        if latest is None or latest["refusals"] < self._max_refusals:
+        notes = self._ledger(run).notes
+        latest: _Round | None = notes.get(run.id) if notes else None
+        if latest is None:
+            return None
+        if not latest["refusals"]:
+            del notes[run.id]  # The round is over, and the state must not grow with each subagent.
+        if latest["refusals"] < self._max_refusals:
             return None
         if self.exit_behavior == "error" or not can_end_with_notice(run):
             raise self._error(latest["problem"])
         return {"append": [notice(latest["problem"])], "jump_to": "end"}
-
-    def after_agent(self, state: State, run: Run) -> None:
-        ledger = self._ledger(run)
-        # Remove a subagent's notes, or the parent's stored state would grow with each one.
-        if ledger.run.id != run.id:
-            ledger.notes.pop(run.id, None)
 
     async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
         run, call = request.run, request.tool_call
@@ -88,9 +87,10 @@ class ToolCallLimit(Limit):
             return
         # The first call to arrive decides for all calls of its reply, so the outcome does not
         # depend on which task runs first.
-        is_first = run.locals.get((self, "step")) != run.step
-        run.locals[self, "step"] = run.step
-        latest = self._admit(run, [*_open_calls(run), call] if is_first else [call])
+        step = run.step
+        is_first = run.locals.get((self, "step")) != step
+        run.locals[self, "step"] = step
+        latest = self._admit(run, step, [*_open_calls(run), call] if is_first else [call])
         stopping = latest["refusals"] and self.exit_behavior != "continue"
         if latest["admitted"].get(call.id, True) and not stopping:
             yield request
@@ -98,10 +98,10 @@ class ToolCallLimit(Limit):
             text = f"{call.name} was not run, because {latest['problem']}. Do not call it again."
             yield ToolMessage(text, is_error=True)
 
-    def _admit(self, run: Run, calls: list[ToolCall]) -> _Round:
+    def _admit(self, run: Run, step: int, calls: list[ToolCall]) -> _Round:
         ledger = self._ledger(run)
         latest: _Round = ledger.notes.get(run.id, _NO_ROUND)
-        known = latest["admitted"] if latest["step"] == run.step else {}
+        known = latest["admitted"] if latest["step"] == step else {}
         new = {c.id: 0 for c in calls if c.id not in known and self.tool_name in (None, c.name)}
         if not new:
             return latest | {"admitted": known}
@@ -113,7 +113,7 @@ class ToolCallLimit(Limit):
         admitted = known | {id: n < room for n, id in enumerate(new)}
         refusals = latest["refusals"] + (len(new) > room and all(known.values()))
         problem = self._problems[per]
-        latest = {"step": run.step, "admitted": admitted, "problem": problem, "refusals": refusals}
+        latest = {"step": step, "admitted": admitted, "problem": problem, "refusals": refusals}
         ledger.notes[run.id] = latest
         ledger.add({"calls": min(room, len(new))})
         return latest

@@ -33,8 +33,6 @@ from ._base import MAX_TEXT, Observer, as_text, checked_rate, is_sampled, status
 Fields = dict[str, Any]
 Request = AgentRequest | ModelRequest | ToolRequest
 
-_EVENTS = {AgentRequest: "run", ModelRequest: "model", ToolRequest: "tool"}
-
 
 class Logging(Observer):
     """Log each run, model request and tool call as it ends, with those of child runs.
@@ -54,6 +52,11 @@ class Logging(Observer):
     ) -> None:
         if not isinstance(level, int):
             raise TypeError(f"level is a number such as logging.DEBUG, not {level!r}.")
+        if not isinstance(logger, logging.Logger | str):
+            raise TypeError(
+                f"logger is a Logger or its name, not {type(logger).__name__}. To add fields to "
+                "the records, give the logger a filter."
+            )
         self._logger = logging.getLogger(logger) if isinstance(logger, str) else logger
         self._level = level
         self._content = content
@@ -91,27 +94,30 @@ class Logging(Observer):
 
     def _log(self, request: Request, outcome: object, status: str, start: float) -> None:
         """`outcome` is the response or the exception. Nothing is built for an unwanted record."""
-        run, level, event = request.run, self._level, _EVENTS[type(request)]
+        run, logger, level = request.run, self._logger, self._level
         if status == "error":
-            level = max(level, logging.ERROR if event == "run" else logging.WARNING)
-        if not self._logger.isEnabledFor(level) or not is_sampled(run, self._sample_rate):
-            return
-        if self._is_duplicate(run):
+            is_run = isinstance(request, AgentRequest)
+            level = max(level, logging.ERROR if is_run else logging.WARNING)
+        if not logger.isEnabledFor(level) or not is_sampled(run, self._sample_rate):
             return
         agent, parent = run.agent, run.parent
-        fields = {
-            "event": event,
-            "status": status,
-            **_facts(request, outcome),
-            "duration": round(perf_counter() - start, 6),
-            "agent": agent and agent.name,
-            "run_id": run.id,
-            "thread_id": run.thread_id,
-            "parent_run_id": parent and parent.id,
-        }
+        if parent is not None and self._is_duplicate(run):
+            return
+        fields = _facts(request, outcome, status)
+        fields["duration"] = round(perf_counter() - start, 6)
+        fields["agent"] = agent and agent.name
+        fields["run_id"] = run.id
+        fields["thread_id"] = run.thread_id
+        fields["parent_run_id"] = parent and parent.id
         if self._content:
             fields |= {key: text[:MAX_TEXT] for key, text in _content(request, outcome).items()}
-        self._logger.log(level, "%s", _Line(fields), extra=fields)
+        # `logger.log` would search the stack for its caller, and refuse a field that the
+        # application's record factory sets too, which would fail the run.
+        record = logger.makeRecord(
+            logger.name, level, __file__, 0, "%s", (_Line(fields),), None, "Logging"
+        )
+        vars(record).update(fields)
+        logger.handle(record)
 
 
 class _Line:
@@ -125,17 +131,19 @@ class _Line:
         return " ".join([f"{k}={v!r}" for k, v in self._fields.items() if v is not None])
 
 
-def _facts(request: Request, outcome: object) -> Fields:
+def _facts(request: Request, outcome: object, status: str) -> Fields:
     fields: Fields
     if isinstance(request, ModelRequest):
-        fields = {"model": request.model.id, "purpose": request.purpose}
+        model, purpose = request.model.id, request.purpose
+        fields = {"event": "model", "status": status, "model": model, "purpose": purpose}
     elif isinstance(request, ToolRequest):
-        call = request.tool_call
-        fields = {"tool": call.name[:MAX_TEXT], "tool_call_id": call.id[:MAX_TEXT]}
+        name, id = request.tool_call.name[:MAX_TEXT], request.tool_call.id[:MAX_TEXT]
+        fields = {"event": "tool", "status": status, "tool": name, "tool_call_id": id}
     else:
-        fields = {"steps": request.run.step, **_tokens(request.run.usage)}
+        fields = {"event": "run", "status": status, "steps": request.run.step}
+        _add_tokens(fields, request.run.usage)
     if isinstance(outcome, AssistantMessage):
-        fields |= _tokens(outcome.usage)
+        _add_tokens(fields, outcome.usage)
         fields["finish_reason"] = outcome.finish_reason
         fields["cache_hit"] = outcome.cached or None
     elif isinstance(outcome, Exception):
@@ -162,9 +170,11 @@ def _content(request: Request, outcome: object) -> Fields:
     return fields
 
 
-def _tokens(usage: Usage) -> Fields:
-    counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
-    for name in ("cache_read_tokens", "cache_write_tokens", "reasoning_tokens"):
-        if count := getattr(usage, name):
-            counts[name] = count
-    return counts
+def _add_tokens(fields: Fields, usage: Usage) -> None:
+    fields["input_tokens"], fields["output_tokens"] = usage.input_tokens, usage.output_tokens
+    if usage.cache_read_tokens:
+        fields["cache_read_tokens"] = usage.cache_read_tokens
+    if usage.cache_write_tokens:
+        fields["cache_write_tokens"] = usage.cache_write_tokens
+    if usage.reasoning_tokens:
+        fields["reasoning_tokens"] = usage.reasoning_tokens

@@ -115,7 +115,9 @@ class AgentHooks:
                 result = result.replace(state=conversation.state)
             if result.messages is last.messages:
                 result = result.replace(messages=[*conversation.messages])
-        return result.replace(usage=turn.usage) if result.usage is last.usage else result
+        if result.usage is last.usage and turn.usage is not last.usage:
+            result = result.replace(usage=turn.usage)
+        return result
 
 
 async def past_guards(run: RunView, stored: Result) -> Result:

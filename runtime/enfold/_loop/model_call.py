@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Sequence
-from typing import cast
 
 from .._api.driver import Call, compose
 from .._api.middleware import Hook
@@ -32,7 +31,8 @@ def around_attempts(hooks: Sequence[Hook]) -> Call:
 
     def attempt(request: ModelRequest) -> Awaitable[AssistantMessage]:
         if request.purpose == "reply":  # a hook may answer in the model's place, as a cache does
-            cast(RunView, request.run).turn.calls.note_offer(request)
+            assert isinstance(request.run, RunView)
+            request.run.turn.calls.note_offer(request)
         return call(request)
 
     return attempt

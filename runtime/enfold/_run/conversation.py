@@ -140,7 +140,11 @@ class Conversation:
         values = self.reduced(self.values, changes)
         data = self.dumped(values)
         self.kept = {**self.kept, **values}
-        self._set(values, data)
+        self.values, self._state = {**self.values, **values}, None
+        if self._journal is not None:
+            self._journal.keep(data)
+            if self._unsaved:
+                self._unsaved = {key: old for key, old in self._unsaved.items() if key not in data}
 
     def _set(self, values: Mapping[str, Any], data: dict[str, bytes]) -> None:
         if not values:
