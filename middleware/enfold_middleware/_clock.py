@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import time
+from weakref import WeakKeyDictionary
 
-import anyio
-from anyio.lowlevel import RunVar
+from anyio.lowlevel import current_token
 
 from enfold import ModelRequest, ToolRequest
 
@@ -14,14 +14,16 @@ Request = ModelRequest | ToolRequest
 LONGEST_ADVICE = 300.0
 """Seconds. A provider that asks for a longer wait is, for now, down."""
 
-_OFFSET: RunVar[float] = RunVar("enfold.clock")
+_OFFSETS: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # by the loop
 
 
 def now() -> float:
     """The loop's time, virtual or real, from an origin that is the same on every loop."""
-    if (offset := _OFFSET.get(None)) is None:
-        _OFFSET.set(offset := time.monotonic() - anyio.current_time())
-    return anyio.current_time() + offset
+    loop = current_token()
+    on_loop = loop.backend_class.current_time()
+    if (offset := _OFFSETS.get(loop.native_token)) is None:
+        offset = _OFFSETS[loop.native_token] = time.monotonic() - on_loop
+    return on_loop + offset
 
 
 def advised_delay(error: Exception) -> float:

@@ -23,7 +23,7 @@ def check_numbers(*, zero: bool = False, none: bool = True, **options: float | N
 def output_limit(request: ModelRequest) -> int:
     """The most that the reply may take, or zero if the request does not say."""
     for settings in (request.settings, getattr(request.model.unwrapped, "settings", {})):
-        for name in _OUTPUT_LIMITS:
+        for name in _OUTPUT_LIMITS if settings else ():
             if isinstance(limit := settings.get(name), int):
                 return limit
     return 0

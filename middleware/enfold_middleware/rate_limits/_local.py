@@ -25,9 +25,11 @@ class Bucket:
         self._refunded: anyio.Event | None = None
 
     def add(self, amount: float, time: float) -> None:
-        elapsed = max(0.0, time - self._updated)
-        self._updated += elapsed
-        self._level = min(self.size, min(self.size, self._level + elapsed * self._rate) + amount)
+        level = self._level
+        if time > self._updated:
+            level = min(self.size, level + (time - self._updated) * self._rate)
+            self._updated = time
+        self._level = level + amount if amount < 0 else min(self.size, level + amount)
         if amount > 0 and self._refunded is not None:
             self._refunded.set()
 
@@ -71,9 +73,10 @@ class LocalMeter:
         """Whether `take` is sure not to wait."""
         if self._given is not None or (self.tokens and not self.tokens.has(permit.tokens)):
             return False
-        if (limiter := self._own_limiter()) is not None:
-            return limiter.has_capacity()
-        return not self._requests or self._requests.has(1)
+        if not self._requests or self._requests.has(2):  # enough, however aiolimiter rounds
+            return True
+        limiter = self._own_limiter()
+        return self._requests.has(1) if limiter is None else limiter.has_capacity()
 
     def _own_limiter(self) -> AsyncLimiter | None:
         # An AsyncLimiter is tied to one loop. The bucket counts the same requests, so it can take
@@ -83,7 +86,7 @@ class LocalMeter:
         return self._own
 
     async def take(self, permit: Permit) -> None:
-        if self.tokens:
+        if self.tokens and not self.tokens.has(permit.tokens):
             await self.tokens.wait_for(permit.tokens)
         # Take the request last, since aiolimiter cannot give back what it has granted.
         if self._given is not None and _asyncio_loop() is None:

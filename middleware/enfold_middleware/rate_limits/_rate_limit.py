@@ -32,7 +32,7 @@ from ._permit import Holds, Limits, Meter, Permit
 from ._queue import PermitQueue
 from ._redis import Membership, RedisBackend, connect
 from ._shared import SharedMeter
-from ._tokens import OutputEstimate, expected_free_tokens, free_tokens, input_tokens
+from ._tokens import Estimator, expected_free_tokens, free_tokens
 
 if TYPE_CHECKING:
     from aiolimiter import AsyncLimiter
@@ -98,12 +98,12 @@ class RateLimit(ForTools):
         self._queues: dict[Hashable, PermitQueue] = {}
         self._sweep_at = 64
         self._holds = Holds()
-        self._output_estimate = OutputEstimate()
+        self._estimator = Estimator()
         self._member = Membership()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the limits, and none of the counts."""
-        fresh = {"_holds": Holds(), "_output_estimate": OutputEstimate(), "_member": Membership()}
+        fresh = {"_holds": Holds(), "_estimator": Estimator(), "_member": Membership()}
         return vars(self) | fresh | {"_queues": {}}
 
     def divided(self, parts: int) -> Self:
@@ -142,17 +142,18 @@ class RateLimit(ForTools):
         if request.model.batched:  # A provider's batches do not count toward its rate limits.
             yield request
             return
-        model = request.model.unwrapped
-        estimate = input_tokens(request) if self._limits.token_rate else 0
-        tokens = self._reservation(request, estimate) if self._limits.token_rate else 0
+        model, estimate, tokens = request.model.unwrapped, 0, 0.0
+        if self._limits.token_rate:
+            estimate = self._estimator.input(request)
+            tokens = self._reservation(request, estimate - expected_free_tokens(model, request))
         async with Call(self, request, endpoint(model), tokens) as call:
             reply = yield request
             if reply.cached:
                 call.tokens = 0
-            elif used := reply.usage.total_tokens:
+            elif self._limits.token_rate and (used := reply.usage.total_tokens):
                 free = free_tokens(model, reply.usage)
                 call.tokens = max(0, used - free)
-                self._output_estimate.learn(used - max(estimate, free))
+                self._estimator.learn(used - max(estimate, free))
 
     async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
         name = request.tool_call.name
@@ -168,8 +169,8 @@ class RateLimit(ForTools):
             OWNER_LOOPS.reset(outer)
 
     def _reservation(self, request: ModelRequest, estimate: int) -> float:
-        estimate = max(0, estimate - expected_free_tokens(request))
-        most, output = self._limits.largest_request, output_limit(request)
+        estimate, output = max(0, estimate), output_limit(request)
+        most = self._limits.largest_request
         if estimate + output > most:
             raise BadRequestError(
                 f"{request.model.id}: This request needs about {estimate + output} tokens, and "
@@ -177,7 +178,7 @@ class RateLimit(ForTools):
                 "max_tokens, or raise tokens_per_minute or token_burst.",
                 model=request.model.id,
             )
-        return min(self._limits.token_burst, estimate + (output or self._output_estimate.tokens))
+        return min(self._limits.token_burst, estimate + (output or self._estimator.output))
 
     async def _admit(self, call: Call) -> None:
         """Wait for a permit, and give it to the call."""
