@@ -22,12 +22,14 @@ from enfold import (
     ToolMessage,
     UserMessage,
     tool,
+    wrap_model_attempt,
     wrap_model_call,
+    wrap_tool_attempt,
     wrap_tool_call,
 )
 from enfold.stores import SQLiteStore
 from enfold.testing import FunctionModel
-from enfold_middleware import PII, BlockedError
+from enfold_middleware import PII, BlockedError, ContentFilter
 from support.agents import call, echo, results, scripted, streamed, texts
 
 pytestmark = pytest.mark.anyio
@@ -335,3 +337,28 @@ async def test_a_structured_answer_gets_the_real_values(kind, native):
     guards = [PII("email", strategy="reversible")]
     agent = Agent(FunctionModel(model, native_output=native), middleware=guards, output_type=kind)
     assert (await agent.run(EMAIL)).output == kind(emails=[EMAIL])
+
+
+async def test_what_an_attempt_hook_makes_up_between_two_guards_passes_both():
+    said = f"{EMAIL} 10.0.0.1"
+
+    @wrap_model_attempt
+    async def replies(request):
+        is_first = request.messages[-1].role == "user"
+        yield AssistantMessage(said, [ToolCall("1", "lookup")] if is_first else [])
+
+    @wrap_tool_attempt
+    async def answers(request):
+        yield ToolMessage(said, request.tool_call.id)
+
+    stack = [PII("email", **EVERYWHERE), replies, answers, PII("ip", **EVERYWHERE)]
+    result = await scripted(tools=[lookup], middleware=stack).run("Hi")
+    assert texts(result.messages[1:]) == [f"{GONE} [REDACTED_IP]"] * 3
+
+
+async def test_a_guard_leaves_alone_what_a_later_one_put_into_the_reply():
+    numbering = ContentFilter("home", strategy="redact", replacement="10.0.0.1")
+    stack = [numbering, PII("ip", **EVERYWHERE)]
+    events, result = await streamed(scripted("home", middleware=stack).stream("Hi"))
+    assert [event.text for event in events if type(event) is TextDelta] == [result.output]
+    assert result.output == "10.0.0.1"

@@ -14,10 +14,11 @@ from enfold import (
     ModelRequest,
     RejectedError,
     Run,
-    SystemMessage,
     ToolFlow,
     ToolRequest,
 )
+
+from ._pacing import give_way
 
 M = TypeVar("M", bound=Message)
 Source = Literal["input", "output", "tool result"]
@@ -56,6 +57,7 @@ class Guard(Middleware, ABC):
     """
 
     guard = True
+    _edits_requests = False  # whether `_to_model` and `_to_tool` have anything to do
 
     def __init__(self, input: bool, output: bool, tool_results: bool) -> None:
         wanted = {"input": input, "output": output, "tool result": tool_results}
@@ -69,6 +71,10 @@ class Guard(Middleware, ABC):
     async def _screen(self, message: M, source: Source, run: Run) -> M:
         """The message as it may go on. One with nothing to remove is returned as it is."""
 
+    def _is_clear(self, message: Message) -> bool:
+        """True if a glance shows that `_screen` has nothing to do."""
+        return False
+
     def uses(self, hook: str) -> bool:
         if hook == "transform_input":
             return "input" in self._sources
@@ -77,45 +83,57 @@ class Guard(Middleware, ABC):
         return "output" in self._sources
 
     async def transform_input(self, messages: list[Message], run: Run) -> list[Message]:
-        return [
-            one if isinstance(one, SystemMessage) else await self._screen(one, "input", run)
-            for one in messages
-        ]
+        screened: list[Message] = []
+        for one in messages:
+            if screened:
+                await give_way()
+            passes = one.role == "system" or self._is_clear(one)
+            screened.append(one if passes else await self._screen(one, "input", run))
+        return screened
 
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
-        reply = yield await self._to_model(request)
-        if request.purpose == "reply" and "output" in self._sources:
-            run = request.run
-            screened = run.locals[Guard, "reply"] = await self._screen(reply, "output", run)
+        reply = yield await self._to_model(request) if self._edits_requests else request
+        if request.purpose == "reply" and "output" in self._sources and not self._is_clear(reply):
+            screened = await self._screen(reply, "output", request.run)
+            self._note(request.run, None, reply, screened)
             if screened is not reply:
                 yield screened
 
     async def wrap_model_call(self, request: ModelRequest) -> ModelFlow:
         reply = yield request
-        if reply is not request.run.locals.get((Guard, "reply")):
+        if not (self._is_clear(reply) or self._has_screened(request.run, None, reply)):
             yield await self._screen(reply, "output", request.run)
 
     async def wrap_tool_attempt(self, request: ToolRequest) -> ToolFlow:
-        run = request.run
         try:
             result = yield request
         except Exception as error:
             # Screen the error too, because a middleware may turn its text into a result.
             if self._source_of(request):
-                await self._screen_error(error, run)
+                await self._screen_error(error, request.run)
             raise
-        if source := self._source_of(request):
-            screened = await self._screen(result, source, run)
-            run.locals[Guard, run.idempotency_key] = screened
+        if not self._is_clear(result) and (source := self._source_of(request)):
+            screened = await self._screen(result, source, request.run)
+            self._note(request.run, request.tool_call.id, result, screened)
             if screened is not result:
                 yield screened
 
     async def wrap_tool_call(self, request: ToolRequest) -> ToolFlow:
-        run = request.run
-        result = yield await self._to_tool(request)
-        source = self._source_of(request)
-        if source and result is not run.locals.get((Guard, run.idempotency_key)):
-            yield await self._screen(result, source, run)
+        result = yield await self._to_tool(request) if self._edits_requests else request
+        if self._is_clear(result) or self._has_screened(request.run, request.tool_call.id, result):
+            return
+        if source := self._source_of(request):
+            yield await self._screen(result, source, request.run)
+
+    def _note(self, run: Run, call_id: str | None, given: Message, screened: Message) -> None:
+        """Keep a call's result, or the reply, with the guards that it passed and what each got."""
+        last, steps = run.locals.get((Guard, call_id), (None, []))
+        run.locals[Guard, call_id] = screened, [*(steps if last is given else []), (self, given)]
+
+    def _has_screened(self, run: Run, call_id: str | None, message: Message) -> bool:
+        """What other guards have put into a message since is not screened again."""
+        last, steps = run.locals.get((Guard, call_id), (None, []))
+        return last is message and any(one is self or self._is_clear(got) for one, got in steps)
 
     async def _to_model(self, request: ModelRequest) -> ModelRequest:
         return request

@@ -16,7 +16,7 @@ _SSN_LABEL = re.compile(r"(?:(?<![a-z])ssn|(?-i:S)sn|ss ?#|social[ _-]?security)
 @cache
 def ssn() -> PatternDetector:
     pattern = rf"(?=\d){_NUMBER_START}\d{{3}}({_GAP}?)\d\d({_GAP}?)\d{{4}}(?!\d)(?![.-]\d)"
-    return PatternDetector(pattern, _ssn_end, context=48)
+    return PatternDetector(pattern, _ssn_end, context=48, needs=r"\d")
 
 
 def _ssn_end(match: re.Match[str]) -> int | None:
@@ -44,7 +44,8 @@ _IBAN_LENGTHS = {code: size for size, codes in _IBAN_COUNTRIES.items() for code 
 
 @cache
 def iban() -> PatternDetector:
-    return _Iban(rf"[A-Za-z]{{2}} ?[0-9]{{2}}(?:{_GAP}?[A-Za-z0-9]){{11,29}}", _iban_end)
+    pattern = rf"[A-Za-z]{{2}} ?[0-9]{{2}}(?:{_GAP}?[A-Za-z0-9]){{11,29}}"
+    return _Iban(pattern, _iban_end, needs="[0-9]")
 
 
 class _Iban(PatternDetector):
@@ -76,7 +77,7 @@ _RESIDENT = re.compile(
 @cache
 def cn_resident_id() -> PatternDetector:
     groups = _GAP.join([r"\d{6}", r"?\d{4}", r"?\d\d", r"?\d\d", r"?\d{3}[\dXxＸｘ]"])
-    return PatternDetector(rf"(?=\d)(?<!\d)(?<!\d\.){groups}(?!\d)", _resident_end)
+    return PatternDetector(rf"(?=\d)(?<!\d)(?<!\d\.){groups}(?!\d)", _resident_end, needs=r"\d")
 
 
 def _resident_end(match: re.Match[str]) -> int | None:

@@ -21,7 +21,6 @@ Kind = Literal["text", "bare", "punctuation", "quote"]
 Token = tuple[str, str, Kind, int]  # as it reads, as it is written, its kind, and its depth
 
 _DEEPEST = 5
-_KEPT_TOKENS = 32  # Forgetting many at once costs no more than forgetting one.
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f"}
 _ESCAPE = re.compile(
     r"""(\\{1,64}+)
@@ -36,6 +35,7 @@ _BARE = re.compile(
 _UNFINISHED_BARE = re.compile(r"[\w.+-]{1,70} {0,8}\Z", re.ASCII)
 _PUNCTUATION = re.compile(r"[ ,:]+")
 _MARK = re.compile(r'[\\"\[{\n]')
+_OPENING = re.compile(r"[\\\[{]")  # the marks that count in prose, outside any JSON
 _PROSE = re.compile(r'[^\\"\[{\n]+')
 
 
@@ -63,15 +63,19 @@ class JsonText:
             parts.append("".join([token[0] for token in self._tokens[first:]]))
         return "".join(parts)
 
-    def read_prose(self, piece: str, since: int) -> bool:
-        """Take a piece if it and all from `since` are plain prose, and forget the rest."""
-        if self._rest or self._brackets[-1] or since < self._prose_from or _MARK.search(piece):
+    def skip_prose(self, piece: str, since: int) -> bool:
+        """Pass over a piece if it and all from `since` are plain prose. See `catch_up`."""
+        marks = _MARK if self._is_blank or len(self._brackets) > 1 else _OPENING
+        if self._rest or self._brackets[-1] or since < self._prose_from or marks.search(piece):
             return False
-        if len(self._tokens) > _KEPT_TOKENS:
-            self.forget(since)
-        if piece:
-            self._add(piece, piece, "text")
+        self._is_blank = self._is_blank and not piece.strip()
         return True
+
+    def catch_up(self, text: str, start: int) -> None:
+        """Before reading on, take what is still needed of the skipped prose: `text` at `start`."""
+        self._length = max(self._length, start)
+        if skipped := text[self._length - start :]:
+            self._add(skipped, skipped, "text")
 
     async def reach(self, place: int) -> None:
         while self._length <= place and self._read < len(self._whole):
@@ -219,6 +223,11 @@ def _replaced(tokens: list[Token], replace: Callable[[str], str]) -> str:
     for _ in range(depth):
         text = json.dumps(text, ensure_ascii=False)[1:-1]
     return text
+
+
+def is_prose(text: str) -> bool:
+    """True if no part of this whole text can be JSON."""
+    return not (_OPENING.search(text) or text.lstrip().startswith('"'))
 
 
 async def unescaped(text: str) -> str:

@@ -28,7 +28,7 @@ def _email() -> PatternDetector:
     path = r"(?=(?P<path>[:/][\w.~/-]{1,100}+)|)"
     in_url = r"[A-Za-z0-9_](?:[A-Za-z0-9_.+-]|%2[Bb]){0,63}+%40"
     pattern = rf"{_OUTSIDE_ESCAPE}(?:{local}[@＠]|{in_url})(?P<host>{domain}){path}"
-    return PatternDetector(pattern, _email_end, context=80, needs="@＠%")
+    return PatternDetector(pattern, _email_end, context=80, needs="[@＠%]")
 
 
 _SSH_LOGIN = re.compile(r"ssh://[\w.-]{1,64}\Z")
@@ -65,7 +65,7 @@ def _credit_card() -> PatternDetector:
     gap = r"[ .\u00a0\u3000\u2010-\u2014－-]"
     grouped = rf"\d{{4,8}}+(?:{gap}{{1,3}}\d{{3,13}}+){{1,4}}(?:{gap}{{1,3}}\d{{1,2}}+)?"
     start = rf"(?=\d)(?:(?<!\d)(?<!\d\.){_OUTSIDE_ESCAPE}|{_AFTER_ESCAPE})"
-    return PatternDetector(rf"{start}(?:\d{{12,19}}+|{grouped})(?!\d)", _card_end)
+    return PatternDetector(rf"{start}(?:\d{{12,19}}+|{grouped})(?!\d)", _card_end, needs=r"\d")
 
 
 def _card_end(match: re.Match[str]) -> int | None:
@@ -93,7 +93,7 @@ def _ip() -> PatternDetector:
     byte = r"(?:25[0-5]|2[0-4][0-9]|[01]?[0-9]?[0-9])"
     v4 = rf"(?<![0-9]\.)(?:{byte}\.){{3}}{byte}(?![0-9])(?!\.[0-9])"
     v6 = rf"(?P<v6>(?:[0-9A-Fa-f]{{0,4}}+:){{2,8}}(?:{v4}|[0-9A-Fa-f]{{0,4}}+))(?![A-Za-z0-9])"
-    return PatternDetector(rf"(?=[0-9A-Fa-f:]){_START}(?:{v6}|{v4})", _ip_end, needs=".:")
+    return PatternDetector(rf"(?=[0-9A-Fa-f:]){_START}(?:{v6}|{v4})", _ip_end, needs="[0-9]")
 
 
 def _ip_end(match: re.Match[str]) -> int | None:
@@ -115,7 +115,7 @@ def _ip_end(match: re.Match[str]) -> int | None:
 def _mac_address() -> PatternDetector:
     pair = "[0-9A-Fa-f]{2}"
     forms = rf"(?:{pair}:){{5}}{pair}|(?:{pair}-){{5}}{pair}|(?:{pair}{pair}\.){{2}}{pair}{pair}"
-    return PatternDetector(rf"(?=[0-9A-Fa-f]){_START}(?:{forms})(?![A-Za-z0-9])", needs=":-.")
+    return PatternDetector(rf"(?=[0-9A-Fa-f]){_START}(?:{forms})(?![A-Za-z0-9])", needs="[:.-]")
 
 
 @cache
@@ -124,7 +124,7 @@ def _url() -> PatternDetector:
     marked = r"(?:(?:https?|ftps?|wss?)://[\w\[]|www\.[a-z0-9])"
     bare = r"(?<![@./-])(?:[a-z0-9-]{1,63}+\.){1,4}(?:com|org|net|edu|gov|io|dev|cn|uk|de|jp)/"
     pattern = re.compile(rf"(?:{marked}|{_START}{bare}){rest}", re.IGNORECASE | re.ASCII)
-    return PatternDetector(pattern, _url_end, needs="./", head=300)
+    return PatternDetector(pattern, _url_end, needs="[./]", head=300)
 
 
 def _url_end(match: re.Match[str]) -> int:

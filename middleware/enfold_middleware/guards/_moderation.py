@@ -19,7 +19,6 @@ from .._options import check_numbers, one_of
 from ._guard import BlockedError, Guard, M, Source
 from ._json_text import unescaped
 from ._openai import Endpoint
-from ._pacing import give_way
 from ._pii import without_pii
 
 logger = logging.getLogger("enfold.guards")
@@ -95,7 +94,6 @@ class Moderation(Guard):
         return {"append": [_as_answer(notice)], "jump_to": "end"}
 
     async def _screen(self, message: M, source: Source, run: Run) -> M:
-        await give_way()
         text = await _text_of(await without_pii(message, source, run))
         if not text or not (categories := _categories(await self._verdict(text, source, run))):
             return message

@@ -35,8 +35,8 @@ class PatternDetector(Detector):
     its greatest width. Both are read from the pattern, and say how much of a stream must wait.
 
     `accept` returns where the value in a match ends, or None if there is none. It may look at
-    `context` characters before the match, and at one after. Every value contains one of the
-    characters in `needs`. A pattern with an open end gives `head`, the number of characters that
+    `context` characters before the match, and at one after. Every value contains a character
+    of the class `needs`. A pattern with an open end gives `head`, the number of characters that
     decide whether it matches.
     """
 
@@ -51,8 +51,7 @@ class PatternDetector(Detector):
     ) -> None:
         self._pattern = re.compile(pattern)
         self._accept = accept
-        self._needs = needs
-        self._hint = re.compile(f"[{re.escape(needs)}]") if needs else self._pattern
+        self.hint = re.compile(needs) if needs else None
         tree = _parser.parse(self._pattern.pattern, self._pattern.flags)
         self._usable: set[str] = set()
         self._reach: int = tree.getwidth()[1] + 2  # `$` looks at a newline, and past it
@@ -72,7 +71,7 @@ class PatternDetector(Detector):
             else:
                 horizon = self._usable_until(text, limit) + 1
                 limit = min(stop, horizon)
-            if not self._needs or any(text.find(one, start, horizon) >= 0 for one in self._needs):
+            if self.hint is None or self.hint.search(text, start, horizon):
                 while match := self._first(text, start, limit, horizon):
                     end = self._accept(match)
                     yield match.start(), end or match.start()
@@ -90,8 +89,11 @@ class PatternDetector(Detector):
                 return match
         return None
 
-    def is_clear(self, text: str, start: int) -> bool:
-        return not (self._hint.search(text, start) and self._pattern.search(text, start))
+    def clear_until(self, text: str, start: int) -> int:
+        if self.hint is not None and not self.hint.search(text, start):
+            return len(text)
+        match = self._pattern.search(text, start)
+        return match.start() if match else len(text)
 
     def settled(self, text: str) -> int:
         return len(text) - self._usable_until(text[: -self._reach - 1 : -1])

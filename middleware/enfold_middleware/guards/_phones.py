@@ -43,7 +43,7 @@ _KINDS = ("fixed_line", "mobile", "toll_free", "shared_cost", "personal_number",
 
 
 def phone_detector(regions: Sequence[str]) -> PatternDetector:
-    return _Phones(_CANDIDATE, _Judge(regions), context=_LIST_WIDTH + _LABEL_WIDTH + 1)
+    return _Phones(_CANDIDATE, _Judge(regions), context=_LIST_WIDTH + _LABEL_WIDTH + 1, needs=r"\d")
 
 
 class _Phones(PatternDetector):

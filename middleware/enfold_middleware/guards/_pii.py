@@ -74,6 +74,8 @@ class PII(TextGuard):
         self.strategy = strategy
         self._label = re.sub(r"\W", "_", pii_type.upper())
         self._detectors = [_detector(pii_type, detector, regions)]
+        # "reversible" also looks for the values that tools were given, which have no hint.
+        self._hint = None if strategy == "reversible" else self._detectors[0].hint
         key = key.encode() if isinstance(key, str) else key
         self._key = key or secrets.token_bytes(32)
         self._reverser: Reverser | None = None
@@ -81,6 +83,7 @@ class PII(TextGuard):
             self.volatile_text = [f"<{re.escape(pii_type)}_hash:[0-9a-f]{{16}}>"]
         if strategy == "reversible":
             self._reverser = Reverser(self.name, self._label, key, vault)
+            self._edits_requests = True
             self.state_schema = PlaceholderState
             self.volatile_text = [self._reverser.pattern]
             detectors = self._detectors if apply_to_tool_results else ()
@@ -138,14 +141,13 @@ class PII(TextGuard):
 
     async def _to_model(self, request: ModelRequest) -> ModelRequest:
         """A model that is asked about a tool call must not get the values that the tool gets."""
-        if self._reverser is None or request.run.tool_call is None:
+        if request.run.tool_call is None:
             return request
         return request.replace(messages=await self._hidden(request.messages, request.run))
 
     async def _to_tool(self, request: ToolRequest) -> ToolRequest:
         """The middleware further in, and the tool, get the real values."""
-        if self._reverser is None:
-            return request
+        assert self._reverser is not None
         restorer = await self._reverser.restorer(request.run, for_tool=True)
         return request.replace(tool_call=await rewrite_call(request.tool_call, restorer))
 
@@ -169,7 +171,7 @@ async def without_pii(message: M, source: Source, run: Run) -> M:
     owners = {id(hook.owner): hook.owner for hooks in run.hooks.values() for hook in hooks}
     for one in owners.values():
         if isinstance(one, PII) and source in one._sources:
-            message = await one._redacted(message)
+            message = await rewrite_message(message, one._replacer)
     return message
 
 

@@ -41,7 +41,7 @@ class Reverser:
         self._vault = vault
         self._sealer = Sealer(key or os.environ.get("ENFOLD_SECRET_KEY", "").encode() or None)
         self.pattern = rf"\[{label}_[0-9a-f]{{6}}\]"  # of a placeholder
-        self._detectors = [PatternDetector(self.pattern, needs="[")]
+        self._detectors = [PatternDetector(self.pattern, needs=r"\[")]
 
     def check_store(self, agent: AgentSettings) -> None:
         if agent.store.durable and self._vault is None and not self._sealer.has_key:

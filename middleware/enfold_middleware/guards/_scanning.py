@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from enfold import Delta, ReasoningDelta, TextDelta
-
-from ._json_text import JsonText, unescaped
+from ._json_text import JsonText, is_prose, unescaped
 from ._pacing import SLICE, give_way
 
 Span = tuple[int, int]
@@ -23,6 +22,9 @@ class Detector(ABC):
     reads_labels = False
     """Whether the key that a value has in a dict is shown to it, as if that were JSON."""
 
+    hint: re.Pattern[str] | None = None
+    """Matches one character, and at least one in every value."""
+
     @abstractmethod
     def spans(self, text: str, start: int, stop: int) -> Iterator[Span]:
         """The values that begin in `text[start:stop]`, in order and without overlap.
@@ -34,9 +36,9 @@ class Detector(ABC):
         """`spans`, for a detector that must await them."""
         return self.spans(text, start, stop)
 
-    def is_clear(self, text: str, start: int) -> bool:
-        """True if one quick look at this short text shows that no value begins from `start` on."""
-        return False
+    def clear_until(self, text: str, start: int) -> int:
+        """From one quick look at a short text: no value begins between `start` and this index."""
+        return start
 
     def settled(self, text: str) -> int:
         """An index such that no further text can change what begins before it."""
@@ -47,7 +49,7 @@ class Detector(ABC):
         return True
 
 
-class _Stage:
+class Stage:
     """One detector at work on one text, which it sees without the escapes of JSON."""
 
     def __init__(self, detector: Detector, replace: Replace) -> None:
@@ -67,24 +69,26 @@ class _Stage:
         await self._copy(end, parts)
         return "".join(parts)
 
-    def skim(self, piece: str) -> str | None:
+    def skim(self, piece: str, last: bool) -> str | None:
         """`feed` for the usual piece: short prose, with no value in sight. None for any other."""
-        detector, offset, done = self._detector, self._offset, self._done
-        if len(self._held) > 1 or len(self._held[0]) + len(piece) > SLICE:
+        detector, held, start = self._detector, self._held, self._done - self._offset
+        if len(held) > 1 or len(text := held[0] + piece) > SLICE:
             return None
-        text = self._held[0] + piece
-        if not (detector.is_clear(text, done - offset) and self._json.read_prose(piece, done)):
+        stop = len(text) if last else detector.settled(text)
+        if detector.clear_until(text, start) < stop or not self._json.skip_prose(piece, self._done):
             return None
-        stop = offset + detector.settled(text)
-        if stop <= done:
-            self._held[0] = text
+        held[0] = text
+        if stop <= start:
             return ""
-        self._done, self._offset = stop, max(offset, stop - detector.context)
-        self._held[0] = text[self._offset - offset :]
-        return text[done - offset : stop - offset]
+        self._done += stop - start
+        if (spare := stop - detector.context) > 0:
+            held[0] = text[spare:]
+            self._offset += spare
+        return text[start:stop]
 
     async def feed(self, piece: str, last: bool) -> str:
         detector, offset = self._detector, self._offset
+        self._json.catch_up(self._held[0], offset)
         piece = await self._json.read(piece, last)
         self._held.append(piece)
         if not last and detector.waits(piece):
@@ -136,28 +140,25 @@ class Rewriter:
         """`key` is what the text is called in the dict that holds it."""
         for detector in self._detectors if text else ():
             label = f'"{key[-40:]}": ' if key and detector.reads_labels else ""
-            if len(text) > SLICE or "\\" in text or not detector.is_clear(label + text, len(label)):
-                text = await _Stage(detector, self._replace).whole(text, label)
+            if len(text) <= SLICE and "\\" not in text:
+                start = detector.clear_until(seen := label + text, len(label))
+                if start == len(seen):
+                    continue
+                if is_prose(text):
+                    text = self._in_prose(detector, seen, start)[len(label) :]
+                    continue
+            text = await Stage(detector, self._replace).whole(text, label)
         return text
 
-    async def stream(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Delta, None]:
-        """Text and reasoning are two texts, even where their deltas alternate."""
-        stages = {ReasoningDelta: self._stages(), TextDelta: self._stages()}
-        async for delta in deltas:
-            text = delta.text
-            for stage in stages[type(delta)]:
-                skimmed = stage.skim(text)
-                text = await stage.feed(text, False) if skimmed is None else skimmed
-                if not text:
-                    break
-            if text:
-                yield type(delta)(text)
-        for kind in (ReasoningDelta, TextDelta):
-            text = ""
-            for stage in stages[kind]:
-                text = await stage.feed(text, True)
-            if text:
-                yield kind(text)
+    def _in_prose(self, detector: Detector, text: str, first: int) -> str:
+        """With no JSON around it, a replacement is written as it is."""
+        written, done = "", 0
+        for start, end in detector.spans(text, first, len(text)):
+            if start < end:
+                written += text[done:start] + self._replace(text[start:end])
+                done = end
+        return written + text[done:]
 
-    def _stages(self) -> list[_Stage]:
-        return [_Stage(detector, self._replace) for detector in self._detectors]
+    def stages(self) -> list[Stage]:
+        """For one text that arrives in pieces. What one stage lets go is fed to the next."""
+        return [Stage(detector, self._replace) for detector in self._detectors]

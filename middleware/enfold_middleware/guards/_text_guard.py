@@ -2,53 +2,83 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing
+from functools import cached_property
 from typing import Any, cast
 
-from enfold import AssistantMessage, Delta, File, Message, Run, ToolCall
+from enfold import AssistantMessage, Delta, File, Message, ReasoningDelta, Run, TextDelta, ToolCall
 
 from ._guard import Guard, M, Source
-from ._pacing import give_way
-from ._scanning import Detector, Rewriter
+from ._pacing import SLICE, give_way
+from ._scanning import Detector, Rewriter, Stage
 
 
 class TextGuard(Guard):
     _detectors: Sequence[Detector]
     _category: str
+    _hint: re.Pattern[str] | None = None  # as a `Detector` has, for all that the guard looks for
     strategy: str
 
     @abstractmethod
     def _replace(self, value: str) -> str:
         """What stands in for a value."""
 
-    def _rewriter(self, source: Source) -> Rewriter:
+    @cached_property
+    def _replacer(self) -> Rewriter:
+        """It takes the values out, even where the strategy is to block."""
+        return Rewriter(self._detectors, self._replace)
+
+    def _rewriter(self, source: Source, role: str) -> Rewriter:
+        # A client may send an earlier reply back. To block that would block every later turn.
+        if self.strategy != "block" or (source == "input" and role != "user"):
+            return self._replacer
+
         def block(value: str) -> str:
             raise self._blocked(source, self._category)
 
-        return Rewriter(self._detectors, block if self.strategy == "block" else self._replace)
+        return Rewriter(self._detectors, block)
 
-    async def _redacted(self, message: M) -> M:
-        """The message without its values, even where the strategy is to block."""
-        return await rewrite_message(message, Rewriter(self._detectors, self._replace))
+    def _is_clear(self, message: Message) -> bool:
+        text = message.content
+        if self._hint is None or message.metadata or not isinstance(text, str):
+            return False
+        if isinstance(message, AssistantMessage):
+            text += message.reasoning
+            for call in message.tool_calls:
+                text += f"{call.args}{call.broken_args or ''}"
+        return len(text) <= SLICE and "\\" not in text and not self._hint.search(text)
 
     async def _screen(self, message: M, source: Source, run: Run) -> M:
-        if source == "input" and message.role != "user":
-            # A client has sent an earlier reply back. To block that would block every later turn.
-            return await self._redacted(message)
-        return await rewrite_message(message, self._rewriter(source))
+        return await rewrite_message(message, self._rewriter(source, message.role))
 
     async def transform_stream(
         self, deltas: AsyncIterator[Delta], run: Run
     ) -> AsyncIterator[Delta]:
+        """Text and reasoning are two texts, even where their deltas alternate."""
         rewriter = await self._stream_rewriter(run)
-        async with aclosing(rewriter.stream(deltas)) as rewritten:
-            async for delta in rewritten:
-                yield delta
+        stages: dict[type[Delta], list[Stage]] = defaultdict(rewriter.stages)
+        async for delta in deltas:
+            kind, text = type(delta), delta.text
+            for stage in stages[kind]:
+                skimmed = stage.skim(text, False)
+                text = await stage.feed(text, False) if skimmed is None else skimmed
+                if not text:
+                    break
+            else:
+                yield kind(text)
+        for kind in (ReasoningDelta, TextDelta):
+            text = ""
+            for stage in stages.get(kind, ()):
+                skimmed = stage.skim(text, True)
+                text = await stage.feed(text, True) if skimmed is None else skimmed
+            if text:
+                yield kind(text)
 
     async def _stream_rewriter(self, run: Run) -> Rewriter:
-        return self._rewriter("output")
+        return self._rewriter("output", "assistant")
 
 
 async def rewrite_message(message: M, rewriter: Rewriter) -> M:

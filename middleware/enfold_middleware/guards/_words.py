@@ -44,6 +44,9 @@ class WordDetector(Detector):
                     done = end
             yield done, done
 
+    def clear_until(self, text: str, start: int) -> int:
+        return next((at for at, end in self.spans(text, start, len(text)) if at < end), len(text))
+
     def waits(self, piece: str) -> bool:
         return False
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import msgspec
@@ -192,7 +192,7 @@ async def _transformed(run: RunView, produce: Callable[[Emit], Awaitable[T]], sh
     hooks = run.turn.plan.transform_stream
     if not hooks:
         return await produce(show)
-    channel = Channel[Any]()
+    channel: Channel[Any] = Channel()
     results: list[T] = []
 
     async def producer() -> None:
@@ -205,9 +205,11 @@ async def _transformed(run: RunView, produce: Callable[[Emit], Awaitable[T]], sh
 
     async with task_group() as group, AsyncExitStack() as stack:
         group.start_soon(producer)
-        deltas: Any = await stack.enter_async_context(aclosing(source()))
+        deltas: Any = source()
+        stack.push_async_callback(deltas.aclose)
         for hook in hooks:
-            deltas = await stack.enter_async_context(aclosing(hook.function(deltas, run)))
+            deltas = hook.function(deltas, run)
+            stack.push_async_callback(deltas.aclose)
         async for delta in deltas:
             if not isinstance(delta, Delta):
                 raise MiddlewareError(
