@@ -17,6 +17,7 @@ from fastapi import FastAPI
 
 from enfold import Agent, AuthError, middleware_scope
 from enfold.batch import BatchError, BatchInput, IncompleteError, WorkerLostError
+from enfold.models import OpenAIChat
 from enfold.serve import add_routes
 from enfold.stores import open_store
 from enfold.testing import FunctionModel, SimulatedProvider
@@ -24,7 +25,9 @@ from enfold_middleware import RateLimit
 from support import batch_agents
 from support.agents import on_asyncio
 from support.batch_agents import Quota, agent
+from support.http_server import Answer, Server
 from support.postgres import running_postgres
+from support.wire import reply
 
 distributed = pytest.importorskip("distributed")
 dask = pytest.importorskip("dask")
@@ -108,6 +111,27 @@ async def test_a_used_rate_limit_travels_and_is_divided(collect):
         items = await collect(["a"] * 16, limited)
         assert [item.result.output for item in items] == ["a"] * 16
         assert provider.stats().peak_in_flight <= 2
+
+
+@on_asyncio
+async def test_workers_get_only_a_key_that_was_given_in_code(collect, client, monkeypatch):
+    monkeypatch.setenv("GROQ_API_KEY", "the-senders")
+    with Server() as server:
+        server.answer(lambda seen: Answer(reply("openai-chat", seen.headers["authorization"])))
+
+        async def sent(**options):
+            model = OpenAIChat("m", provider="groq", base_url=server.url, **options)
+            return (await collect(["a"], Agent(model)))[0].result.output
+
+        with pytest.raises(BatchError, match="Set GROQ_API_KEY there, or pass api_key="):
+            await sent()
+        assert not server.requests
+        assert await sent(api_key="given") == "Bearer given"
+        client.run(lambda: os.environ.update(GROQ_API_KEY="own"))
+        try:
+            assert await sent() == "Bearer own"
+        finally:
+            client.run(lambda: os.environ.pop("GROQ_API_KEY"))
 
 
 @on_asyncio

@@ -1,3 +1,4 @@
+import pickle
 import threading
 
 import anyio
@@ -225,6 +226,19 @@ def test_a_missing_key_is_reported_at_once(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with pytest.raises(AuthError, match="OPENAI_API_KEY"):
         Moderation()
+
+
+async def test_a_key_from_the_environment_is_not_pickled(monkeypatch):
+    with Server() as server:
+        server.answer(lambda seen: Answer({"results": [{"flagged": False}]}))
+        monkeypatch.setattr("enfold_middleware.guards._openai._OPENAI", server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "the-senders")
+        pickled = pickle.dumps([Moderation(), Moderation(api_key="given")])
+        assert b"the-senders" not in pickled
+        monkeypatch.setenv("OPENAI_API_KEY", "own")
+        for guard, key in zip(pickle.loads(pickled), ["own", "given"], strict=True):
+            await scripted("ok", middleware=[guard]).run("hi")
+            assert server.requests[-1].headers["authorization"] == f"Bearer {key}"
 
 
 async def test_only_openai_is_told_the_organization_and_project(monkeypatch):

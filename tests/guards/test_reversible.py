@@ -1,5 +1,6 @@
 """Where the values behind placeholders are kept, and who gets them."""
 
+import pickle
 import runpy
 import shutil
 from pathlib import Path
@@ -56,6 +57,21 @@ async def test_the_store_has_the_values_sealed_and_a_wrong_key_loses_nothing(tmp
     monkeypatch.setenv("ENFOLD_SECRET_KEY", "right")
     assert (await restarted().run("again", thread_id="t")).output == f"{EMAIL} {EMAIL} again"
     assert b"@example" not in stored(tmp_path)
+
+
+async def test_a_key_from_the_environment_is_not_pickled(monkeypatch):
+    async def placeholder(guard):
+        return (await Agent(parrot, middleware=[guard]).run(EMAIL)).messages[0].text
+
+    monkeypatch.setenv("ENFOLD_SECRET_KEY", "the sender's")
+    found, given = pickle.dumps(reversible()), pickle.dumps(reversible(key="given"))
+    assert Sealer(b"the sender's")._sealing not in found
+    monkeypatch.setenv("ENFOLD_SECRET_KEY", "own")
+    for pickled, key in (found, "own"), (given, "given"):
+        assert await placeholder(pickle.loads(pickled)) == await placeholder(reversible(key=key))
+    monkeypatch.delenv("ENFOLD_SECRET_KEY")
+    with pytest.raises(MiddlewareError, match="ENFOLD_SECRET_KEY, which this process lacks"):
+        pickle.loads(found)
 
 
 async def test_a_durable_store_needs_a_key_or_a_vault(tmp_path):

@@ -1,5 +1,6 @@
 """Names, addresses and keys."""
 
+import copy
 import pickle
 import subprocess
 import sys
@@ -164,6 +165,24 @@ async def test_a_used_model_pickles(api, server):
     await model.ask("Hi")
     await pickle.loads(pickle.dumps(model)).ask("Hi")
     assert server.requests[0] == server.requests[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "variable"),
+    [
+        ("openai:m", "OPENAI_API_KEY"),
+        ("anthropic:m", "ANTHROPIC_AUTH_TOKEN"),
+        ("bedrock:m", "AWS_BEARER_TOKEN_BEDROCK"),
+    ],
+)
+async def test_a_key_from_the_environment_is_not_pickled(monkeypatch, name, variable):
+    monkeypatch.setenv("AWS_REGION", "us-east-1")
+    monkeypatch.setenv(variable, "the-senders")
+    pickled = pickle.dumps(model := resolve_model(name))
+    assert b"the-senders" not in pickled
+    monkeypatch.setenv(variable, "the-receivers")
+    for one, key in (pickle.loads(pickled), "the-receivers"), (copy.deepcopy(model), "the-senders"):
+        assert (await one.headers_for(one.base_url, b""))["authorization"] == f"Bearer {key}"
 
 
 async def test_bedrock_signs_what_it_sends(server, monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 import msgspec
 
@@ -21,6 +22,7 @@ class Endpoint:
     """OpenAI's /moderations, or a server that speaks it."""
 
     def __init__(self, model: str, base_url: str | None, api_key: str | None) -> None:
+        self._given = model, base_url, api_key
         self._headers: dict[str, str] = {}
         if base_url is None:  # OpenAI's key goes to no other server
             found = {name: os.environ.get(one, "").strip() for name, one in _ACCOUNT.items()}
@@ -34,6 +36,9 @@ class Endpoint:
         self._url = f"{base_url.rstrip('/')}/moderations"
         self._model = model
         self._api_key = api_key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Endpoint, self._given  # A key from the environment stays in this process.
 
     async def classify(self, text: str, run: Run) -> list[str]:
         from enfold.models import post_json

@@ -30,6 +30,10 @@ if TYPE_CHECKING:
     from ._sealing import Sealer
 
 
+def _key_from_environment() -> bytes | None:
+    return os.environ.get("ENFOLD_SECRET_KEY", "").encode() or None
+
+
 class Reverser:
     """Serves all runs of one guard. Each run has its `Placeholders` in `run.locals`."""
 
@@ -39,9 +43,26 @@ class Reverser:
         self._name = name
         self._label = label
         self._vault = vault
-        self._sealer = Sealer(key or os.environ.get("ENFOLD_SECRET_KEY", "").encode() or None)
+        self._sealer = Sealer(key or _key_from_environment())
+        self._is_key_from_environment = self._sealer.has_key and not key
         self.pattern = rf"\[{label}_[0-9a-f]{{6}}\]"  # of a placeholder
         self._detectors = [PatternDetector(self.pattern, needs=r"\[")]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A key from the environment stays in this process."""
+        return vars(self) | {"_sealer": None} if self._is_key_from_environment else vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from ._sealing import Sealer
+
+        vars(self).update(state)
+        if self._is_key_from_environment:
+            if (key := _key_from_environment()) is None:
+                raise MiddlewareError(
+                    f"{self._name} was made with ENFOLD_SECRET_KEY, which this process lacks. Set "
+                    "it to the same value here, or pass key= to send it along."
+                )
+            self._sealer = Sealer(key)
 
     def check_store(self, agent: AgentSettings) -> None:
         if agent.store.durable and self._vault is None and not self._sealer.has_key:

@@ -17,6 +17,9 @@ from typing import Any, get_type_hints
 import cloudpickle  # type: ignore[import-untyped,unused-ignore]
 import msgspec
 
+from ..errors import AuthError
+from ..models._common.keys import EnvironmentKey, Key, key_from_environment
+from ..models._profiles import Traits
 from ._items import BatchError
 
 _STRUCT_OPTIONS = (
@@ -87,6 +90,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._numbers:
             return _numbered_class, (self._numbers[id(value)],)
+        if isinstance(value, EnvironmentKey):
+            return _own_key, (value.traits,)
         reduced = super().reducer_override(value)
         if reduced is NotImplemented or len(reduced) < 6:  # The worker can import it.
             return reduced
@@ -98,6 +103,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type) and isinstance(state, tuple):
             state[0].pop("__msgspec_cache__", None)  # msgspec leaves this on a class it has used.
         return make, args, (set_state, state, _annotations(value)), None, None, _complete
+
+
+def _own_key(traits: Traits) -> Key:
+    """A worker without the key stops the batch at once, rather than failing row after row."""
+    if (key := key_from_environment(traits)) is None:
+        raise AuthError(
+            "A key from the environment is not sent to workers, and this one has none. Set "
+            f"{' or '.join(traits.key_variables)} there, or pass api_key= to send yours."
+        )
+    return key
 
 
 def _annotations(value: Any) -> dict[str, Any]:

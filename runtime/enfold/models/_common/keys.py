@@ -24,10 +24,24 @@ class Key(NamedTuple):
     is_token: bool = False  # whether it is a bearer token, whatever header the API has for keys
 
 
+class EnvironmentKey(Key):
+    """It stays in its process. Whoever unpickles it looks in their own environment."""
+
+    traits: Traits
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return key_from_environment, (self.traits,)
+
+    def __deepcopy__(self, memo: object) -> EnvironmentKey:
+        return self
+
+
 def key_from_environment(traits: Traits) -> Key | None:
     for variable in traits.key_variables:
         if secret := checked_key(os.environ.get(variable)):
-            return Key(secret, variable in traits.token_variables)
+            key = EnvironmentKey(secret, variable in traits.token_variables)
+            key.traits = traits
+            return key
     return None
 
 
