@@ -68,10 +68,12 @@ async def test_the_run_goes_on_with_both_ends_of_each_result(kinds, window):
     assert short == await page(9, 9)
 
 
-@pytest.mark.parametrize("kind", KINDS[1:])
-async def test_a_cut_is_told_and_the_thread_keeps_all(kind):
+@pytest.mark.parametrize("kinds", [[], *([kind] for kind in KINDS[1:]), KINDS[1:]])
+async def test_a_cut_is_told_and_the_thread_keeps_all(kinds, caplog):
     narrow = Narrow(PAGES, "Done.")
-    result = await narrow.run([kind()])
+    result = await narrow.run([kind() for kind in kinds])
+    [warning] = [one.message for one in caplog.records if "shortened" in one.message]
+    assert "results of page" in warning
     assert "characters left out" in results(narrow.accepted[1])[0].text
     assert results(result.messages)[0].text == await page(0, 2500)
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 
 from .._api.requests import ModelRequest
 from ..errors import ContextOverflowError
 from ..messages import Message, ToolMessage
 from ._estimates import estimate_tokens, fitting, split_text
+
+logger = logging.getLogger("enfold.context")
 
 _NOTE = "\n[{} characters left out here. To see them, ask for less.]\n"
 _TRIED = "The request was too long even with its tool results shortened."
@@ -69,10 +72,16 @@ def _ever_shorter(
     sizes = {at: estimate_tokens(split_text(result)[0]) for at, result in results.items()}
     room = sum(sizes.values())
     room = min(room, request.model.context_window or room)
-    for _ in range(_MOST_TRIES):
+    for tries in range(_MOST_TRIES):
         room //= 2
         if (share := fair_share([*sizes.values()], room)) < _FEWEST_TOKENS:
             return
+        if not tries:
+            logger.warning(
+                "The request was too long for %s, so the results of %s are shortened in it.",
+                request.model.id,
+                ", ".join(sorted({one.name for at, one in results.items() if sizes[at] > share})),
+            )
         messages = [*request.messages]
         for at, result in results.items():
             messages[at] = shorten(result, share) if sizes[at] > share else result
