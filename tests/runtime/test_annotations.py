@@ -72,6 +72,18 @@ class Plain(msgspec.Struct):
     n: int
 
 
+class Tree(msgspec.Struct):
+    children: "list[Tree]"
+
+
+class Narrow(msgspec.Struct):
+    children: "Annotated[list[Narrow], Field(max_length=1)]"
+
+
+class Forest(msgspec.Struct):
+    tree: Tree
+
+
 class Options(TypedDict):
     folder: Path
     level: NotRequired[pydantic.PositiveInt]
@@ -177,6 +189,24 @@ CASES = {
     "counter": (collections.Counter[str], {"a": 1}, collections.Counter("a"), {"a": "b"}),
     "default dict": (collections.defaultdict[str, list[int]], {"a": [1]}, LISTS, {"a": 1}),
     "field around a struct": (Annotated[Plain, Field(description="d")], {"n": 1}, Plain(1), {}),
+    "field around a recursive struct": (
+        Annotated[Tree, Field(description="d")],
+        {"children": [{"children": []}]},
+        Tree([Tree([])]),
+        {"children": [{}]},
+    ),
+    "field in a recursive struct": (
+        Narrow,
+        {"children": [{"children": []}]},
+        Narrow([Narrow([])]),
+        {"children": [{"children": [{"children": []}] * 2}]},
+    ),
+    "field far from a recursive struct": (
+        Annotated[list[Forest | None], Field(min_length=1)],
+        [{"tree": {"children": []}}],
+        [Forest(Tree([]))],
+        [],
+    ),
     "field around structs": (Annotated[list[Plain], Field(min_length=1)], [{"n": 1}], None, []),
     "field around a typed dict": (
         Annotated[Options | None, Field(description="d")],
@@ -247,6 +277,12 @@ def test_the_schema_says_what_to_write():
     assert [o.get("description") for o in schema(Point | Circle)["anyOf"]] == [None, Circle.__doc__]
     assert [*schema(Arbitrary)["properties"]] == ["made"]
     assert not jsonschema.Draft202012Validator(schema(dict[int, str])).is_valid({"a": "b"})
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("field")])
+def test_the_schema_around_a_field_refuses_what_the_type_does(name):
+    kind, _, _, bad = CASES[name]
+    assert not jsonschema.Draft202012Validator(taking(kind).parameters).is_valid({"x": bad})
 
 
 def test_pydantic_fields_beside_other_parameters():

@@ -14,6 +14,7 @@ from .annotations import REQUIRED, WHOLE_KEYS
 
 _LIBRARIES = ("pydantic", "pydantic_core", "annotated_types")
 _MOST_PROBLEMS = 5
+_OWN_REF = "$enfold-ref"  # pydantic refuses a `$ref` to a definition that it did not make.
 
 
 def is_pydantic(kind: Any) -> bool:
@@ -32,11 +33,11 @@ def needs_pydantic(part: Any) -> bool:
     return is_marked or any(base.__module__.partition(".")[0] in _LIBRARIES for base in cls.__mro__)
 
 
-def read_by(read: Callable[[Any], Any], schema: dict[str, Any]) -> Any:
-    """An annotation for which pydantic shows `schema`, and calls `read` with the plain data."""
+def read_by(read: Callable[[Any], Any], name: str) -> Any:
+    """An annotation that pydantic shows as the definition `name`, and leaves to `read`."""
     from pydantic import PlainValidator, WithJsonSchema
 
-    return Annotated[Any, PlainValidator(read), WithJsonSchema(schema)]
+    return Annotated[Any, PlainValidator(read), WithJsonSchema({_OWN_REF: f"#/$defs/{name}"})]
 
 
 class PydanticField:
@@ -66,6 +67,7 @@ class PydanticField:
                 schema = self._model.model_json_schema(**options)
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
             raise TypeError(error.message.partition("\n")[0].rstrip(".")) from None
+        schema = _with_refs(schema)
         definitions = schema.get("$defs") or schema.get("definitions", {})
         self.definitions = {name + suffix: part for name, part in definitions.items()}
         self._key: str = next(iter(schema["properties"]), "value")
@@ -87,6 +89,12 @@ class PydanticField:
             found = error.errors()[:_MOST_PROBLEMS]  # type: ignore[attr-defined]
             problems = ((".".join(map(str, one["loc"][1:])), one["msg"]) for one in found)
             raise ValueError("; ".join(": ".join(filter(None, p)) for p in problems)) from None
+
+
+def _with_refs(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {"$ref" if key == _OWN_REF else key: _with_refs(node[key]) for key in node}
+    return [*map(_with_refs, node)] if isinstance(node, list) else node
 
 
 @cache

@@ -92,7 +92,21 @@ class Rewriter:
         try:
             return self._as_field(kind, default)
         except TypeError:  # pydantic takes no Struct, and before Python 3.12 no typing.TypedDict.
-            return self._as_field(_with_own_records(kind), default)
+            return self._as_field(self._with_own_records(kind), default)
+
+    def _with_own_records(self, kind: Any) -> Any:
+        """The annotation, in which pydantic leaves the records that are not its own to enfold."""
+        from .typed_json import TypedJSON  # That module imports this one.
+
+        base, args = get_origin(kind), get_args(kind)
+        if base is Annotated:
+            return Annotated[(self._with_own_records(args[0]), *args[1:])]
+        if base in (Union, UnionType, *_CONTAINERS):
+            return (Union if base is UnionType else base)[tuple(map(self._with_own_records, args))]
+        if needs_pydantic(kind) or record_fields(kind) is None:
+            return kind
+        made = self._new("Record", options=[own := self(kind)])
+        return read_by(TypedJSON(own, self).read, made.__name__)
 
     def _as_field(self, kind: Any, default: Any) -> StandIn:
         field = PydanticField(kind, default, f"-{len(self.stand_ins)}-pydantic")
@@ -194,23 +208,6 @@ class Rewriter:
         if source is None:
             return None
         return self._new(cls.__name__, options=[self(source)], build=build)
-
-
-def _with_own_records(kind: Any) -> Any:
-    """The annotation, in which pydantic leaves the records that are not its own to enfold."""
-    from .typed_json import TypedJSON  # That module imports this one.
-
-    base, args = get_origin(kind), get_args(kind)
-    if base is Annotated:
-        return Annotated[(_with_own_records(args[0]), *args[1:])]
-    if base in (Union, UnionType, *_CONTAINERS):
-        return (Union if base is UnionType else base)[tuple(map(_with_own_records, args))]
-    if needs_pydantic(kind) or (fields := record_fields(kind)) is None:
-        return kind
-    is_recursive = any(kind in parts_of(hint) for hint, _ in fields.values())
-    if is_recursive or "$defs" in (typed := TypedJSON(kind)).schema:
-        return kind
-    return read_by(typed.read, typed.schema)
 
 
 def _is_vague(part: Any) -> bool:
