@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 import sqlite3
 import stat
 import time
@@ -11,10 +12,21 @@ from itertools import count
 import anyio
 import pytest
 
-from enfold import Agent, BadRequestError, Middleware, StoreError, StoreFormatError, task_group
+from enfold import (
+    Agent,
+    BadRequestError,
+    Middleware,
+    StoreError,
+    StoreFormatError,
+    after_model,
+    task_group,
+    tool,
+)
 from enfold.batch import BatchInput
 from enfold.models._batch.api import BatchAPI
-from enfold.testing import SimulatedProvider
+from enfold.stores import SQLiteStore
+from enfold.testing import FunctionModel, SimulatedProvider
+from support.agents import call
 from support.provider_batches import (
     batch_model,
     both_providers,
@@ -28,6 +40,11 @@ from support.provider_batches import (
 )
 
 pytestmark = pytest.mark.anyio
+
+
+class Clock(Middleware):
+    async def wrap_model_call(self, request):
+        yield request.replace(system_prompt=f"It is {time.time()}.")
 
 
 def numbered():
@@ -92,10 +109,6 @@ async def test_a_batch_that_arrives_after_the_restart_is_waited_for(api, tmp_pat
 
 @on_trio
 async def test_tools_and_prompts_that_change_are_not_paid_for_again(tmp_path):
-    class Clock(Middleware):
-        async def wrap_model_call(self, request):
-            yield request.replace(system_prompt=f"It is {time.time()}.")
-
     async with SimulatedProvider(batch_seconds=0.1) as provider:
         model = batch_model("anthropic", provider.url, tmp_path, gather=0.1)
         agent = ticket_agent(model, tmp_path, middleware=[Clock()])
@@ -104,6 +117,56 @@ async def test_tools_and_prompts_that_change_are_not_paid_for_again(tmp_path):
         first = await outputs(agent, rows(4))
         assert await outputs(agent, rows(4)[::-1]) == first[::-1]
         assert provider.stats().batched == 8
+
+
+@on_trio
+async def test_a_subagents_prompt_may_change_too(tmp_path):
+    async with SimulatedProvider(batch_seconds=0.1) as provider:
+        model = batch_model("chat", provider.url, tmp_path, gather=0.1)
+        clerk = Agent(model, name="clerk", middleware=[Clock()]).as_tool()
+        agent = Agent(model, tools=[clerk], store=SQLiteStore(tmp_path / "t.db"))
+        await stop_when(lambda: provider.stats().batches >= 2, agent, rows(2))
+        await outputs(agent, rows(2))
+        assert provider.stats().batched == 6
+
+
+@on_trio
+async def test_an_agent_that_a_tool_runs_is_told_apart_by_its_prompt(tmp_path):
+    """It is not stored, so nothing else says which of a tool's agents a reply is for."""
+
+    @tool(idempotent=True)
+    async def consult():
+        await expert.run("Well?")
+
+    async with SimulatedProvider(batch_seconds=0.1) as provider:
+        model = batch_model("chat", provider.url, tmp_path)
+        script = FunctionModel(lambda request: "ok" if request.run.step > 1 else call("consult"))
+        agent = Agent(script, tools=[consult], store=SQLiteStore(tmp_path / "t.db"))
+        expert = Agent(model, system_prompt="Be kind.")
+        await stop_when(lambda: provider.stats().batches, agent, [BatchInput("hi", thread_id="t")])
+        expert = Agent(model, system_prompt="Be blunt.")
+        await agent.resume("t")
+        assert provider.stats().batched == 2
+
+
+@both_providers
+async def test_the_record_keeps_no_reply_of_a_row_that_its_thread_has_whole(api, tmp_path):
+    broken = True
+
+    @after_model
+    def check(state, run):
+        if broken and state["messages"][0].text == "<row 1>":
+            raise OSError("a bug")
+
+    async with SimulatedProvider() as provider:
+        model, inputs = batch_model(api, provider.url, tmp_path), [f"<{row}>" for row in rows(30)]
+        agent = ticket_agent(model, tmp_path, middleware=[check])
+        await run_all(agent, inputs)
+        assert {*re.findall(rb"<row \d+>", model.record.read_bytes())} == {b"<row 1>"}
+        broken = False
+        assert len(await outputs(agent, inputs)) == 30
+        assert b"<row" not in model.record.read_bytes()
+        assert provider.stats().batched == 60
 
 
 @on_trio

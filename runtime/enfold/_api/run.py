@@ -278,6 +278,10 @@ class Run(Generic[ContextT_co]):  # not an ABC, whose isinstance check is slow
     def _attempt(self, request: ModelRequest) -> Awaitable[AssistantMessage]:
         """Send a request through the run's `wrap_model_attempt` hooks to its model."""
 
+    def _is_stored_in_parent(self) -> bool:
+        """Whether it is a subagent that would go on, under the same id, after a restart."""
+        return False
+
     def _tool_answers(self) -> list[tuple[Interrupt, Any]]:
         """In a resumed tool call, the questions that its function paused on, with their answers."""
         return []

@@ -14,6 +14,7 @@ from .._api.model import dispatch
 from .._api.requests import ModelRequest
 from .._api.run import AgentSettings, Run
 from .._api.tool import Tool
+from .._journal.child import ChildJournal
 from .._support.connections import C
 from .._values.state import State
 from ..errors import MiddlewareError
@@ -182,6 +183,10 @@ class RunView(Run):
 
     def _is_on_this_loop(self) -> bool:
         return self.turn.os_thread == threading.get_ident()
+
+    def _is_stored_in_parent(self) -> bool:
+        journal = self.turn.journal
+        return isinstance(journal, ChildJournal) and journal.is_stored
 
     def _attempt(self, request: ModelRequest) -> Awaitable[AssistantMessage]:
         if not isinstance(request.model, Model):  # such as a LangChain chat model

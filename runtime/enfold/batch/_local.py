@@ -15,7 +15,7 @@ from .._api.scope import SCOPED, middleware_scope
 from .._launch.runner import PreparedRun, Runnable, describe, new_messages
 from .._launch.sessions import Sessions
 from .._run.spec import RunSpec
-from .._support.concurrency import task_group
+from .._support.concurrency import run_to_end, task_group
 from .._values.history import stop_reason
 from ..messages import NO_USAGE
 from ..models._batch import INPUT_KEY
@@ -70,9 +70,13 @@ class LocalExecutor:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        with middleware_scope(self._meter) if self._meter else nullcontext():
-            async with task_group() as self._tasks:
-                yield
+        try:
+            with middleware_scope(self._meter) if self._meter else nullcontext():
+                async with task_group() as self._tasks:
+                    yield
+        finally:
+            if self._job_threads:  # A batch that is stopped must leave no copies behind either.
+                await run_to_end(self._job_threads.erase_replies)
 
     def start(self, index: int, given: BatchInput) -> None:
         self._tasks.start_soon(self._run, index, given, name="enfold batch item")
@@ -101,6 +105,8 @@ class LocalExecutor:
             error.__cause__ = cancelled
         if result is not None:
             error = error_of(result)
+            if self._job_threads and result.status == "done":
+                self._job_threads.note_done(given)
         if self._meter and not math.isnan(total := math.fsum(costs)):
             cost = total
         usage = run.usage if run else NO_USAGE

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Mapping
 from hashlib import sha256
@@ -15,7 +16,11 @@ from .._api.model import WrappedModel
 from .._api.tool import Tool
 from .._launch.runner import Runnable, new_messages
 from .._values.schema import encode_other
+from ..errors import StoreError
+from ..models._batch import row_digest
 from ._items import BatchInput
+
+logger = logging.getLogger("enfold.provider_batches")
 
 
 def batch_model_of(agent: Runnable) -> models.BatchModel | None:
@@ -43,6 +48,7 @@ class JobThreads:
         self._job = ""
         self._reading = anyio.Lock()
         self._seen = Counter[str]()
+        self._done: list[bytes] = []
 
     @classmethod
     def of(cls, agent: Runnable) -> JobThreads | None:
@@ -66,6 +72,19 @@ class JobThreads:
         self._seen[digest] += 1
         key = f"batch-{digest}-{self._seen[digest]}"
         return msgspec.structs.replace(given, thread_id=given.thread_id or key, key=key)
+
+    def note_done(self, given: BatchInput) -> None:
+        assert given.key is not None
+        self._done.append(row_digest(given.thread_id, given.key))
+
+    async def erase_replies(self) -> None:
+        """A row that is done is read from its thread, so the record need keep no second copy."""
+        from ..models._batch.record import Record  # SQLite is slow to import.
+
+        try:
+            await anyio.to_thread.run_sync(Record(self._model.record).forget_rows, self._done)
+        except StoreError as error:
+            logger.warning("The replies of finished rows stay in the record. %s", error)
 
 
 def _digest(value: Any) -> str:

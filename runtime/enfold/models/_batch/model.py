@@ -25,7 +25,7 @@ from .._common.failures import as_profile_says
 from .._common.wire import Decoder
 from .._names import resolve_model
 from .._openai.model import OpenAIChat, OpenAIResponses
-from . import INPUT_KEY
+from . import INPUT_KEY, row_digest
 from .anthropic import AnthropicBatches
 from .api import BatchAPI
 from .calls import OVERHEAD, Call
@@ -133,19 +133,24 @@ class BatchModel(WrappedModel):
             raise ContextOverflowError(
                 f"The request has {len(body):,} bytes, and a batch holds {api.max_bytes:,}."
             )
-        top = run
+        top, keeps_its_id = run, True
         while top.parent is not None:
+            keeps_its_id &= top._is_stored_in_parent()
             top = top.parent
         stored_id, content = top.id if _is_stored(top) else "", body
+        row = top.state.get(INPUT_KEY) or ""
+        # Of equal rows, one that runs after a restart must not get the reply that another has had.
+        owner = stored_id or row
         if request.purpose == "reply":
             if run.tools and not stored_id:
                 raise StoreError(_NEEDS_THREADS)
-            if run is top and stored_id and request.system_prompt:
+            if stored_id and keeps_its_id:
                 # The run and its history identify this call, even if the prompt has the date in it.
-                content = api.model.encode(request.replace(system_prompt=None), False)[1]
-        # Of equal rows, one that runs after a restart must not get the reply that another has had.
-        owner = stored_id or top.state.get(INPUT_KEY) or ""
-        key = sha256(f"{self.id} {owner} ".encode() + content).digest()
+                owner = run.id
+                if request.system_prompt:
+                    content = api.model.encode(request.replace(system_prompt=None), False)[1]
+        key = row_digest(top.thread_id if stored_id else None, row)
+        key += sha256(f"{self.id} {owner} ".encode() + content).digest()
         return Call(key, body, decoder.prefix, run.connection(_Session, _Session).id), decoder
 
     async def _wait(self, call: Call) -> None:

@@ -126,14 +126,32 @@ class Record:
     def forget_given(self) -> None:
         """Drop the replies that a call has had, and the file if nothing else is in it."""
         with self._transaction() as db:
-            db.execute("PRAGMA secure_delete = ON")
             db.execute("DELETE FROM requests WHERE given_to IS NOT NULL")
             is_empty = db.execute("SELECT 1 FROM requests").fetchone() is None
-        if is_empty:
-            with self._explained():
-                self.path.unlink()
-            with suppress(OSError):  # Windows keeps a file that is locked.
-                os.unlink(self._lock.lock_file)
+        if not is_empty:
+            self._scrub()
+            return
+        with self._explained():
+            self.path.unlink()
+        with suppress(OSError):  # Windows keeps a file that is locked.
+            os.unlink(self._lock.lock_file)
+
+    def forget_rows(self, digests: Iterable[bytes]) -> None:
+        """Drop the replies whose keys begin with one of these."""
+        if not self.path.exists():
+            return
+        with self._transaction() as db:
+            dropped = db.executemany(
+                "DELETE FROM requests WHERE key BETWEEN ? AND ? AND reply IS NOT NULL",
+                ((digest, digest + b"\xff" * 32) for digest in digests),
+            ).rowcount
+        if dropped:
+            self._scrub()
+
+    def _scrub(self) -> None:
+        """Write the file anew, since SQLite leaves copies of rows that it has moved."""
+        with self._explained(), closing(sqlite3.connect(self.path, timeout=60)) as db:
+            db.execute("VACUUM")
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -142,6 +160,7 @@ class Record:
             if not self.path.exists():
                 os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
             with closing(sqlite3.connect(self.path, timeout=60, isolation_level=None)) as db:
+                db.execute("PRAGMA secure_delete = ON")
                 db.execute("BEGIN IMMEDIATE")
                 self._check_format(db)
                 yield db
