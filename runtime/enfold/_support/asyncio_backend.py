@@ -6,7 +6,9 @@ import sys
 import types
 from collections.abc import Generator
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+from .trio_backend import TrioWakeup
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Event, Task
@@ -28,6 +30,20 @@ def native_event() -> tuple[Event, AbstractEventLoop] | None:
     """A new event and its loop, at a fraction of the cost of anyio's. None on trio."""
     task = native_task()
     return None if task is None else (sys.modules["asyncio"].Event(), task.get_loop())
+
+
+class Wakeup(Protocol):
+    """What one task awaits once. These are the names of an asyncio future."""
+
+    def done(self) -> bool: ...
+    def set_result(self, result: None, /) -> None: ...
+    def __await__(self) -> Generator[Any, None, None]: ...
+
+
+def new_wakeup() -> Wakeup:
+    """On asyncio it is a bare future. An event around one would double the cost of a wait."""
+    task = native_task()
+    return TrioWakeup() if task is None else task.get_loop().create_future()
 
 
 def cancel_requests() -> int:

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-import anyio
-
-from .asyncio_backend import native_event
-
-if TYPE_CHECKING:
-    import asyncio
+from .asyncio_backend import Wakeup, new_wakeup
 
 
 class Notifier:
     """Wakes whoever waits for a change. Notifying nobody costs next to nothing."""
 
-    __slots__ = ("_event",)
+    __slots__ = ("_waiting",)
 
     def __init__(self) -> None:
-        self._event: anyio.Event | asyncio.Event | None = None
+        self._waiting: dict[Wakeup, None] = {}
 
     def notify(self) -> None:
-        if self._event is not None:
-            self._event.set()
-            self._event = None
+        if self._waiting:
+            for wakeup in self._waiting:
+                if not wakeup.done():  # as that of a cancelled task is
+                    wakeup.set_result(None)
+            self._waiting.clear()
 
     async def wait(self) -> None:
-        if self._event is None:
-            native = native_event()
-            self._event = anyio.Event() if native is None else native[0]
-        await self._event.wait()
+        wakeup = new_wakeup()
+        self._waiting[wakeup] = None
+        try:
+            await wakeup
+        except BaseException:
+            self._waiting.pop(wakeup, None)
+            raise
