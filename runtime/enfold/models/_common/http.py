@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -95,10 +96,10 @@ class Body:
         """The next bytes, or b"" at the end."""
         chunk = None
         if self._deadline is None:  # the transport's own timeout is right for this read
-            self._deadline = anyio.current_time() + self._timeout
+            self._deadline = time.monotonic() + self._timeout
             chunk = await self._response.receive()
-        elif anyio.current_time() < self._deadline:
-            with anyio.CancelScope(deadline=self._deadline):
+        elif (time_left := self._deadline - time.monotonic()) > 0:
+            with anyio.move_on_after(time_left):
                 chunk = await self._response.receive()
         if chunk is None:
             raise TransportError(
