@@ -10,7 +10,7 @@ from fastapi import FastAPI, Header
 
 from enfold import Agent
 from enfold.models import OpenAIChat
-from enfold.serve import EventResponse, Limits, _responses, add_routes
+from enfold.serve import EventResponse, Limits, _outbox, add_routes
 from enfold.testing import FunctionModel
 from support.http_server import HANG, Server, sse
 
@@ -152,13 +152,13 @@ def test_leaving_is_noticed_through_the_apps_http_middleware(serve, eventually, 
 
 
 def test_a_quiet_stream_gets_pings(serve, monkeypatch):
-    monkeypatch.setattr(_responses, "PING_SECONDS", 0.01)
+    monkeypatch.setattr(_outbox, "PING_SECONDS", 0.01)
     with serve(Stuck().agent).stream("POST", "/stream", json={"input": "x"}) as response:
         assert ": ping" in response.iter_lines()
 
 
 def test_a_client_that_reads_nothing_is_dropped(serve, eventually, monkeypatch, both_servers):
-    monkeypatch.setattr(_responses, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(_outbox, "STALL_SECONDS", 0.2)
     sent = []
 
     async def flood(request):

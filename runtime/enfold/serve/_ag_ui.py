@@ -35,8 +35,9 @@ from ._chats import (
 from ._client_tools import ClientResult, Declaration, is_for_client
 from ._errors import Refusal, as_refusal, no_thread
 from ._incoming import FilePart, ImagePart, TextPart
+from ._outbox import Write
 from ._policy import fit
-from ._responses import SSEResponse, Write
+from ._responses import SSEResponse
 from ._routing import Caller, Routes, idempotency_key
 from ._target import Configurable, ThreadId
 from ._turns import Turn, thread_and_turn

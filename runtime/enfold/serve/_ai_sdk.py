@@ -32,8 +32,9 @@ from ._client_tools import ClientResult, Declaration, is_for_client
 from ._errors import Refusal, no_thread
 from ._incoming import FilePart, ImagePart, TextPart
 from ._mail import THREAD_ID
+from ._outbox import Write
 from ._policy import fit
-from ._responses import SSEResponse, Write, json_response
+from ._responses import SSEResponse, json_response
 from ._routing import Caller, Routes, idempotency_key
 from ._target import Configurable, ThreadId
 from ._turns import ended_turn, thread_and_turn

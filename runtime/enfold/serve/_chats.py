@@ -24,7 +24,8 @@ from ._agent import AgentTarget, RunRequest
 from ._client_tools import Declaration, declared_state
 from ._errors import Refusal, as_refusal
 from ._incoming import FileData, FilePart, ImagePart, IncomingMessage, TextPart, read_messages
-from ._responses import Write, frame
+from ._outbox import Write
+from ._responses import frame
 from ._routing import Caller
 from ._target import Configurable
 from ._turns import Turn, find_message

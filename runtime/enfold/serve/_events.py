@@ -14,8 +14,9 @@ from .._values.schema import encode_other
 from ..actors import ActorsClosedError, TurnEvents
 from ..events import Event, Paused, Progress, Reply, SubagentEvent, ToolEnd, ToolStart
 from ._errors import as_refusal
+from ._outbox import Write
 from ._outgoing import Offer, answer, message, tool_call
-from ._responses import SSEResponse, Write, frame
+from ._responses import SSEResponse, frame
 
 OVER = "end"  # the id of a turn's last event, which tells a client that reconnects to stop
 EVENTS = (

@@ -19,8 +19,9 @@ from ..events import (
     Withdrawn,
 )
 from ._events import progress_data
+from ._outbox import Write
 from ._outgoing import chunk, message
-from ._responses import Write, frame
+from ._responses import frame
 
 
 class _Span(Struct):

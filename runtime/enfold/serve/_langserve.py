@@ -16,8 +16,9 @@ from .._values.typed_json import json_schema
 from ._admission import Admission
 from ._errors import Refusal
 from ._langchain_events import EventFilter, Tracer
+from ._outbox import Write
 from ._policy import Policy
-from ._responses import SSEResponse, Write, frame, json_response, while_connected
+from ._responses import SSEResponse, frame, json_response, while_connected
 from ._routing import Caller, Routes, Schema, idempotency_key, with_fields
 from ._target import Configurable, Target
 

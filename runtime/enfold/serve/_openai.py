@@ -17,8 +17,9 @@ from ..messages import AssistantMessage, StopReason, Usage
 from ._agent import AgentTarget, RunRequest
 from ._errors import Refusal, as_refusal
 from ._incoming import IncomingMessage, read_messages
+from ._outbox import Write
 from ._outgoing import Answer, Transcript
-from ._responses import ErrorStyle, SSEResponse, Write, frame, json_response
+from ._responses import ErrorStyle, SSEResponse, frame, json_response
 from ._routing import Caller, Routes, idempotency_key
 from ._target import Configurable
 

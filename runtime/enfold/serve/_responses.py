@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -16,18 +16,13 @@ from starlette.types import Receive, Scope, Send
 from .._api.run import CALLER
 from .._support.asyncio_backend import native_task
 from .._support.concurrency import task_group
-from .._support.notifier import Notifier
 from .._values.schema import to_json
 from ._asyncio_backend import Beside
 from ._errors import Refusal, as_refusal
 from ._identity import called_by
+from ._outbox import Outbox, Write
 
 T = TypeVar("T")
-Write = Callable[[bytes], Awaitable[None]]
-
-PING_SECONDS = 15.0
-STALL_SECONDS = 60.0
-WAITING_FRAMES = 16
 
 
 def json_response(
@@ -82,7 +77,7 @@ async def while_connected(receive: Receive, work: Callable[..., Awaitable[T]], *
 
 
 class SSEResponse(Response):
-    """Runs `produce(write)` in the request's own task, inside `admission`.
+    """Runs `produce(write)` inside `admission`, for as long as the client stays.
 
     `StreamingResponse` would pull from a generator, which must not hold a cancel scope across a
     `yield`. Here the producer is a plain coroutine, so it may own any `async with`.
@@ -115,64 +110,16 @@ class SSEResponse(Response):
                 return
             start = {"status": self.status_code, "headers": self.raw_headers}
             await send({"type": "http.response.start", **start})
-            async with task_group() as group:
-                outbox = _Outbox(send, group.cancel_scope)
-                group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
-                group.start_soon(outbox.deliver)
-                group.start_soon(outbox.ping)
-                with stack, called_by(self._caller):  # the run's place is free as soon as it ends
-                    try:
-                        await self._produce(outbox.write)
-                    except Exception as error:
-                        await outbox.write(self._style.frame(as_refusal(error)))
-                outbox.close()
-        if outbox.delivered:
-            await send({"type": "http.response.body", "body": b""})
+            outbox = Outbox(send)
+            with suppress(ClientDisconnect):
+                await while_connected(receive, outbox.carry, partial(self._fill, stack))
+                await outbox.finish()
         if self.background is not None:
             await self.background()
 
-
-class _Outbox:
-    """A few frames between the producer and the socket.
-
-    Another task sends them, because hypercorn shields its writes: a run that wrote for itself
-    could not be stopped while its client reads nothing. Frames that are ready go out together.
-    """
-
-    def __init__(self, send: Send, response: anyio.CancelScope) -> None:
-        self._send, self._response = send, response
-        self._frames: list[bytes] = []
-        self._filled, self._emptied = Notifier(), Notifier()
-        self._closed = self.delivered = False
-
-    def close(self) -> None:
-        self._closed = True
-        self._filled.notify()
-        self._response.deadline = anyio.current_time() + STALL_SECONDS
-
-    async def write(self, data: bytes) -> None:
-        self._frames.append(data)
-        self._filled.notify()
-        if len(self._frames) >= WAITING_FRAMES:
-            self._response.deadline = anyio.current_time() + STALL_SECONDS
-            await self._emptied.wait()
-            self._response.deadline = math.inf
-
-    async def ping(self) -> None:
-        """Keep proxies from closing a quiet stream."""
-        while True:
-            await anyio.sleep(PING_SECONDS)
-            if not self._frames:
-                await self.write(b": ping\n\n")
-
-    async def deliver(self) -> None:
-        with suppress(OSError):  # how some servers say that the client has left
-            while self._frames or not self._closed:
-                if not self._frames:
-                    await self._filled.wait()
-                    continue
-                body, self._frames = b"".join(self._frames), []
-                self._emptied.notify()
-                await self._send({"type": "http.response.body", "body": body, "more_body": True})
-            self.delivered = not self._response.cancel_called
-        self._response.cancel()
+    async def _fill(self, admitted: ExitStack, write: Write) -> None:
+        with admitted, called_by(self._caller):  # the run's place is free as soon as it ends
+            try:
+                await self._produce(write)
+            except Exception as error:
+                await write(self._style.frame(as_refusal(error)))
