@@ -14,6 +14,7 @@ from enfold import (
     Hook,
     Middleware,
     MiddlewareError,
+    Redactor,
     Run,
     State,
     Tool,
@@ -31,7 +32,7 @@ from .._options import check_count, check_numbers
 from .._privacy import output_is_guarded
 from .._tool_names import refuse_unknown
 from ._decisions import Approve, Decision, Edit, Reject, Respond
-from ._hidden import concealed, hidden_values, swapped
+from ._hidden import concealed, hidden_values
 from ._rules import InterruptOn, Rule, read_rules
 
 _Declined = list[list[Any]]  # the run's id, the round, and the call's fingerprint
@@ -130,7 +131,7 @@ class HumanInTheLoop(Middleware):
                 yield request
             case Edit(args):
                 hidden = hidden_values(run)
-                edited = call.replace(args=swapped(args, hidden), broken_args=None)
+                edited = call.replace(args=Redactor.swap(args, hidden), broken_args=None)
                 if edited.args == call.args:
                     yield request.replace(tool_call=edited)
                     return
@@ -201,7 +202,7 @@ def ask(
         if on_answer is not None:
             on_answer(decision)
         if isinstance(decision, Edit) and (tool := tool_of(request)) is not None:
-            tool.validate(swapped(decision.args, hidden_values(request.run)))
+            tool.validate(Redactor.swap(decision.args, hidden_values(request.run)))
 
     # The key ties the answer to the arguments: if a hook changes them, that is a new question.
     key = f"{_fingerprint(request.tool_call)}:{','.join(rule.allowed)}"

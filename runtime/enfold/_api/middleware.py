@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 from msgspec import Struct
 
 from .._support.introspection import locate
+from .._values.swapping import swapped
 from ..events import Delta
 from ..messages import AssistantMessage, Message, ToolMessage
 from .driver import as_handler
@@ -225,30 +225,17 @@ class Redactor(ABC):
 
     async def store_question(self, data: Any, run: Run) -> Any:
         """What to store of the payload, or the error, with which a tool call pauses."""
-        return replaced(data, {value: name for name, value in self.values(run).items()})
+        return swapped(data, {value: name for name, value in self.values(run).items()})
 
     async def store_answer(self, answer: Any, run: Run) -> Any:
         """What to store of an answer. `read_answer` must undo it."""
-        return replaced(answer, {value: name for name, value in self.values(run).items()})
+        return swapped(answer, {value: name for name, value in self.values(run).items()})
 
     def read_answer(self, stored: Any, run: Run) -> Any:
         """The answer that the hook or the tool gets, from what `store_answer` returned."""
-        return replaced(stored, self.values(run))
+        return swapped(stored, self.values(run))
 
-
-def replaced(data: Any, texts: Mapping[str, str]) -> Any:
-    """JSON data with each key of `texts` replaced by its value, the longest first."""
-    if not any(texts):
-        return data
-    pattern = re.compile("|".join(map(re.escape, sorted(filter(None, texts), key=len)[::-1])))
-
-    def replace(part: Any) -> Any:
-        if isinstance(part, str):
-            return pattern.sub(lambda match: texts[match[0]], part)
-        if isinstance(part, list | tuple):
-            return [replace(item) for item in part]
-        if isinstance(part, dict):
-            return {replace(key): replace(value) for key, value in part.items()}
-        return part
-
-    return replace(data)
+    @staticmethod
+    def swap(data: Any, texts: Mapping[str, str]) -> Any:
+        """JSON data with each key of `texts` replaced by its value, the longest first."""
+        return swapped(data, texts)

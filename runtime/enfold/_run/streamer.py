@@ -6,18 +6,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-import msgspec
-
 from .._api.requests import ModelRequest, RunResult
 from .._support.channel import Channel
 from .._support.concurrency import task_group
+from .._values.deltas import whole_calls, whole_texts
 from ..errors import MiddlewareError
 from ..events import (
     Delta,
     Emit,
     Event,
     Paused,
-    ReasoningDelta,
     Reply,
     TextDelta,
     ToolCallDelta,
@@ -160,16 +158,13 @@ class Streamer:
             await self._withdraw()
 
             async def replay(emit: Emit) -> None:
-                if reply.reasoning:
-                    await emit(ReasoningDelta(reply.reasoning))
-                if reply.content:
-                    await emit(TextDelta(reply.content))
+                for text in whole_texts(reply):
+                    await emit(text)
 
             await _transformed(run, replay, self._show_for(_Attempt()))
         if self._owes_arguments:
-            for index, call in enumerate(reply.tool_calls):
-                text = call.broken_args or msgspec.json.encode(call.args).decode()
-                await self.send(ToolCallDelta(index, call.id, call.name, text))
+            for delta in whole_calls(reply):
+                await self.send(delta)
         self._current, self._announced, self._owes_arguments = None, reply, False
         await self.send(Reply(reply))
 

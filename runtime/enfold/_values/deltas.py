@@ -1,12 +1,19 @@
-"""The deltas for arguments that a model did not stream."""
+"""The deltas for what a model did not stream."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
 
-from ..events import ToolCallDelta
+from ..events import ReasoningDelta, TextDelta, ToolCallDelta
 from ..messages import AssistantMessage
 from .schema import to_json
+
+
+def whole_texts(reply: AssistantMessage) -> Iterator[ReasoningDelta | TextDelta]:
+    if reply.reasoning:
+        yield ReasoningDelta(reply.reasoning)
+    if reply.content:
+        yield TextDelta(reply.content)
 
 
 def whole_calls(reply: AssistantMessage, streamed: Container[int] = ()) -> Iterator[ToolCallDelta]:

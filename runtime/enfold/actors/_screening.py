@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from .._api.middleware import Hook, replaced
+from .._api.middleware import Hook
 from .._api.run import CURRENT
 from .._journal.format import Saved
 from .._journal.mail import Body
@@ -28,6 +28,7 @@ from .._support.concurrency import reraise, unwrap
 from .._values.input import to_messages
 from .._values.schema import plain
 from .._values.state import State
+from .._values.swapping import swapped
 from ..errors import ResumeError
 from ..messages import File, Message
 from ._aside import aside, has_redactors, show_thread
@@ -179,13 +180,13 @@ def _with_values(messages: Sequence[Message], values: Mapping[str, str]) -> list
         if (
             isinstance(part, File)
             and (text := part.text)
-            and (new := replaced(text, values)) != text
+            and (new := swapped(text, values)) != text
         ):
             return part.replace(data=new.encode())
         return part
 
     whole = msgspec.json.decode(
-        msgspec.json.encode(replaced(plain(messages), values)), type=list[Message]
+        msgspec.json.encode(swapped(plain(messages), values)), type=list[Message]
     )
     return [
         one if isinstance(one.content, str) else one.replace(content=[*map(restored, one.content)])

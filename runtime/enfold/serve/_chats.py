@@ -14,10 +14,11 @@ from typing import Any
 from .._api.requests import RunResult
 from .._journal.mail import Body, body_of
 from .._launch.runner import PreparedRun, describe
+from .._values.deltas import whole_texts
 from ..actors import TurnCancelledError, TurnEvents
 from ..actors._screening import screen
 from ..errors import ThreadError
-from ..events import Event, Interrupt, ReasoningDelta, Reply, TextDelta, ToolEnd
+from ..events import Event, Interrupt, Reply, ToolEnd
 from ..messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 from ..threads import Thread
 from ._agent import AgentTarget, RunRequest
@@ -171,10 +172,7 @@ def as_events(messages: Iterable[Message]) -> Iterator[Event]:
     for one in messages:
         if isinstance(one, AssistantMessage):
             calls = {call.id: call for call in one.tool_calls}
-            if one.reasoning:
-                yield ReasoningDelta(one.reasoning)
-            if one.content:
-                yield TextDelta(one.content)
+            yield from whole_texts(one)
             yield Reply(one)
         elif isinstance(one, ToolMessage) and one.tool_call_id in calls:
             yield ToolEnd(calls[one.tool_call_id], one)

@@ -15,9 +15,9 @@ from ..._api.countdown import Countdown
 from ..._api.model import Model, WrappedModel
 from ..._api.requests import ModelRequest
 from ..._api.run import Run
-from ..._values.deltas import whole_calls
+from ..._values.deltas import whole_calls, whole_texts
 from ...errors import ContextOverflowError, ModelError, StoreError
-from ...events import Emit, ReasoningDelta, TextDelta
+from ...events import Emit
 from ...messages import AssistantMessage
 from .._anthropic.model import Anthropic
 from .._common import http
@@ -82,11 +82,7 @@ class BatchModel(WrappedModel):
             http.label(failure, self.id, {})
             raise failure from error.__cause__
         if emit is not None:
-            if reply.reasoning:
-                await emit(ReasoningDelta(reply.reasoning))
-            if reply.content:
-                await emit(TextDelta(reply.content))
-            for delta in whole_calls(reply):
+            for delta in (*whole_texts(reply), *whole_calls(reply)):
                 await emit(delta)
         return reply
 

@@ -12,10 +12,10 @@ import anyio
 import msgspec
 
 from ..._api.model import Model
-from ..._values.deltas import whole_calls
+from ..._values.deltas import whole_calls, whole_texts
 from ..._values.files import bare_type
 from ...errors import AuthError, ModelError, TransportError
-from ...events import Emit, ReasoningDelta, TextDelta
+from ...events import Emit
 from ...messages import AssistantMessage, File
 from .._profiles import Api, Profile, traits_of
 from .._transport import Response
@@ -194,10 +194,8 @@ class RemoteModel(Model):
         except _http.MALFORMED as error:
             raise _http.unreadable(error) from None
         if emit is not None and not streamed:
-            if message.reasoning:
-                await emit(ReasoningDelta(message.reasoning))
-            if message.content:
-                await emit(TextDelta(message.content))
+            for text in whole_texts(message):
+                await emit(text)
         if emit is not None:
             for delta in whole_calls(message, decoder.streamed.with_arguments if streamed else ()):
                 await emit(delta)
