@@ -1,6 +1,8 @@
 """Random stacks of built-ins, over a model and tools that misbehave, for several turns."""
 
+import gc
 import random
+import weakref
 from collections import Counter
 
 import anyio
@@ -176,6 +178,36 @@ def test_every_built_in_takes_part(tmp_path):
     classes = {name: one for name, one in exported.items() if isinstance(one, type)}
     built_ins = {name for name, one in classes.items() if issubclass(one, Middleware)}
     assert built_ins == makers(World(0, tmp_path)).keys()
+
+
+# Hedge cancels a task, whose exception is in a cycle on asyncio.
+@pytest.mark.parametrize("name", sorted(makers(World(0, None)).keys() - {"Hedge"}))
+async def test_a_finished_run_is_freed_without_the_garbage_collector(name, tmp_path):
+    class Watch(Middleware):
+        async def wrap_model_attempt(self, request):
+            runs.append(weakref.ref(request.run))
+            yield request
+
+    def reply(request):
+        if request.output is not None:
+            return '{"tools": ["echo"], "route": "b", "risk": "low"}'
+        is_first = request.purpose == "reply" and request.messages[-1].role == "user"
+        return ToolCall("1", "echo", {"text": "hi"}) if is_first else "Fine."
+
+    world, runs = World(0, tmp_path), []
+    world.model = world.spare = FunctionModel(reply, context_window=600)
+    redacting = {"PII": lambda: m.PII("email", apply_to_output=True)}  # Placeholders hold the run.
+    stack = [Watch(), (makers(world) | redacting)[name]()]
+    async with Agent(world.model, tools=world.tools(), middleware=stack) as agent:
+        gc.disable()
+        try:
+            await agent.run("Hi", thread_id="t")
+            await streamed(agent.stream("Hi", thread_id="u"))
+            await anyio.wait_all_tasks_blocked()
+            assert runs
+            assert not any(run() for run in runs)
+        finally:
+            gc.enable()
 
 
 class Witness(Middleware):

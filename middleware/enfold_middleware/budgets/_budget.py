@@ -26,7 +26,7 @@ from enfold import (
 from enfold.stores import MemoryStore, Store, Tally
 from enfold.tokens import Prices, checked_prices, cost_of, price_list
 
-from .._lineage import store_for
+from .._lineage import owning_run, store_for
 from .._options import check_numbers, one_of, output_limit
 from ..context import estimate_tokens
 from ._ledger import Ledger, Per, until
@@ -130,7 +130,7 @@ class Budget(ModelLimit):
         size = estimate_tokens(request.messages) + estimate_tokens(request.system_prompt or "")
         expected, charge = self._amounts(Usage(size), model), None
         if self._is_shared:
-            charge = await self._charge(request, ledger.run, size)
+            charge = await self._charge(request, owning_run(self, run), size)
         else:
             self._refuse(request, self._exhausted(ledger) or self._too_large(ledger, expected))
         # Reserve the input, or parallel subagents would each count on the same remaining budget.
@@ -160,7 +160,7 @@ class Budget(ModelLimit):
             if charge is not None:
                 await charge.close(spent)
             elif spent:
-                ledger.add(spent)
+                ledger.add(spent, owning_run(self, run))
 
     async def _charge(self, request: ModelRequest, home: Run, size: int) -> Charge:
         """Count the request in the shared budget before it is sent, or refuse it."""

@@ -33,10 +33,14 @@ def until(resets_at: datetime | None) -> str:
 
 
 class Ledger:
-    """What a run and its children have used. On a thread, the state has a copy."""
+    """What a run and its children have used. On a thread, the state has a copy.
+
+    The run holds its ledger, so the ledger must not hold the run: that cycle would keep the run's
+    history in memory until the garbage collector comes by.
+    """
 
     def __init__(self, run: Run, key: str) -> None:
-        self.run, self._key = run, key
+        self._key = key
         self._run_id = None if run.thread_id is None else run.id  # None if nothing is stored
         saved = run.state.get(key, {}) if self._run_id else {}
         resumed = bool(saved) and saved.get("run_id") == self._run_id
@@ -48,7 +52,8 @@ class Ledger:
         self.reserved: dict[str, float] = {}  # by requests in flight
         self._last_copy: object = None
 
-    def add(self, amounts: Mapping[str, float]) -> None:
+    def add(self, amounts: Mapping[str, float], home: Run) -> None:
+        """`home` is the run that the ledger was made for."""
         for used in self.used.values():
             for unit, amount in amounts.items():
                 used[unit] = used.get(unit, 0) + amount
@@ -60,14 +65,14 @@ class Ledger:
             "run": {**self.used["run"]},
             "thread": {**self.used["thread"]},
         }
-        saved = self.run.state.get(self._key)
+        saved = home.state.get(self._key)
         if saved is None or saved is self._last_copy or saved.get("run_id") != self._run_id:
             self._last_copy = copy
         else:  # A specialist's limit misses what is used while it is away, and must not undo that.
             for per in self.used:
                 for unit, amount in saved[per].items():
                     copy[per][unit] = max(copy[per].get(unit, 0), amount)
-        self.run.keep({self._key: copy})
+        home.keep({self._key: copy})
 
 
 class Limit(Middleware):

@@ -7,6 +7,7 @@ from typing import Literal
 
 from enfold import ModelFlow, ModelRequest, Run, State, ToolFlow, ToolMessage, ToolRequest, Update
 
+from .._lineage import owning_run
 from .._options import one_of
 from ._ledger import Ledger, Limit, LimitError, call_limits, can_end_with_notice, notice
 
@@ -66,7 +67,7 @@ class ModelLimit(Limit):
     def _ends_with_notice(self, run: Run) -> bool:
         # A subagent always ends with a notice, so that the root run can store its usage before it
         # stops.
-        is_child = self._ledger(run).run.id != run.id
+        is_child = owning_run(self, run) is not run
         return (self.exit_behavior == "end" or is_child) and can_end_with_notice(run)
 
     def _refuse(
@@ -109,7 +110,7 @@ class ModelCallLimit(ModelLimit):
     async def wrap_model_attempt(self, request: ModelRequest) -> ModelFlow:
         ledger = self._ledger(request.run)
         self._refuse(request, self._exhausted(ledger))
-        ledger.add({"calls": 1})
+        ledger.add({"calls": 1}, owning_run(self, request.run))
         try:
             yield request
         except Exception as failure:

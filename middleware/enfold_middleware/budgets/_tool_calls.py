@@ -17,6 +17,7 @@ from enfold import (
     Update,
 )
 
+from .._lineage import owning_run
 from .._options import check_count, one_of
 from .._tool_names import Named, name_of, refuse_unknown
 from ._ledger import Limit, call_limits, can_end_with_notice, notice
@@ -115,7 +116,7 @@ class ToolCallLimit(Limit):
         problem = self._problems[per]
         latest = {"step": step, "admitted": admitted, "problem": problem, "refusals": refusals}
         ledger.notes[run.id] = latest
-        ledger.add({"calls": min(room, len(new))})
+        ledger.add({"calls": min(room, len(new))}, owning_run(self, run))
         return latest
 
 

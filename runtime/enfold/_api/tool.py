@@ -84,7 +84,6 @@ class Tool(Generic[Function_co]):
         self.function: Callable[..., Any] = function
         self.original: Callable[..., Any] = function
         """The user's own function, even where `with_middleware` has wrapped it."""
-        """The user's function. It differs from `function` only under `with_middleware`."""
         self.name = name or str(getattr(source, "__name__", type(source).__name__))
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
             raise ValueError(
