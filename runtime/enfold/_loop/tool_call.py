@@ -26,7 +26,7 @@ from .._support.pause import Pause
 from .._values.files import checked_result
 from .._values.history import error_result
 from .._values.state import State
-from .._values.tool_result import read_result, to_result
+from .._values.tool_result import as_message, read_result, to_result
 from ..errors import ResumeError
 from ..events import ToolEnd, ToolStart
 from ..messages import ToolCall, ToolMessage
@@ -104,7 +104,8 @@ async def execute(request: ToolRequest) -> ToolMessage:
         if tool.is_async:
             if writing := _mark_start(run, tool):
                 await writing
-            result = await read_result(await tool.function(**arguments), call)
+            got = await tool.function(**arguments)
+            result = as_message(got, call) if type(got) is str else await read_result(got, call)
         else:
             result = await _in_thread(run, tool, call, partial(tool.function, **arguments))
         run.pending, run.is_undelivered, run.has_completed = (call, result), False, True

@@ -99,7 +99,7 @@ class Turn:
             self.cancels.forget()
 
     def add_usage(self, usage: Usage) -> None:
-        self.usage += usage
+        self.usage = usage if self.usage is NO_USAGE else self.usage + usage
         if self.parent is not None:
             self.parent.add_usage(usage)
 
