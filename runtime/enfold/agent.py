@@ -23,11 +23,11 @@ from ._values.state import State
 from .messages import Message
 from .models import Model, resolve_model
 from .stores import MemoryStore, Store
-from .threads import Threads
 
 if TYPE_CHECKING:
     from .batch import Batch, BatchOptions
     from .batch._items import DataFrame, Inputs
+    from .threads import Threads
 
 __all__ = ["Agent"]
 
@@ -359,6 +359,8 @@ class Agent(Generic[OutputT, ContextT]):
     @property
     def threads(self) -> Threads:
         """The store's threads, to list, fork, prune and delete."""
+        from .threads import Threads
+
         return Threads(self.store)
 
     async def history(self, thread_id: str) -> list[Message]:

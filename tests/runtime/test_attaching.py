@@ -204,12 +204,25 @@ def test_a_missing_extra_gives_the_command():
         import no_such_module  # noqa: F401
 
 
-def test_importing_loads_nothing_heavy():
-    code = "import sys, enfold_middleware; from enfold import Agent; print(*sys.modules)"
+def test_importing_and_building_an_agent_load_nothing_heavy():
+    code = """
+import sys, anyio, msgspec
+given = set(sys.modules)  # which differs between versions of Python
+import enfold_middleware
+from enfold import Agent
+from enfold.testing import ScriptedModel
+
+def weather(city: str) -> str: ...
+
+Agent(ScriptedModel([]), tools=[weather])
+print(*(sys.modules.keys() - given))
+"""
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     heavy = {"aiohttp", "httpx2", "trio", "pydantic", "fastapi", "numpy", "opentelemetry"}
+    heavy |= {"asyncio", "hashlib", "json", "mimetypes", "pathlib", "sqlite3", "urllib.parse"}
+    heavy |= {f"enfold.{name}" for name in ("actors", "batch", "serve", "threads", "tokens")}
     assert "enfold.agent" in loaded.stdout.split()
     assert not heavy & set(loaded.stdout.split())
 

@@ -15,9 +15,9 @@ from .._values.state import State
 from ..events import Interrupt
 from ..messages import AssistantMessage, ToolCall, Usage
 from ..stores import Store
-from ..threads import Threads
 
 if TYPE_CHECKING:
+    from ..threads import Threads
     from .middleware import Hook, Middleware
     from .model import Model
     from .requests import ModelRequest

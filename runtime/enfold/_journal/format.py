@@ -158,7 +158,6 @@ class _Version(Struct):
 
 encode = msgspec.json.Encoder().encode
 fields_of = msgspec.json.Decoder(dict[str, Raw]).decode
-_decode = msgspec.json.Decoder(Entry).decode
 
 
 def damaged(thread_id: str, problem: object) -> StoreFormatError:
@@ -171,11 +170,12 @@ def damaged(thread_id: str, problem: object) -> StoreFormatError:
 def decode(data: bytes, thread_id: str) -> Entry:
     try:
         try:
-            entry = _decode(data)
+            entry = msgspec.json.decode(data, type=Entry)
         except msgspec.ValidationError:
             entry = Entry(msgspec.json.decode(data, type=_Version).format)
             if entry.format <= FORMAT:
-                entry = _decode(encode(tag_images(msgspec.json.decode(data), Entry)))
+                tagged = encode(tag_images(msgspec.json.decode(data), Entry))
+                entry = msgspec.json.decode(tagged, type=Entry)
     except msgspec.DecodeError as error:
         raise damaged(thread_id, error) from None
     if entry.format > FORMAT:

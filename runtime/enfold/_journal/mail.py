@@ -86,14 +86,15 @@ class Mail(Struct, frozen=True):
 
 
 encode = msgspec.json.Encoder().encode
-decode_body = msgspec.json.Decoder(Body).decode
-decode_outcome = msgspec.json.Decoder(Outcome).decode
-_decode_notes = msgspec.json.Decoder(Notes).decode
+
+
+def decode_outcome(data: bytes) -> Outcome:
+    return msgspec.json.decode(data, type=Outcome)
 
 
 def body_of(row: MailRow) -> Body:
     try:
-        return decode_body(row.body) if row.body else Body()
+        return msgspec.json.decode(row.body, type=Body) if row.body else Body()
     except msgspec.DecodeError as error:
         raise StoreFormatError(
             f"Message {row.id} to thread {row.thread_id!r} is damaged: {error}. Send it again."
@@ -101,7 +102,7 @@ def body_of(row: MailRow) -> Body:
 
 
 def notes_of(row: MailRow) -> Notes:
-    return _decode_notes(row.notes) if row.notes else Notes()
+    return msgspec.json.decode(row.notes, type=Notes) if row.notes else Notes()
 
 
 def with_notes(row: MailRow, notes: Notes, **changes: Any) -> MailRow:

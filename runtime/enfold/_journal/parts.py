@@ -10,11 +10,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from hashlib import sha256
 
 import msgspec
 from msgspec import Raw, Struct
 
+from .._values.ids import sha256_hex
 from ..stores import Store
 from .format import FORMAT, damaged, encode
 
@@ -54,7 +54,7 @@ def pack(data: bytes, number: int, stored: Mapping[str, int]) -> tuple[bytes, di
     texts: dict[str, Raw] = {}
     rest, position = bytearray(), 0
     for start, stop in _large_texts(data):
-        digest = sha256(data[start:stop]).hexdigest()
+        digest = sha256_hex(data[start:stop])
         if digest not in stored:
             texts[digest] = Raw(data[start - 1 : stop + 1])
         rest += data[position:start]

@@ -15,7 +15,6 @@ from .._values.files import has_files, with_readable_files
 from .._values.history import is_valid, repaired
 from ..errors import ContextOverflowError, MiddlewareError
 from ..messages import NO_USAGE, AssistantMessage, Message
-from ..tokens import Shortener
 
 
 def dispatch_unless(usual: Model, attempt: Call) -> Call:
@@ -42,6 +41,8 @@ async def with_shorter_results(
     call: Call, request: ModelRequest, overflow: ContextOverflowError
 ) -> AssistantMessage:
     """After an overflow that no middleware has mended, cut the tool results until they fit."""
+    from ..tokens import Shortener
+
     shorter = Shortener(request)
     while True:
         request = shorter(overflow)

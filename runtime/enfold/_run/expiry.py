@@ -8,12 +8,12 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from hashlib import sha256
 from typing import TYPE_CHECKING
 
 from .._api.run import AgentSettings
 from .._journal.local import timer_keepers
 from .._journal.mail import A_DAY, EXPIRY, Body, encode
+from .._values.ids import sha256_hex
 from ..events import Interrupt
 from ..stores._mail import MailRow
 
@@ -46,4 +46,4 @@ def signature_of(agent: AgentSettings) -> str:
         return ""
     tools = sorted(tool.name for tool in agent.tools)
     marks = [agent.system_prompt, tools, getattr(agent.output_type, "__name__", None)]
-    return sha256(repr(marks).encode()).hexdigest()[:16]
+    return sha256_hex(repr(marks).encode())[:16]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from .._api.driver import Around, Call, layers
 from .._api.middleware import Hook, Middleware
@@ -19,8 +21,7 @@ SPECIALIST = (
 )
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Plan:
+class Plan(Struct, frozen=True, kw_only=True, eq=False):
     """Built once for each combination of middleware, and shared by all runs that have it."""
 
     agent: AgentSettings | None  # None around a wrapped function, or a lone `model.ask`
@@ -66,8 +67,7 @@ class Plan:
         return (self,) if self.team is None else (*self.team.plans.values(),)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Team:
+class Team(Struct, frozen=True, eq=False):
     plans: dict[str, Plan]  # by the name of the specialist; the first agent's is under ""
     tools_with: Callable[[Plan, Mapping[int, Any]], ToolsByName]
 

@@ -12,7 +12,6 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from operator import is_
 from typing import Any
-from urllib.parse import unquote
 
 import msgspec
 
@@ -49,8 +48,12 @@ def referred(root: Schema, reference: Any) -> Any:
     """The part of a schema that a `$ref` points to, or None."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
+    if "%" in reference:
+        from urllib.parse import unquote
+
+        reference = unquote(reference)
     part: Any = root
-    for step in unquote(reference).split("/")[1:]:
+    for step in reference.split("/")[1:]:
         try:
             key = step.replace("~1", "/").replace("~0", "~")
             part = part[int(key)] if isinstance(part, list) else part[key]

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import base64
-import mimetypes
 from collections.abc import Callable, Iterable, Sequence
 from os.path import splitext
-from urllib.parse import unquote_to_bytes
 
 from ..errors import BadRequestError, RejectedError
 from ..messages import File, Image, Message, Part, ToolMessage, UserMessage
@@ -57,6 +55,9 @@ def from_base64(data: str, media_type: str | None, name: str | None) -> File | I
 
     Other protocols may send an image as a file. It becomes an `Image`.
     """
+    import mimetypes
+    from urllib.parse import unquote_to_bytes
+
     is_base64 = True
     if data.startswith("data:"):
         header, _, data = data.removeprefix("data:").partition(",")

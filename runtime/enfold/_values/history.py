@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
-from hashlib import sha256
 from itertools import chain
 from typing import TypeVar
 
@@ -13,7 +12,7 @@ from msgspec.structs import replace
 
 from ..errors import ThreadError
 from ..messages import AssistantMessage, Message, StopReason, ToolCall, ToolMessage, UserMessage
-from .ids import random_hex
+from .ids import random_hex, sha256_hex
 
 M = TypeVar("M", bound=Message)
 
@@ -129,7 +128,7 @@ def _is_new(message: Message) -> bool:
 
 def derived_id(seed: str) -> str:
     """The id of a message that format 1 stored, when nobody noted its time."""
-    return _DERIVED + sha256(seed.encode()).hexdigest()[:24]
+    return _DERIVED + sha256_hex(seed.encode())[:24]
 
 
 def _result_id(result: ToolMessage, newest_first: Iterable[Message]) -> str | None:
@@ -137,7 +136,7 @@ def _result_id(result: ToolMessage, newest_first: Iterable[Message]) -> str | No
     for message in newest_first:
         if isinstance(message, AssistantMessage):
             seed = f"{message.id}/{result.tool_call_id}".encode(errors="replace")
-            return sha256(seed).hexdigest()[:24]
+            return sha256_hex(seed)[:24]
     return None
 
 

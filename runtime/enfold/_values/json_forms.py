@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import json
 import math
 import os
 import sys
@@ -33,6 +32,7 @@ from .pydantic_types import is_pydantic
 
 Source = Iterator[Any] | AsyncIterator[Any]
 
+_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 _AS_IS = frozenset({str, int, bool, type(None), Image})
 _BINARY = (bytes, bytearray, memoryview)
 # The text of these is the whole value. They go by name, so that none has to be imported.
@@ -87,7 +87,7 @@ class Converter:
             self.has_files = True
             return value
         if kind is float:  # JSON has no number for these three, and null would hide which it was
-            return value if math.isfinite(value) else json.dumps(value)
+            return value if math.isfinite(value) else _NOT_FINITE[str(value)]
         if kind in (list, tuple, set, frozenset):
             return [item if type(item) in _AS_IS else plain(item) for item in value]
         if kind is dict and all(type(key) is str for key in value):
@@ -131,6 +131,8 @@ def encode(data: Any) -> str:
     try:
         return msgspec.json.encode(data).decode()
     except UnicodeEncodeError:  # msgspec refuses a lone surrogate
+        import json
+
         options: Any = {"ensure_ascii": False, "separators": (",", ":")}
         return encodable(json.dumps(data, default=msgspec.to_builtins, **options))
 

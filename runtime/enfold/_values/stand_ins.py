@@ -15,7 +15,6 @@ from contextlib import suppress
 from datetime import datetime, time
 from enum import Enum
 from functools import partial
-from pathlib import Path, PurePath
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, LiteralString, TypeVar, Union, get_args, get_origin
 
@@ -31,7 +30,6 @@ _SAME_AS: dict[Any, Any] = {
     object: Any,
     abc.Hashable: Any,
     LiteralString: str,
-    os.PathLike: Path,
     abc.Iterable: list,
     abc.Collection: list,
 }
@@ -188,6 +186,10 @@ class Rewriter:
 
     def _built(self, cls: type, args: tuple[Any, ...]) -> StandIn | None:
         """A class whose constructor takes a string, a number, a list or a dict."""
+        from pathlib import Path, PurePath
+
+        if cls is os.PathLike:
+            cls = Path
         source, build = _BUILT_FROM.get(cls), cls
         if source is not None:
             source = source[args] if args else source

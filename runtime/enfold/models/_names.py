@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from typing import Any
-from urllib.parse import urlsplit
 
 from .._api.model import Model
 
@@ -72,6 +71,8 @@ def _named(model: str) -> Model:
 
 def _serves_both(url: str) -> bool:
     """A gateway, and the URL of one of Azure's deployments, may have only Chat Completions."""
+    from urllib.parse import urlsplit
+
     from ._profiles import COMPATIBLE, provider_at
 
     is_regional = (urlsplit(url).hostname or "").endswith(".api.openai.com")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from hashlib import sha256
 
+from .._values.ids import sha256_hex
 from ..errors import StoreError
 from ._database import Database
 
@@ -46,7 +46,7 @@ def _size(value: bytes | None) -> int:
 
 def key_of(name: str) -> str:
     """A name may be of any length, and may say who the record is about."""
-    return f"record {sha256(name.encode('utf-8', 'surrogatepass')).hexdigest()}"
+    return f"record {sha256_hex(name.encode('utf-8', 'surrogatepass'))}"
 
 
 def read(db: Database, key: str) -> bytes | None:
