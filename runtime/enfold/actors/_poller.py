@@ -26,7 +26,8 @@ from ._reports import log
 from ._supervisor import Supervisor
 from ._turn import ActorTurn
 
-BUSY_INTERVAL = 0.05  # seconds between polls while a turn runs here, or somebody waits for one
+# Seconds between polls while a replica that has peers runs a turn, or waits for one.
+BUSY_INTERVAL = 0.05
 IDLE_INTERVAL = 0.15  # also between searches for threads to run
 WATCH_FOR = 5.0
 THREADS_AT_ONCE = 256
@@ -86,7 +87,7 @@ class Poller:
 
     def _interval(self) -> float:
         waiters = len(self._replica.waiters)
-        is_busy = self._supervisor.running or waiters
+        is_busy = self._replica.peers and (self._supervisor.running or waiters)
         return BUSY_INTERVAL if is_busy and waiters <= AWAITED_AT_FULL_RATE else IDLE_INTERVAL
 
     async def _poll(self) -> None:
