@@ -1,4 +1,4 @@
-"""No statement of a replica reads the sleeping timers, the ended mail or all threads."""
+"""No statement of a replica reads sleeping timers, ended mail, a long line or all threads."""
 
 import time
 
@@ -7,7 +7,8 @@ import pytest
 
 from enfold import Agent
 from enfold.actors import Actors
-from enfold.stores import PostgresStore, open_store
+from enfold.stores import Lease, PostgresStore, open_store
+from enfold.stores._mail import MailRow
 from enfold.testing import FunctionModel
 from support.agents import on_asyncio
 from support.stores import run_sql
@@ -35,6 +36,8 @@ def fill(location, on_postgres, timers, ended):
         run_sql(location, "ALTER TABLE enfold_mail SET (autovacuum_enabled = off)")
         run_sql(location, "VACUUM ANALYZE enfold_mail, enfold_threads")
     insert(MAIL, f"'t' || n, {id}, 'a', n, {tomorrow} + n, 1, {rest}, 'waiting', 0", timers)
+    crowded = "convert_to('crowded', 'UTF8')" if on_postgres else "CAST('crowded' AS BLOB)"
+    insert(MAIL, f"'w' || n, {crowded}, 'b', n, n, 0, {rest}, 'waiting', 0", timers)
 
 
 async def use(store):
@@ -53,6 +56,8 @@ async def use(store):
         for prefix in "", "u/", "u/1777":  # the last is no folder, and has few threads
             await agent.threads.list(order="recent", prefix=prefix, limit=2)
         await agent.threads.delete("t")
+        await store.mailboxes().post(MailRow("m", "crowded", "b"), 10**9)
+        await store.mailboxes().claim(Lease("crowded"), "b")
 
 
 def pages_read(db, statement, values):

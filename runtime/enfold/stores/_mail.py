@@ -221,5 +221,10 @@ def refusal_of(mail: MailRow, size: int, waiting: int, running: int) -> Refusal 
     return "full" if waiting - (not running) >= size else None
 
 
+def is_surely_welcome(mail: MailRow, size: int, at_most: int) -> bool:
+    """Whether no count could refuse it, if the thread has `at_most` open messages."""
+    return at_most < size and mail.on_busy != "reject"
+
+
 def withdrawn(mail: MailRow) -> MailWithdrawnError:
     return MailWithdrawnError(f"Message {mail.id} to thread {mail.thread_id!r} has been cancelled.")

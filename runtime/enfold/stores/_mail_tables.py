@@ -17,10 +17,11 @@ from ._mail import (
     MailChanges,
     MailRow,
     Refusal,
+    is_surely_welcome,
     refusal_of,
     withdrawn,
 )
-from ._migrations import OPEN_BY_AGENT
+from ._migrations import OPEN_BY_AGENT, PRESSING
 from ._tables import ROWS_AT_ONCE, decode_id, encode_id
 
 BODY, OUTCOME = 0, 1  # numbers in enfold_contents; batches of events follow
@@ -31,8 +32,10 @@ _ROW = (
     "keep, state, turn, stop, notes, %s FROM enfold_mail m"
 )
 _OPEN_ROW, _ANY_ROW = _ROW % "NULL", _ROW % (_CONTENT % OUTCOME)
-_DUE = "expires = 0 AND (timer = 0 OR due <= {now})"
-_CLAIM = f"{_OPEN_ROW} WHERE thread = ? AND agent = ? AND {_DUE}"
+_IN_TIME = "(timer = 0 OR due <= {now})"
+_DUE = f"expires = 0 AND {_IN_TIME}"
+_CLAIM = f"{_OPEN_ROW} WHERE thread = ? AND agent = ? AND {_IN_TIME} AND %s ORDER BY place"
+_NEXT_IN_LINE, _PRESSING = f"{_CLAIM % 'expires = 0'} LIMIT {CLAIMED_AT_ONCE}", _CLAIM % PRESSING
 _HOLDS = "UPDATE enfold_threads SET token = token WHERE id = ? AND token = ?"
 _LISTINGS = {
     "due": _DUE,
@@ -45,41 +48,50 @@ def post(db: Database, mail: MailRow, size: int) -> Steps[MailRow | Refusal]:
     thread = encode_id(mail.thread_id)
     if mail.id.startswith(KEYED) and (found := (yield from get(db, [mail.id]))):
         return found[0]
-    refusal, last_place = yield from _room(db, mail, size, passing_only=False)
+    if not mail.due:  # The last in line shows if there is room for sure, which spares a count.
+        last = yield db.execute(
+            "SELECT place, ahead + 1 FROM enfold_mail WHERE thread = ? AND expires = 0 "
+            "AND timer = 0 ORDER BY place DESC LIMIT 1",
+            (thread,),
+        )
+        last_place, at_most = last.fetchone() or (0, 0)
+        if is_surely_welcome(mail, size, at_most):
+            _insert(db, mail, last_place, at_most)
+            return mail
+    refusal = yield from _count_and_insert(db, mail, size, passing_only=False)
     # Mail that waits behind a pause must not keep out the answer that ends the pause.
     paused = "SELECT 1 FROM enfold_threads WHERE id = ? AND status = 'paused'"
     if refusal and mail.passes_pause and db.execute(paused, (thread,)).fetchone():
-        refusal, _ = yield from _room(db, mail, size, passing_only=True)
-    if refusal is None:
-        _insert(db, mail, last_place)
+        refusal = yield from _count_and_insert(db, mail, size, passing_only=True)
     return refusal or mail
 
 
-def _room(
+def _count_and_insert(
     db: Database, mail: MailRow, size: int, *, passing_only: bool
-) -> Steps[tuple[Refusal | None, int]]:
-    """Why there is no room, if there is none, and the place that the message must follow."""
+) -> Steps[Refusal | None]:
     due = round(mail.due * 1000)
     counts = yield db.execute(
-        "SELECT count(CASE WHEN state = 'waiting' AND passes >= ? THEN 1 END), "
+        "SELECT count(*), count(CASE WHEN state = 'waiting' AND passes >= ? THEN 1 END), "
         "count(CASE WHEN state = 'running' THEN 1 END), "
         "max(CASE WHEN timer = 0 OR due = ? THEN place END) FROM enfold_mail "
         "WHERE thread = ? AND expires = 0 AND (timer = ? OR state = 'running')",
         (int(passing_only), due, encode_id(mail.thread_id), int(bool(due))),
     )
-    waiting, running, last_place = counts.fetchone()
-    return refusal_of(mail, size, waiting, running), last_place or 0
+    ahead, waiting, running, last_place = counts.fetchone()
+    if (refusal := refusal_of(mail, size, waiting, running)) is None:
+        _insert(db, mail, last_place or 0, ahead)
+    return refusal
 
 
-def _insert(db: Database, mail: MailRow, last_place: int) -> None:
+def _insert(db: Database, mail: MailRow, last_place: int, ahead: int) -> None:
     """A place is a time in microseconds, and follows the last one even if the clock goes back."""
     due = round(mail.due * 1000) or None
     db.execute(
-        "INSERT INTO enfold_mail (id, thread, agent, place, due, timer, on_busy, passes, urgent, "
-        "keeper, digest, keep) VALUES (?, ?, ?, {greatest}(coalesce(?, {now}) * 1000, ?), "
-        "coalesce(?, {now}), ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT INTO enfold_mail (id, thread, agent, place, ahead, due, timer, on_busy, passes, "
+        "urgent, keeper, digest, keep) VALUES (?, ?, ?, {greatest}(coalesce(?, {now}) * 1000, ?), "
+        "?, coalesce(?, {now}), ?, ?, ?, ?, ?, ?, ?)",
         (
-            *(mail.id, encode_id(mail.thread_id), mail.agent, due, last_place + 1, due),
+            *(mail.id, encode_id(mail.thread_id), mail.agent, due, last_place + 1, ahead, due),
             *(int(bool(due)), mail.on_busy, int(mail.passes_pause), int(mail.is_urgent)),
             *(mail.keeper, mail.digest, round(mail.keep * 1000)),
         ),
@@ -130,7 +142,7 @@ def stop(
     ended = []
     for mail in sorted((yield from get(db, ids)), key=lambda mail: mail.id):
         if mail.state == "parked":
-            revive(db, structs.replace(mail, state="waiting"))
+            _reopen(db, structs.replace(mail, state="waiting"))
         stopped = structs.replace(mail, state="ended", outcome=outcome)
         if (yield from _end(db, stopped, only_waiting=not force)):
             ended.append(mail)
@@ -144,6 +156,16 @@ def stop(
 
 
 def revive(db: Database, mail: MailRow) -> None:
+    """It gets its old place back, so the line that it joins is counted anew."""
+    _reopen(db, mail)
+    line = "FROM enfold_mail WHERE thread = ? AND expires = 0"
+    db.execute(
+        f"UPDATE enfold_mail SET ahead = (SELECT count(*) {line}) WHERE id IN (SELECT id {line})",
+        (encode_id(mail.thread_id),) * 2,
+    )
+
+
+def _reopen(db: Database, mail: MailRow) -> None:
     changed = db.execute(
         "UPDATE enfold_mail SET agent = ?, keeper = ?, state = ?, notes = ?, keep = ?, "
         "expires = 0 WHERE id = ? AND state IN ('parked', ?)",
@@ -157,13 +179,11 @@ def revive(db: Database, mail: MailRow) -> None:
 
 def claimed(db: Database, thread_id: str, agent: str) -> Steps[list[MailRow]]:
     values = encode_id(thread_id), agent
-    rows = (yield db.execute(f"{_CLAIM} ORDER BY place LIMIT {CLAIMED_AT_ONCE}", values)).fetchall()
+    rows = (yield db.execute(_NEXT_IN_LINE, values)).fetchall()
     if len(rows) == CLAIMED_AT_ONCE:
         first = {row[0] for row in rows}
-        others = f"{_CLAIM} AND (urgent = 1 OR state = 'running') ORDER BY place"
-        rows += [
-            row for row in (yield db.execute(others, values)).fetchall() if row[0] not in first
-        ]
+        pressing = (yield db.execute(_PRESSING, values)).fetchall()
+        rows += [row for row in pressing if row[0] not in first]
     return [*map(_row, rows)]
 
 
@@ -192,7 +212,7 @@ def change(db: Database, changes: MailChanges) -> Steps[None]:
         if dropped.rowcount:
             db.execute(f"{db.erase_contents} WHERE mail = ?", (id,))
     for mail in changes.add:
-        _insert(db, mail, 0)
+        _insert(db, mail, 0, 0)
     if changes.events is not None:
         yield from _put_events(db, changes.events)
 

@@ -24,6 +24,7 @@ from ._mail import (
     Query,
     Ready,
     Refusal,
+    is_surely_welcome,
     refusal_of,
     withdrawn,
 )
@@ -33,13 +34,20 @@ from ._memory_outcomes import Ended
 class _Box:
     """The open mail of one thread."""
 
-    __slots__ = ("due", "lease", "timers", "version")
+    __slots__ = ("due", "lease", "pressing", "timers", "version")
 
     def __init__(self) -> None:
         self.due: dict[str, MailRow] = {}  # in the order in which it runs
+        self.pressing: dict[str, MailRow] = {}  # those of them that are urgent, or have been taken
         self.timers: dict[str, MailRow] = {}
         self.lease: Lease | None = None  # of the last claim
         self.version = 0
+
+    def note_change(self, mail: MailRow) -> None:
+        if mail.id in self.due and (mail.is_urgent or mail.turn):
+            self.pressing[mail.id] = mail
+        else:
+            self.pressing.pop(mail.id, None)
 
 
 class MemoryMailboxes(Mailboxes):
@@ -74,7 +82,10 @@ class MemoryMailboxes(Mailboxes):
             self._ended.check_room(mail)
             self._start_timers()
             box = self._boxes.get(mail.thread_id) or _Box()
-            running = sum(one.state == "running" for one in box.due.values())
+            if is_surely_welcome(mail, size, len(box.timers if mail.due else box.due)):
+                self._add(copy(mail))
+                return mail
+            running = sum(one.state == "running" for one in box.pressing.values())
             waiting = len(box.timers) if mail.due else len(box.due) - running
             if passing_only:
                 waiting = sum(one.passes_pause for one in box.due.values())
@@ -90,6 +101,7 @@ class MemoryMailboxes(Mailboxes):
             heapq.heappush(self._clock, (mail.due, box.version, mail.id))
         else:
             box.due[mail.id], self._ready[mail.thread_id] = mail, box
+            box.note_change(mail)
 
     def _start_timers(self) -> None:
         now = time.time()
@@ -102,6 +114,7 @@ class MemoryMailboxes(Mailboxes):
     def _remove(self, mail: MailRow) -> None:
         box = self._boxes[mail.thread_id]
         del self._open[mail.id], (box.due if mail.id in box.due else box.timers)[mail.id]
+        box.pressing.pop(mail.id, None)
         self._watched.pop(mail.id, None)
         box.version = next(self._counter)
         if not box.due:
@@ -170,10 +183,9 @@ class MemoryMailboxes(Mailboxes):
             if (box := self._ready.get(lease.thread_id)) is None:
                 return entries, []
             box.lease = lease
-            mine = enumerate(one for one in box.due.values() if one.agent == agent)
-            return entries, [
-                copy(one) for n, one in mine if n < CLAIMED_AT_ONCE or one.is_urgent or one.turn
-            ]
+            mine = (one for one in box.due.values() if one.agent == agent)
+            rows = {one.id: one for one in itertools.islice(mine, CLAIMED_AT_ONCE)} | box.pressing
+            return entries, [copy(one) for one in rows.values() if one.agent == agent]
 
     async def append(
         self,
@@ -216,6 +228,8 @@ class MemoryMailboxes(Mailboxes):
                 mail.keep, mail.notes, mail.outcome = new.keep, new.notes, new.outcome
                 if not mail.is_open:
                     self._end(mail)
+                else:
+                    self._boxes[mail.thread_id].note_change(mail)
         for mail in filter(None, map(self._open.get, changes.drop)):
             if mail.state == "waiting":
                 self._remove(mail)

@@ -33,12 +33,14 @@ ENTRIES = """CREATE TABLE enfold_entries (
     PRIMARY KEY (thread, seq)
 )"""
 # `MailRow` describes the columns. Mail is open while `expires` is 0, and runs in the order of
-# `place`. `watched` is the time until which a reader elsewhere wants its events.
+# `place`. At most `ahead` of the thread's open messages come before it, not counting timers.
+# `watched` is the time until which a reader elsewhere wants its events.
 MAIL = """CREATE TABLE enfold_mail (
     id TEXT PRIMARY KEY,
     thread {bytes} NOT NULL,
     agent TEXT NOT NULL,
     place BIGINT NOT NULL,
+    ahead BIGINT NOT NULL DEFAULT 0,
     due BIGINT NOT NULL,
     timer INTEGER NOT NULL,
     on_busy TEXT NOT NULL,
@@ -78,6 +80,8 @@ TALLIES = """CREATE TABLE enfold_tallies (
 # Only a statement that says "open" in these words can use the indexes of an agent's open mail. Else
 # a planner that last saw them empty would read them whole, to find one message or one thread.
 OPEN_BY_AGENT = "expires + 0 = 0"
+# The mail that a claim must see wherever it is in a long line, in the words of its index.
+PRESSING = "(state = 'running' OR (state = 'waiting' AND urgent = 1))"
 
 MIGRATIONS = {
     1: [THREADS, ENTRIES],
@@ -88,6 +92,7 @@ MIGRATIONS = {
         "WHERE seq > 0",
         MAIL,
         "CREATE INDEX enfold_mail_thread ON enfold_mail (thread, expires, place)",
+        f"CREATE INDEX enfold_mail_pressing ON enfold_mail (thread, place) WHERE {PRESSING}",
         f"CREATE INDEX enfold_mail_due ON enfold_mail (agent, due) WHERE {OPEN_BY_AGENT}",
         "CREATE INDEX enfold_mail_urgent ON enfold_mail (agent, urgent, due) "
         f"WHERE {OPEN_BY_AGENT} AND urgent = 1",

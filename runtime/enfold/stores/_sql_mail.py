@@ -60,7 +60,8 @@ class SQLMailboxes(Mailboxes):
         )
 
     async def revive(self, mail: MailRow) -> None:
-        await self._store.transact(lambda db: _mail_tables.revive(db, mail))
+        thread = _tables.encode_id(mail.thread_id)
+        await self._store.transact(lambda db: _mail_tables.revive(db, mail), names=[thread])
 
     async def claim(self, lease: Lease, agent: str) -> tuple[list[bytes], list[MailRow]] | None:
         mail: list[MailRow] = []
