@@ -11,11 +11,14 @@ from enfold.actors import (
     MessageStuckError,
     TurnCancelledError,
 )
-from enfold.stores import SQLiteStore
+from enfold.actors._supervisor import Supervisor
+from enfold.stores import SQLiteStore, _mail_tables, _tables
 from enfold.stores._mailboxes import mailboxes_of
+from enfold.stores._sql_mail import SQLMailboxes
 from enfold.testing import FunctionModel, ScriptedModel
 from enfold_middleware import Approve, HumanInTheLoop, ToolPermission
 from support.actors import Desk, outcome, said, until
+from support.agents import on_asyncio
 
 pytestmark = pytest.mark.anyio
 
@@ -334,3 +337,54 @@ async def test_in_an_outage_an_ask_gives_up_and_a_wait_for_told_mail_does_not(tm
             await actors.ask("t", "asked")
         agent.store.is_down = False
     assert (told.result.output, await said(agent, "t")) == ("re: told", ["told"])
+
+
+@on_asyncio
+async def test_a_message_and_the_claim_of_its_thread_share_a_commit(tmp_path, monkeypatch):
+    def begin(db, write, *more):
+        writes.append(write)
+        return original(db, write, *more)
+
+    store, writes = SQLiteStore(tmp_path / "db", lease_ttl=600), []
+    original = type(store._database()).begin
+    async with Actors(Desk(store=store).agent) as actors:
+        monkeypatch.setattr(type(store._database()), "begin", begin)
+        await actors.ask("t", "hi")
+        await actors.drain()
+        assert sum(writes) == 3  # The others record the message, and the reply with the outcome.
+
+
+async def test_a_send_that_the_store_fails_leaves_nothing_to_retry(tmp_path, monkeypatch, caplog):
+    def fail(db, *arguments):
+        raise StoreError("The disk is full.")
+
+    desk = Desk(store=SQLiteStore(tmp_path / "db"))
+    async with Actors(desk.agent) as actors:
+        with monkeypatch.context() as patch:
+            patch.setattr(_mail_tables, "post", fail)
+            patch.setattr(_tables, "acquire", fail)
+            with pytest.raises(StoreError, match="disk"):
+                await actors.tell("t", "lost")
+            with anyio.fail_after(10):
+                await actors.drain()
+        assert (actors.active, caplog.records) == ([], [])
+        await actors.ask("t", "hi")
+
+
+async def test_a_claim_that_comes_before_its_message_is_made_again(tmp_path, monkeypatch):
+    async def post(*arguments):
+        await claimed.wait()
+        return await original(*arguments)
+
+    class Store(SQLiteStore):
+        async def release(self, lease):
+            claimed.set()
+            await anyio.sleep(0.05)  # The message is stored while the first claim lasts.
+            await super().release(lease)
+
+    claimed, original = anyio.Event(), SQLMailboxes.post
+    monkeypatch.setattr(SQLMailboxes, "post", post)
+    monkeypatch.setattr(Supervisor, "hear_of", lambda *_: None)  # or a poll would find it
+    async with Actors(Desk(store=Store(tmp_path / "db")).agent) as actors:
+        with anyio.fail_after(10):
+            assert (await actors.ask("t", "hi")).status == "done"

@@ -43,6 +43,7 @@ class Delivery(Work):
     """After `run`, its attributes tell the supervisor what the thread needs next."""
 
     turn: ActorTurn | None = None
+    is_early = False  # whether it began before its message was stored, which may yet fail
     has_more = False  # whether to look at the mailbox again
     delay: float | None = None  # the seconds to wait before that
     blocked: Blocked | None = None
@@ -53,15 +54,20 @@ class Delivery(Work):
     def __init__(self, replica: Replica, thread_id: str) -> None:
         super().__init__(replica.host.id, thread_id)
         self._replica = replica
-        self._early: list[MailRow] = []  # what was offered before the turn began
+        self._posted: set[str] = set()  # the ids of the mail that was sent meanwhile
+        self._claimed: set[str] = set()
+        self._offered: list[MailRow] = []  # before the turn began
         self._withdrawn: set[str] = set()
         self._ended: list[tuple[MailRow, RunResult[Any] | None, Exception | None]] = []
 
-    def offer(self, row: MailRow) -> None:
-        if self.turn is None:
-            self._early.append(row)
-        else:
-            self.turn.offer(row)
+    @property
+    def has_missed_mail(self) -> bool:
+        return not self._posted <= self._claimed
+
+    def hear_of(self, row: MailRow) -> None:
+        self._posted.add(row.id)
+        if row.is_urgent:
+            (self.turn.offer if self.turn else self._offered.append)(row)
 
     def withdraw(self, id: str) -> None:
         self._withdrawn.add(id)
@@ -77,13 +83,16 @@ class Delivery(Work):
             async with claiming as claim:
                 assert isinstance(claim, Claim)
                 if claim.mail:
+                    self.is_early, self._claimed = False, {row.id for row in claim.mail}
                     await self._deliver(claim)
         except HeldElsewhereError:
             pass
         except (MailWithdrawnError, StaleWriterError):
             self.has_more = True
         except Exception as error:  # Whatever is wrong with one thread must not stop the others.
-            if isinstance(error, StoreError) and self._may_pass(error):
+            if self.is_early:
+                pass  # If the message is stored after all, another delivery meets this error.
+            elif isinstance(error, StoreError) and self._may_pass(error):
                 self.store_error = error
             else:
                 await self._fail_unclaimed(error)
@@ -201,7 +210,7 @@ class Delivery(Work):
     async def _run(self, claim: Claim, choice: Choice) -> None:
         turn = self.turn = ActorTurn(self._replica, claim, choice)
         turn.is_edit = self._before_edit is not None
-        for row in self._early:
+        for row in self._offered:
             turn.offer(row)
         for id in self._withdrawn:
             turn.withdraw(id)

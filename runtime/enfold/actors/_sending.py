@@ -165,6 +165,9 @@ class Sender:
         replica, row = self._replica, envelope.row
         # It is known before the commit, because a delivery may claim it right after.
         is_first = replica.envelopes.setdefault(row.id, envelope) is envelope
+        has_room = replica.backlog < replica.settings.max_pending
+        if replica.mailboxes.durable and has_room and not row.due:
+            self._supervisor.wake_early(row.thread_id)
         stored = None
         try:
             stored = await self._post(row)

@@ -76,13 +76,22 @@ class Supervisor:
         if self.replica.is_closed:
             return
         actor = self.actors.get(thread_id) or self.actors.setdefault(thread_id, Actor(thread_id))
-        actor.has_mail = True
-        if row is not None and row.is_urgent and actor.delivery is not None:
-            actor.delivery.offer(row)
+        if row is not None and actor.delivery is not None:
+            actor.delivery.hear_of(row)
+        else:
+            actor.has_mail = True
         interrupts = row is not None and row.on_busy == "interrupt"
         if actor.rest is not None and (interrupts or actor.rests_for in stopped):
             actor.rest.cancel()
         self._advance(actor)
+
+    def wake_early(self, thread_id: str) -> None:
+        """Claim an idle thread right behind the message being posted, so both share a commit."""
+        is_idle = thread_id not in self.actors and thread_id not in self._aside
+        if is_idle and self.running < self.replica.settings.max_running:
+            self.wake(thread_id)
+            if delivery := self.delivery_of(thread_id):
+                delivery.is_early = True
 
     def wake_if_set_aside(self, thread_id: str) -> None:
         """A plain run has let the thread go, and may have ended its pause."""
@@ -146,7 +155,7 @@ class Supervisor:
             actor.delivery = None
             self._vacate(delivery, lender)
             self.replica.changed.notify()
-        actor.has_mail |= delivery.has_more
+        actor.has_mail |= delivery.has_more or delivery.has_missed_mail
         if delivery.blocked is None:
             self._aside.pop(actor.thread_id, None)
         else:
