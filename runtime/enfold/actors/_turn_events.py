@@ -88,15 +88,16 @@ class TurnEvents(Generic[OutputT]):
             log = waiter.log
             if log is not None and (log.attempt != place.attempt or place.number < log.start):
                 self._catch_up(log)
-            elif log is not None and place.number < log.end:
-                event = log.recent[place.number - log.start]
+            elif log is not None and (index := place.number - log.start) < len(log.recent):
+                event = log.recent[index]
                 place.number += 1
                 place.note(event)
                 return event
             elif waiter.is_done:
                 await self._finish(waiter)
             elif log is not None:
-                log.drained.notify()
+                if log.pacer is not None:
+                    log.drained.notify()
                 await log.changed.wait()
             else:
                 await waiter.changed.wait()
