@@ -20,7 +20,7 @@ from enfold import (
     wrap_tool_call,
 )
 from enfold.testing import FunctionModel
-from support.agents import assert_valid, call, results, scripted, streamed, task_ids
+from support.agents import assert_valid, call, echo, results, scripted, streamed, task_ids
 
 pytestmark = pytest.mark.anyio
 
@@ -319,3 +319,28 @@ async def test_a_timeout_and_a_retry_do_not_repeat_a_sync_tool(way):
 
     result = await scripted(call("pay"), "done", tools=[pay], middleware=[impatient]).run("go")
     assert (results(result.messages)[0].text, ran) == ("paid", [1])
+
+
+@pytest.mark.parametrize("delay", range(4))
+async def test_a_hooks_own_timeout_does_not_cancel_the_tool_that_it_waits_for(way, delay):
+    @wrap_tool_call
+    async def heartbeat(request, handler):
+        got, done = [], anyio.Event()
+
+        async def work():
+            for _ in range(delay):
+                await checkpoint()
+            try:
+                got.append(await handler(request))
+            finally:
+                done.set()
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(work)
+            while not done.is_set():
+                with anyio.move_on_after(1e-9):
+                    await done.wait()
+        return got[0]
+
+    agent = scripted(call("echo", text="ran"), "done", tools=[echo], middleware=[heartbeat])
+    assert results((await agent.run("go", thread_id="t")).messages)[0].text == "ran"

@@ -47,7 +47,8 @@ class NativeCancels:
     async def check(self) -> None:
         """Raise any cancellation that is due. A scope's comes first, as it knows only its own."""
         await _anyio_backend().checkpoint_if_cancelled()
-        if self.swallowed():
+        # Seen from another task, a timeout that is yet to reach its `except` looks swallowed too.
+        if self._task and self.swallowed() and asyncio.current_task() is self._task:
             raise asyncio.CancelledError
 
     def watch(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
