@@ -52,7 +52,7 @@ class Witness(Middleware):
 
     async def _note(self, request):
         self.seen += [repr(request), repr(request.state)]
-        self.seen.append(repr((yield request)))
+        self.seen += [repr((yield request)), repr(request.run.locals)]
 
     wrap_agent = wrap_model_call = wrap_model_attempt = wrap_tool_call = wrap_tool_attempt = _note
 

@@ -126,14 +126,22 @@ class Guard(Middleware, ABC):
             yield await self._screen(result, source, request.run)
 
     def _note(self, run: Run, call_id: str | None, given: Message, screened: Message) -> None:
-        """Keep a call's result, or the reply, with the guards that it passed and what each got."""
-        last, steps = run.locals.get((Guard, call_id), (None, []))
-        run.locals[Guard, call_id] = screened, [*(steps if last is given else []), (self, given)]
+        """Keep a call's result, or the reply, with the guards that are done with it.
+
+        `given` is not kept, since any middleware can read `run.locals`.
+        """
+        last, earlier = run.locals.get((Guard, call_id), (None, ()))
+        done = [*earlier, self] if last is given else [self]
+        if screened is not given:
+            # A guard that passed it at a glance left no note, and must not screen the replacements.
+            hooks = run.hooks["wrap_model_call" if call_id is None else "wrap_tool_call"]
+            guards = [hook.owner for hook in hooks if isinstance(hook.owner, Guard)]
+            done += [one for one in guards if one._is_clear(given)]
+        run.locals[Guard, call_id] = screened, done
 
     def _has_screened(self, run: Run, call_id: str | None, message: Message) -> bool:
-        """What other guards have put into a message since is not screened again."""
-        last, steps = run.locals.get((Guard, call_id), (None, []))
-        return last is message and any(one is self or self._is_clear(got) for one, got in steps)
+        last, done = run.locals.get((Guard, call_id), (None, ()))
+        return last is message and self in done
 
     async def _to_model(self, request: ModelRequest) -> ModelRequest:
         return request

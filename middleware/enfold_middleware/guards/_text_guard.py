@@ -49,6 +49,7 @@ class TextGuard(Guard):
             text += message.reasoning
             for call in message.tool_calls:
                 text += f"{call.args}{call.broken_args or ''}"
+        # An escape, such as \u0040, may hide the character that the hint looks for.
         return len(text) <= SLICE and "\\" not in text and not self._hint.search(text)
 
     async def _screen(self, message: M, source: Source, run: Run) -> M:
