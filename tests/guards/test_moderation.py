@@ -1,3 +1,4 @@
+import copy
 import pickle
 import threading
 
@@ -239,6 +240,21 @@ async def test_a_key_from_the_environment_is_not_pickled(monkeypatch):
         for guard, key in zip(pickle.loads(pickled), ["own", "given"], strict=True):
             await scripted("ok", middleware=[guard]).run("hi")
             assert server.requests[-1].headers["authorization"] == f"Bearer {key}"
+
+
+async def test_a_copy_with_the_key_needs_nothing_from_the_environment(monkeypatch):
+    with Server() as server:
+        server.answer(lambda seen: Answer({"results": [{"flagged": False}]}))
+        monkeypatch.setattr("enfold_middleware.guards._openai._OPENAI", server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "key")
+        monkeypatch.setenv("OPENAI_ORG_ID", "org-1")
+        found, given = Moderation(), pickle.dumps(Moderation(api_key="key"))
+        monkeypatch.delenv("OPENAI_API_KEY")
+        monkeypatch.delenv("OPENAI_ORG_ID")
+        for guard in copy.deepcopy(found), pickle.loads(given):
+            await scripted("ok", middleware=[guard]).run("hi")
+            sent = server.requests[-1].headers
+            assert (sent["authorization"], sent["openai-organization"]) == ("Bearer key", "org-1")
 
 
 async def test_only_openai_is_told_the_organization_and_project(monkeypatch):

@@ -1,5 +1,6 @@
 """Where the values behind placeholders are kept, and who gets them."""
 
+import copy
 import pickle
 import runpy
 import shutil
@@ -72,6 +73,16 @@ async def test_a_key_from_the_environment_is_not_pickled(monkeypatch):
     monkeypatch.delenv("ENFOLD_SECRET_KEY")
     with pytest.raises(MiddlewareError, match="ENFOLD_SECRET_KEY, which this process lacks"):
         pickle.loads(found)
+
+
+async def test_a_deep_copy_keeps_a_key_that_has_left_the_environment(monkeypatch):
+    monkeypatch.setenv("ENFOLD_SECRET_KEY", "key")
+    guard = reversible()
+    monkeypatch.delenv("ENFOLD_SECRET_KEY")
+    first, second = [
+        await Agent(parrot, middleware=[one]).run(EMAIL) for one in (guard, copy.deepcopy(guard))
+    ]
+    assert first.messages[0].text == second.messages[0].text != EMAIL
 
 
 async def test_a_durable_store_needs_a_key_or_a_vault(tmp_path):

@@ -38,7 +38,12 @@ class Endpoint:
         self._api_key = api_key
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Endpoint, self._given  # A key from the environment stays in this process.
+        """A key from the environment stays in this process. A given one takes its account along."""
+        _, _, api_key = self._given
+        return Endpoint, self._given, {"_headers": self._headers} if api_key else None
+
+    def __deepcopy__(self, memo: object) -> Endpoint:
+        return self  # The environment may have changed since it was read.
 
     async def classify(self, text: str, run: Run) -> list[str]:
         from enfold.models import post_json

@@ -64,6 +64,9 @@ class Reverser:
                 )
             self._sealer = Sealer(key)
 
+    def __deepcopy__(self, memo: object) -> Reverser:
+        return self  # The environment may have changed since it was read.
+
     def check_store(self, agent: AgentSettings) -> None:
         if agent.store.durable and self._vault is None and not self._sealer.has_key:
             raise MiddlewareError(
