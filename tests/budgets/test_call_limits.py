@@ -166,12 +166,14 @@ async def test_a_tool_call_that_pauses_counts_once():
     assert ran(result) == ["x", "x"]
 
 
-async def test_the_limits_add_no_write_and_keep_nothing_of_finished_subagents():
+@pytest.mark.parametrize("direct", [False, True])
+async def test_the_limits_add_no_write_and_keep_nothing_of_finished_subagents(direct):
     async def stored(*middleware):
         def reply(request):
             return "done" if results(request.messages) else call("echo", text="a")
 
-        child = Agent(FunctionModel(reply), tools=[echo], name="child")
+        tools = [tool(return_direct=direct)(echo.function)]
+        child = Agent(FunctionModel(reply), tools=tools, name="child")
         tasks = [call("child", task=str(number)) for number in range(5)]
         agent = scripted(*tasks, "done", tools=[child.as_tool()], middleware=middleware)
         result = await agent.run("go", thread_id="t")

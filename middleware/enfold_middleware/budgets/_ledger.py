@@ -50,7 +50,7 @@ class Ledger:
         }
         self.notes: dict[str, Any] = dict(saved["notes"]) if resumed else {}
         self.reserved: dict[str, float] = {}  # by requests in flight
-        self._last_copy: object = None
+        self._last_copy: object = None  # While the state has this one, nobody else has counted.
 
     def add(self, amounts: Mapping[str, float], home: Run) -> None:
         """`home` is the run that the ledger was made for."""

@@ -70,11 +70,14 @@ class ToolCallLimit(Limit):
 
     def before_model(self, state: State, run: Run) -> Update:
         notes = self._ledger(run).notes
-        latest: _Round | None = notes.get(run.id) if notes else None
-        if latest is None:
+        if not notes:
             return None
-        if not latest["refusals"]:
-            del notes[run.id]  # The round is over, and the state must not grow with each subagent.
+        # The round is over, with its subagents. The state must not grow with each of them.
+        latest: _Round = notes.pop(run.id, _NO_ROUND)
+        if owning_run(self, run) is run:
+            notes.clear()
+        if latest["refusals"]:
+            notes[run.id] = latest
         if latest["refusals"] < self._max_refusals:
             return None
         if self.exit_behavior == "error" or not can_end_with_notice(run):
