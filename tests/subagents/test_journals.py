@@ -3,13 +3,23 @@
 import anyio
 import pytest
 
-from enfold import Agent, AssistantMessage, MiddlewareError, Run, ToolCall, tool, wrap_tool_call
+from enfold import (
+    Agent,
+    AssistantMessage,
+    MiddlewareError,
+    Run,
+    ToolCall,
+    tool,
+    wrap_agent,
+    wrap_tool_call,
+)
 from enfold.actors import Actors
 from enfold.errors import StaleWriterError
 from enfold.stores import SQLiteStore
 from enfold.testing import FunctionModel
 from enfold_middleware import PII, Approve, HumanInTheLoop, SubAgents
 from support.actors import until
+from support.agents import call, scripted
 from support.stores import run_sql
 
 pytestmark = pytest.mark.anyio
@@ -230,3 +240,19 @@ async def test_the_top_guard_screens_an_uncovered_grandchild(store):
         assert (await top.resume(thread_id)).output == "[REDACTED_EMAIL]"
         assert middle.worked == ["a", "b"]
         assert SECRET not in await middle.stored(thread_id)
+
+
+async def test_what_a_child_keeps_after_its_pause_is_not_dropped_in_silence():
+    async def ask(run: Run) -> str:
+        return run.interrupt("May I?")
+
+    @wrap_agent
+    async def keeps(request):
+        yield request
+        request.run.keep(contact=SECRET)
+
+    child = scripted(call("ask"), tools=[ask], middleware=[keeps], name="child")
+    tools = [child.as_tool(inherit=False)]
+    agent = scripted(call("child", task="go"), tools=tools, middleware=[PII("email")])
+    with pytest.raises(MiddlewareError, match="cannot pause"):
+        await agent.run("go", thread_id="t")

@@ -55,6 +55,10 @@ class ChildJournal(Journal):
         """Whether another process could go on with the child."""
         return not self._is_blocked
 
+    async def status(self) -> Status:
+        """The status that the store has is that of the parent's thread."""
+        return self.saved.status()
+
     async def write(
         self,
         entry: Entry,
