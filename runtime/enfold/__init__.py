@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .batch import BatchInput as BatchInput
 else:
     _ELSEWHERE = {"Actors": "actors", "BatchInput": "batch", "BlockingAgent": "_blocking"}
-    _MODULES = ("actors", "batch", "langchain", "mcp", "serve", "testing", "threads")
+    _MODULES = ("actors", "batch", "langchain", "mcp", "serve", "testing", "threads", "tokens")
 
     def __getattr__(name):
         from importlib import import_module

@@ -204,6 +204,11 @@ def test_a_missing_extra_gives_the_command():
         import no_such_module  # noqa: F401
 
 
+def test_a_module_that_is_loaded_on_first_use_is_an_attribute_all_the_same():
+    code = "import enfold; enfold.tokens.estimate_tokens, enfold.threads.Threads"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
 def test_importing_and_building_an_agent_load_nothing_heavy():
     code = """
 import sys, anyio, msgspec

@@ -19,9 +19,7 @@ from ..events import Interrupt
 from ..messages import NO_USAGE, Message, ToolCall, ToolMessage, Usage
 
 FORMAT = 2
-_SMALL_VALUE = (
-    256  # bytes of JSON; a dict up to this size is quicker to store whole than to compare
-)
+_SMALL_VALUE = 256  # A dict of up to so many bytes is quicker to store whole than to compare.
 
 Phase = Literal[
     "start", "before_agent", "before_model", "model", "after_model", "tools", "after_agent", "done"

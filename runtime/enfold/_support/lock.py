@@ -13,7 +13,7 @@ class Lock:
 
     def __init__(self) -> None:
         self.users = 0  # the holder, and those who wait
-        self._queue: anyio.Semaphore | None = None
+        self._queue: anyio.Semaphore | None = None  # Its one permit is the lock, passed on.
 
     async def acquire(self) -> None:
         self.users += 1
