@@ -248,7 +248,7 @@ async def _tools(turn: Turn, agent: AgentSettings) -> Phase:
     __tracebackhide__ = True
     reply, output = turn.conversation.last_reply, turn.plan.output
     calls, records = open_calls(turn.conversation.messages), turn.calls.open_records()
-    if reply is not None and reply.finish_reason == "length":
+    if reply is not None and _is_cut_off(reply):
         refuse_cut_off_calls(turn, calls)
         return "after_agent"
     answered = output is not None and take_answer(turn, calls, output)
@@ -271,6 +271,10 @@ async def _tools(turn: Turn, agent: AgentSettings) -> Phase:
         _count_correction(turn, agent, kind, invalid.text)
     close_calls(turn, calls)
     return "after_agent" if answered or direct else "before_model"
+
+
+def _is_cut_off(reply: AssistantMessage) -> bool:
+    return reply.finish_reason == "length"
 
 
 def _count_correction(
