@@ -61,6 +61,41 @@ async def test_a_burst_is_joined_and_no_frame_waits_for_the_next(monkeypatch):
     assert len(sent) <= 3 and sent[-1] == b"y"
 
 
+async def test_a_burst_is_joined_however_long_a_send_takes(monkeypatch):
+    monkeypatch.setattr(_outbox, "BURST_SECONDS", 0.01)
+    sent = []
+
+    async def produce(write):
+        for _ in range(40):
+            await write(b"x")
+
+    async def send(body, has_more):
+        await anyio.sleep(0.02)
+        sent.append(body)
+
+    await respond(produce, send)
+    assert b"".join(sent) == b"x" * 40 and len(sent) < 10
+
+
+@pytest.mark.parametrize("gap", [0, 0.002])
+async def test_an_error_of_a_send_goes_to_the_server_and_not_to_the_producer(gap, caplog):
+    sent = []
+
+    async def produce(write):
+        for _ in range(100):
+            await write(b"x")
+            await anyio.sleep(gap)
+
+    async def send(body, has_more):
+        sent.append(body)
+        if len(sent) == 1:
+            raise ValueError("The response is too long.")
+
+    with pytest.raises(ValueError, match="too long"):
+        await respond(produce, send)
+    assert (len(sent), caplog.records) == (1, [])
+
+
 @pytest.mark.parametrize("gap", [0, 0.002])
 @pytest.mark.parametrize("client", ["stalls", "leaves"])
 async def test_a_send_that_hangs_or_fails_ends_the_producer(gap, client, monkeypatch, caplog):

@@ -11,7 +11,7 @@ import anyio
 from starlette.types import Send
 
 from .._support.asyncio_backend import native_task
-from .._support.concurrency import task_group
+from .._support.concurrency import reraise, task_group
 from .._support.notifier import Notifier
 
 Write = Callable[[bytes], Awaitable[None]]
@@ -37,6 +37,7 @@ class Outbox:
         self._written_at, self._was_alone = -math.inf, True  # of the last frame
         self._sending_since: float | None = None
         self._is_closed = self._is_delivered = False
+        self._send_error: Exception | None = None
 
     async def carry(self, produce: Callable[[Write], Awaitable[None]]) -> None:
         """Run `produce(write)`, and cancel it if the client stops reading. Then call `finish`."""
@@ -46,6 +47,8 @@ class Outbox:
             group.start_soon(self._produce, produce, name="enfold events")
             group.start_soon(self._deliver, name="enfold outbox")
             await self._watch()
+        if self._send_error is not None:
+            reraise(self._send_error)
 
     async def finish(self) -> None:
         """Send the last frames with the end of the body, unless the stream has broken off."""
@@ -65,6 +68,7 @@ class Outbox:
         self._written_at, self._was_alone = now, is_alone
         if is_calm and self._producer_may_send and not (self._frames or self._sending_since):
             await self._send_now(frame, now)
+            self._written_at = time.monotonic()  # Or a slow send would make each frame look lone.
             return
         self._frames.append(frame)
         self._filled.notify()
@@ -86,7 +90,9 @@ class Outbox:
         self._sending_since = now
         try:
             await self._send({"type": "http.response.body", "body": body, "more_body": True})
-        except OSError:  # how some servers say that the client has left
+        except Exception as error:  # The producer must not take it for a failure of its run.
+            if not isinstance(error, OSError):  # That is how some servers say that the client left.
+                self._send_error = error
             self._scope.cancel()
             await anyio.lowlevel.checkpoint()
         finally:
