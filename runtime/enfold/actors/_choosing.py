@@ -8,6 +8,7 @@ from .._journal.format import Saved
 from .._journal.mail import body_of
 from .._run.spec import RunSpec
 from ..stores._mail import CLAIMED_AT_ONCE, MailRow
+from ._claim import Claim
 from ._errors import MessageStuckError
 from ._replica import Replica
 
@@ -31,24 +32,18 @@ class Abandoned(Struct):
     rows: list[MailRow]
 
 
-async def choose(
-    replica: Replica, rows: list[MailRow], saved: Saved
-) -> Choice | Blocked | Abandoned:
+async def choose(replica: Replica, claim: Claim) -> Choice | Blocked | Abandoned:
+    rows, saved = claim.mail, claim.saved
     running = sorted((one for one in rows if one.state == "running"), key=lambda m: m.turn != m.id)
     if running or saved.status() != "paused":
         return await _in_order(replica, rows, running, saved)
-    if _is_resume(rows[0]) or await _has_paused(replica, rows[0].thread_id):
+    if _is_resume(rows[0]) or await claim.status() == "paused":
         return await _past_pause(replica, await _all(replica, rows), saved)
+    # The run broke off before it gave its questions to anybody, so no answer will come.
     choice = await _in_order(replica, rows, running, saved)
     if isinstance(choice, Choice) and choice.spec.messages:
         choice.spec = choice.spec.replace(discard_pause=True)
     return choice
-
-
-async def _has_paused(replica: Replica, thread_id: str) -> bool:
-    """A run that broke off beside a question has given it to nobody, so no answer will come."""
-    found = await replica.agent.store.read(thread_id)
-    return found is not None and found[0].status == "paused"
 
 
 async def _in_order(

@@ -129,7 +129,7 @@ class Delivery(Work):
             return
         choice = None
         with anyio.CancelScope() as self._choosing:
-            choice = await choose(self._replica, claim.mail, claim.saved)
+            choice = await choose(self._replica, claim)
         if choice is None:
             return
         if isinstance(choice, Blocked):
