@@ -16,7 +16,7 @@ class Notifier:
     def notify(self) -> None:
         if self._waiting:
             for wakeup in self._waiting:
-                if not wakeup.done():  # as that of a cancelled task is
+                if not wakeup.done():  # Cancelling a task has ended its future already.
                     wakeup.set_result(None)
             self._waiting.clear()
 

@@ -55,8 +55,8 @@ class Delivery(Work):
         super().__init__(replica.host.id, thread_id)
         self._replica = replica
         self._posted: set[str] = set()  # the ids of the mail that was sent meanwhile
-        self._claimed: set[str] = set()
-        self._offered: list[MailRow] = []  # before the turn began
+        self._claimed: set[str] = set()  # the ids of the mail that its claim found
+        self._offered: list[MailRow] = []  # urgent mail that came before the turn began
         self._withdrawn: set[str] = set()
         self._ended: list[tuple[MailRow, RunResult[Any] | None, Exception | None]] = []
 

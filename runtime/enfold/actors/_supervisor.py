@@ -86,7 +86,11 @@ class Supervisor:
         self._advance(actor)
 
     def wake_early(self, thread_id: str) -> None:
-        """Claim an idle thread right behind the message being posted, so both share a commit."""
+        """Start an idle thread's delivery just before a message is posted to it.
+
+        Its task begins once the sender waits for the store, so the claim follows the message in
+        the same commit. If the claim comes first after all, the sender's `wake` has it repeated.
+        """
         is_idle = thread_id not in self.actors and thread_id not in self._aside
         if is_idle and self.running < self.replica.settings.max_running:
             self.wake(thread_id)
