@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import zipfile
 from contextlib import closing
 from datetime import date
 from decimal import Decimal
@@ -216,6 +217,54 @@ def test_workbook_values_are_as_a_person_sees_them(read, tmp_path):
             sheet.write(row, 2, value, book.add_format({"num_format": code}))
     rows = read("in.xlsx", prompt="{group} {input}")
     assert rows == [(n, f"g {text}") for n, (_, _, text) in enumerate(cells)]
+
+
+def save_as_ods(path, **sheets):
+    """Each sheet is a list of rows in OpenDocument's XML."""
+    spaces = " ".join(
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+        for name in ("office", "table", "text", "manifest")
+    )
+    tables = "".join(
+        f'<table:table table:name="{name}">{"".join(rows)}</table:table>'
+        for name, rows in sheets.items()
+    )
+    with zipfile.ZipFile(path, "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", f"<manifest:manifest {spaces}/>")
+        book.writestr(
+            "content.xml",
+            f"<office:document-content {spaces}><office:body><office:spreadsheet>{tables}"
+            "</office:spreadsheet></office:body></office:document-content>",
+        )
+
+
+def test_a_merged_cell_of_an_ods_file_counts_for_each_of_its_rows(read, tmp_path):
+    def cell(text, height=1):
+        marks = f'office:value-type="string" table:number-rows-spanned="{height}"'
+        return f"<table:table-cell {marks}><text:p>{text}</text:p></table:table-cell>"
+
+    def row(*cells, times=1):
+        start = f'<table:table-row table:number-rows-repeated="{times}">'
+        margin = '<table:table-cell table:number-columns-repeated="2"/>'
+        return f"{start}{margin}{''.join(cells)}</table:table-row>"
+
+    covered = "<table:covered-table-cell/>"
+    save_as_ods(
+        tmp_path / "in.ods",
+        Notes=[row(cell("Read me", height=9))],
+        Data=[
+            row(times=3),
+            row(cell("group"), cell("input")),
+            row(cell("g", height=2), cell("a")),
+            row(covered, cell("b")),
+            row(cell("h"), cell("c", height=2)),
+            row(cell("i"), covered),
+            row("<table:table-cell/>", cell("d")),
+        ],
+    )
+    rows = read("in.ods", prompt="{group}:{input}")
+    assert rows == list(enumerate(["g:a", "g:b", "h:c", "i:c", ":d"]))
 
 
 def test_two_sheets_that_fit_need_a_choice(read, tmp_path):

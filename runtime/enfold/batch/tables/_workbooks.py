@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from xml.etree.ElementTree import ParseError
 
 import python_calamine as calamine
 
 from ._number_formats import formats_in, shown
+from ._ods_merges import Merge, merges_in
 from ._page import HEADER_WITHIN, BadFile, Formatted, Record, Wanted, as_text, distinct, is_empty
+
+
+class _Sheet(NamedTuple):
+    name: str
+    cells: calamine.CalamineSheet
+    merges: list[Merge]
 
 
 def workbook_records(file: IO[bytes], name: str | None, wanted: Wanted) -> Iterator[Record]:
     try:
         with calamine.CalamineWorkbook.from_filelike(file) as book:
-            sheet = _choose(book, name, wanted)
+            sheet = _choose(book, file, name, wanted)
         yield from _records(_rows(sheet, formats_in(file, sheet.name)), wanted)
     except calamine.PasswordError:
         raise BadFile(None, "the workbook has a password. Save a copy without it.") from None
@@ -26,15 +33,17 @@ def workbook_records(file: IO[bytes], name: str | None, wanted: Wanted) -> Itera
         ) from None
 
 
-def _choose(book: calamine.CalamineWorkbook, name: str | None, wanted: Wanted) -> Any:
+def _choose(
+    book: calamine.CalamineWorkbook, file: IO[bytes], name: str | None, wanted: Wanted
+) -> _Sheet:
     """The sheet of that name, or else the one visible sheet that has the columns."""
     if name is not None:
         if name not in book.sheet_names:
             names = ", ".join(map(repr, book.sheet_names))
             raise BadFile(None, f"there is no sheet {name!r}. Give --sheet one of {names}.")
-        return book.get_sheet_by_name(name)
+        return _load(book, file, name)
     sheets = [
-        book.get_sheet_by_name(one.name)
+        _load(book, file, one.name)
         for one in book.sheets_metadata
         if one.visible == calamine.SheetVisibleEnum.Visible
         and one.typ == calamine.SheetTypeEnum.WorkSheet
@@ -45,19 +54,29 @@ def _choose(book: calamine.CalamineWorkbook, name: str | None, wanted: Wanted) -
         raise BadFile(None, f"the sheets {names} all have the columns. Choose one with --sheet.")
     if not sheets:
         raise BadFile(None, "the workbook has no visible sheet. Name one with --sheet.")
-    return fitting[0] if fitting else max(sheets, key=lambda one: one.height)
+    return fitting[0] if fitting else max(sheets, key=lambda one: one.cells.height)
 
 
-def _rows(sheet: Any, formats: dict[tuple[int, int], str]) -> Iterator[list[Any]]:
+def _load(book: calamine.CalamineWorkbook, file: IO[bytes], name: str) -> _Sheet:
+    try:
+        cells = book.get_sheet_by_name(name, load_merged_cells=True)
+        merges = [(column, top, bottom) for (top, column), (bottom, _) in cells.merged_cell_ranges]
+    except calamine.MergedCellsNotSupported:
+        cells = book.get_sheet_by_name(name, load_merged_cells=False)
+        merges = list(merges_in(file, name))
+    return _Sheet(name, cells, merges)
+
+
+def _rows(sheet: _Sheet, formats: dict[tuple[int, int], str]) -> Iterator[list[Any]]:
     """Every row from the sheet's first, without the empty columns on the left."""
-    if sheet.start is None:
+    if sheet.cells.start is None:
         return
-    left = sheet.start[1]
+    left = sheet.cells.start[1]
     merged: dict[int, list[tuple[int, int]]] = {}
-    for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
+    for column, top, bottom in sheet.merges:
         merged.setdefault(top, []).append((column - left, bottom))
     spanning: dict[int, tuple[Any, int]] = {}  # A merged cell is seen beside each of its rows.
-    for number, cells in enumerate(sheet.iter_rows()):
+    for number, cells in enumerate(sheet.cells.iter_rows()):
         row = [_value(cell, formats.get((number, n))) for n, cell in enumerate(cells, left)]
         spanning = {n: one for n, one in spanning.items() if one[1] >= number}
         spanning |= {n: (row[n], end) for n, end in merged.get(number, ()) if 0 <= n < len(row)}
