@@ -79,6 +79,27 @@ def test_a_tolerance_of_ten_percent_passes_five_and_fails_twenty_five(kind, mach
         assert "hook" in risen(was, report(seed=seed, **machine, hook=kind(1.25)))
 
 
+def undecided(us, crowding):
+    """In a batch it keeps step a little better with the run than with the yardstick."""
+
+    def cost(n, machine, draws):
+        ripple = machine["run"] / machine["speed"] / crowding
+        return us * machine["speed"] * ripple**0.6, 0
+
+    return cost
+
+
+@pytest.mark.parametrize("seed", range(1, 6))
+def test_a_unit_that_is_barely_steadier_does_not_displace_the_yardstick(seed):
+    def measured(us, crowding, seed):
+        return report(crowding=crowding, seed=seed, hook=undecided(us, crowding))
+
+    assert risen(measured(200, 1, 0), measured(200, 0.85, seed)) == []
+    assert "hook" in risen(measured(200, 1, 0), measured(240, 1.1, seed))
+    # A small hook may be one that suffers from crowding, though its batches do not show it.
+    assert risen(measured(30, 1, 0), measured(39, 1.3, seed)) == []
+
+
 @pytest.mark.parametrize(
     ("now", "names"),
     [

@@ -94,6 +94,34 @@ class _Change(NamedTuple):
         return self.after - self.before > max(self.before * tolerance, self.floor, noise)
 
 
+class _Unit(NamedTuple):
+    """A hook's old and new cost in one unit, and a factor by which the old is allowed to grow."""
+
+    old: Spread
+    new: Spread
+    factor: float = 1
+
+    @property
+    def unsteadiness(self) -> float:
+        return sum(one.error / one.median for one in (self.old, self.new) if one.median)
+
+    def change(self, us: float, floor: float) -> _Change:
+        scale = us / self.new.median if self.new.median else 0
+        old, new = (Mean(one.median * scale, one.error * scale) for one in (self.old, self.new))
+        return _Change.of(_MEDIAN, old, new, self.factor, floor)
+
+
+def _steadiest(yardstick: _Unit, *others: _Unit) -> _Unit:
+    """The unit that suits a hook, which is the one in which its batches agree best.
+
+    A hook that computes follows the yardstick. One that touches much memory suffers from other
+    processes as a whole run does. One that polls until a deadline follows neither. The others
+    drift further between measurements than the yardstick does, so they must be twice as steady.
+    """
+    best = min(others, key=lambda unit: unit.unsteadiness)
+    return best if 2 * best.unsteadiness < yardstick.unsteadiness else yardstick
+
+
 def _risen(
     was: LoopReport, now: LoopReport, tolerance: float, same_run: bool
 ) -> Iterator[tuple[str, str]]:
@@ -108,11 +136,13 @@ def _risen(
         floor = max(CPU_FLOOR, (FLOOR if is_hook else NOISY_FLOOR) * bare)
         if is_hook and same_run and old.bare_runs and new.bare_runs:
             # The hooks that suffer most from crowding do so by half as much again as a run does.
-            units = [
-                (old.yardsticks, new.yardsticks, 1),
-                (old.bare_runs, new.bare_runs, crowding**0.5),
-            ]
-            yield _in_steadiest_unit(units + [(old.us, new.us, 1)] * alike, new.us.median, floor)
+            run = _Unit(old.bare_runs, new.bare_runs, crowding**0.5)
+            yardstick = _Unit(old.yardsticks, new.yardsticks)
+            unit = _steadiest(yardstick, run, *[_Unit(old.us, new.us)] * alike)
+            if unit is yardstick and run.unsteadiness < yardstick.unsteadiness:
+                # It may touch much memory after all, and have lost as much time as the run did.
+                floor = max(floor, bare - bare / crowding)
+            yield unit.change(new.us.median, floor)
         else:
             before, after = (Mean(one.us.median, one.us.error) for one in (old, new))
             yield _Change.of(_MEDIAN, before, after, max(slowdown, speed * crowding), floor)
@@ -134,24 +164,3 @@ def _risen(
     for name, candidates in found.items():
         if rise := next((one for one in candidates if one.exceeds(tolerance)), None):
             yield name, f"rose from {rise.before:.1f} to {rise.after:.1f} us of {rise.what}"
-
-
-def _in_steadiest_unit(
-    units: list[tuple[Spread, Spread, float]], us: float, floor: float
-) -> _Change:
-    """Each unit has the old cost, the new one, and a factor by which the old is allowed to grow.
-
-    A hook that computes follows the yardstick. One that touches much memory suffers from other
-    processes as a whole run does. One that polls until a deadline follows neither. Which of them
-    a hook is shows in the unit in which its batches agree best.
-    """
-
-    def change(old: Spread, new: Spread, factor: float) -> _Change:
-        scale = us / new.median if new.median else 0
-        before, after = (Mean(one.median * scale, one.error * scale) for one in (old, new))
-        return _Change.of(_MEDIAN, before, after, factor, floor)
-
-    def unsteadiness(unit: tuple[Spread, Spread, float]) -> float:
-        return sum(one.error / one.median if one.median else 0 for one in unit[:2])
-
-    return change(*min(units, key=unsteadiness))
