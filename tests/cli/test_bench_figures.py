@@ -96,6 +96,7 @@ def test_a_unit_that_is_barely_steadier_does_not_displace_the_yardstick(seed):
 
     assert risen(measured(200, 1, 0), measured(200, 0.85, seed)) == []
     assert "hook" in risen(measured(200, 1, 0), measured(240, 1.1, seed))
+    assert "hook" in risen(measured(100, 1, 0), measured(120, 1.3, seed))
     # A small hook may be one that suffers from crowding, though its batches do not show it.
     assert risen(measured(30, 1, 0), measured(39, 1.3, seed)) == []
 

@@ -140,8 +140,8 @@ def _risen(
             yardstick = _Unit(old.yardsticks, new.yardsticks)
             unit = _steadiest(yardstick, run, *[_Unit(old.us, new.us)] * alike)
             if unit is yardstick and run.unsteadiness < yardstick.unsteadiness:
-                # It may touch much memory after all, and have lost as much time as the run did.
-                floor = max(floor, bare - bare / crowding)
+                # It may touch much memory after all, and have lost half of what the whole run did.
+                floor = max(floor, (bare - bare / crowding) / 2)
             yield unit.change(new.us.median, floor)
         else:
             before, after = (Mean(one.us.median, one.us.error) for one in (old, new))
