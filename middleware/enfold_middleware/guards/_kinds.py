@@ -26,7 +26,8 @@ def _email() -> PatternDetector:
     local = rf"[{_LETTER}0-9_][{_LETTER}0-9_.%+'-]{{0,63}}+"
     domain = rf"(?:[{_LETTER}0-9-]{{1,63}}+\.){{1,8}}(?:xn--[a-z0-9-]{{1,59}}|[{_LETTER}]{{2,24}})"
     path = r"(?=(?P<path>[:/][\w.~/-]{1,100}+)|)"
-    in_url = r"[A-Za-z0-9_](?:[A-Za-z0-9_.+-]|%2[Bb]){0,63}+%40"
+    # The look ahead spares a word with no % the slow repeat of a group.
+    in_url = r"(?=[A-Za-z0-9_.+-]{1,64}+%)[A-Za-z0-9_](?:[A-Za-z0-9_.+-]|%2[Bb]){0,63}+%40"
     pattern = rf"{_OUTSIDE_ESCAPE}(?:{local}[@＠]|{in_url})(?P<host>{domain}){path}"
     return PatternDetector(pattern, _email_end, context=80, needs="[@＠%]")
 
