@@ -49,7 +49,10 @@ class Problems(logging.Handler):
             self.found[f"an address in the log of {record.name}"] += 1
         error = record.exc_info and record.exc_info[1]
         loud = error or record.name in ("asyncio", "py.warnings")
-        if loud and not isinstance(error, enfold.ModelError | built_in.RunTimeoutError):
+        expected = enfold.ModelError | built_in.RunTimeoutError
+        if record.name == "enfold.actors":  # it logs a refusal whose client has left
+            expected |= enfold.ThreadPausedError | enfold.ResumeError
+        if loud and not isinstance(error, expected):
             print(text, file=sys.stderr)
             self.found[f"{record.name} logged {type(error).__name__}"] += 1
 
