@@ -265,6 +265,9 @@ def test_a_merged_cell_of_an_ods_file_counts_for_each_of_its_rows(read, tmp_path
     )
     rows = read("in.ods", prompt="{group}:{input}")
     assert rows == list(enumerate(["g:a", "g:b", "h:c", "i:c", ":d"]))
+    save_as_ods(tmp_path / "bad.ods", Data=[row(cell("input")), row(cell("a", height="x"))])
+    with pytest.raises(TableError, match=r"rows-spanned is 'x'.*Save it again, without a password"):
+        read("bad.ods")
 
 
 def test_two_sheets_that_fit_need_a_choice(read, tmp_path):

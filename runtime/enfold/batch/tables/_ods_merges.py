@@ -1,4 +1,4 @@
-"""The merged cells of an OpenDocument sheet, which calamine gives only for Excel's formats."""
+"""The merged cells of an OpenDocument workbook, which calamine gives only for Excel's formats."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ Merge = tuple[int, int, int]
 _TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
-def merges_in(file: IO[bytes], sheet: str) -> Iterator[Merge]:
-    row = 0
+def merges_in(file: IO[bytes]) -> dict[str, list[Merge]]:
+    """By the name of the sheet."""
+    sheets, row = {}, 0
     found: list[Merge] = []
     with zipfile.ZipFile(file) as book, book.open("content.xml") as content:
         for _, element in ElementTree.iterparse(content):
@@ -23,10 +24,9 @@ def merges_in(file: IO[bytes], sheet: str) -> Iterator[Merge]:
                 row += _count(element, "rows-repeated")
                 element.clear()
             elif element.tag == f"{_TABLE}table":
-                if element.get(f"{_TABLE}name") == sheet:
-                    yield from found
-                    return
+                sheets[element.get(f"{_TABLE}name", "")] = found
                 row, found = 0, []
+    return sheets
 
 
 def _starting_in(cells: ElementTree.Element, row: int) -> Iterator[Merge]:
@@ -38,4 +38,8 @@ def _starting_in(cells: ElementTree.Element, row: int) -> Iterator[Merge]:
 
 
 def _count(element: ElementTree.Element, what: str) -> int:
-    return int(element.get(f"{_TABLE}number-{what}", 1))
+    text = element.get(f"{_TABLE}number-{what}", "1")
+    try:
+        return int(text)
+    except ValueError:
+        raise ElementTree.ParseError(f"number-{what} is {text!r}") from None

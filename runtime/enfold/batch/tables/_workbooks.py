@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import IO, Any, NamedTuple
 from xml.etree.ElementTree import ParseError
 
@@ -25,11 +26,12 @@ def workbook_records(file: IO[bytes], name: str | None, wanted: Wanted) -> Itera
         with calamine.CalamineWorkbook.from_filelike(file) as book:
             sheet = _choose(book, file, name, wanted)
         yield from _records(_rows(sheet, formats_in(file, sheet.name)), wanted)
-    except calamine.PasswordError:
-        raise BadFile(None, "the workbook has a password. Save a copy without it.") from None
     except (calamine.CalamineError, ParseError) as error:
+        # In an open file, calamine cannot tell a password from damage.
         raise BadFile(
-            None, f"this is no workbook that can be read ({error}). Save it again, or see --format."
+            None,
+            f"this is no workbook that can be read ({error}). Save it again, without a password "
+            "if it has one, or see --format.",
         ) from None
 
 
@@ -37,13 +39,14 @@ def _choose(
     book: calamine.CalamineWorkbook, file: IO[bytes], name: str | None, wanted: Wanted
 ) -> _Sheet:
     """The sheet of that name, or else the one visible sheet that has the columns."""
+    load = _loader(book, file)
     if name is not None:
         if name not in book.sheet_names:
             names = ", ".join(map(repr, book.sheet_names))
             raise BadFile(None, f"there is no sheet {name!r}. Give --sheet one of {names}.")
-        return _load(book, file, name)
+        return load(name)
     sheets = [
-        _load(book, file, one.name)
+        load(one.name)
         for one in book.sheets_metadata
         if one.visible == calamine.SheetVisibleEnum.Visible
         and one.typ == calamine.SheetTypeEnum.WorkSheet
@@ -57,14 +60,19 @@ def _choose(
     return fitting[0] if fitting else max(sheets, key=lambda one: one.cells.height)
 
 
-def _load(book: calamine.CalamineWorkbook, file: IO[bytes], name: str) -> _Sheet:
-    try:
-        cells = book.get_sheet_by_name(name, load_merged_cells=True)
+def _loader(book: calamine.CalamineWorkbook, file: IO[bytes]) -> Callable[[str], _Sheet]:
+    ods_merges = cache(partial(merges_in, file))  # one reading serves all sheets
+
+    def load(name: str) -> _Sheet:
+        try:
+            cells = book.get_sheet_by_name(name, load_merged_cells=True)
+        except calamine.MergedCellsNotSupported:
+            cells = book.get_sheet_by_name(name, load_merged_cells=False)
+            return _Sheet(name, cells, ods_merges().get(name, []))
         merges = [(column, top, bottom) for (top, column), (bottom, _) in cells.merged_cell_ranges]
-    except calamine.MergedCellsNotSupported:
-        cells = book.get_sheet_by_name(name, load_merged_cells=False)
-        merges = list(merges_in(file, name))
-    return _Sheet(name, cells, merges)
+        return _Sheet(name, cells, merges)
+
+    return load
 
 
 def _rows(sheet: _Sheet, formats: dict[tuple[int, int], str]) -> Iterator[list[Any]]:
